@@ -1,0 +1,1 @@
+"""Contracts, distributions, the decode loop and results. Nothing here does I/O."""

@@ -1,0 +1,95 @@
+"""The rules of one generation, acting as one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from forkpoint.core.distribution import Distribution
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.rng import Rng
+from forkpoint.core.rule import AnyRule, Force, Rewind, Rule, Run, Stop
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Kept, Token
+from forkpoint.core.transcript import Transcript
+
+_HOOKS = ("exclude", "force", "reshape", "review", "rewound", "reach")
+
+
+class Ensemble:
+    """Exclusions apply first, reshaping goes in list order, and the first to force or rewind wins."""
+
+    def __init__(
+        self,
+        rules: Sequence[AnyRule],
+        rng: Rng,
+        transcript: Transcript,
+        ledger: Ledger,
+        parent: Ensemble | None = None,
+    ) -> None:
+        self.labels: dict[str, str] = {}
+        self._transcript = transcript
+        self._dead_ends: dict[int, set[Token]] = copy.deepcopy(parent._dead_ends) if parent else {}
+
+        inherited = parent._runs if parent else []
+        self._runs: list[tuple[AnyRule, Run[Any]]] = []
+        for index, rule in enumerate(rules):
+            continues = index < len(inherited) and inherited[index][0] is rule
+            state = copy.deepcopy(inherited[index][1].state) if continues else rule.start()
+            self._runs.append((rule, Run(state, rng, transcript, ledger, self.labels)))
+        self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in _HOOKS}
+
+    def excluded(self, step: Step) -> set[Token]:
+        tokens = set(self._dead_ends.get(len(self._transcript.kept), ()))
+        for rule, run in self._using["exclude"]:
+            tokens.update(rule.exclude(step, run))
+        return tokens
+
+    def force(self, step: Step) -> Force | Stop | None:
+        for rule, run in self._using["force"]:
+            if (step.tokens or not rule.needs.ranks) and (action := rule.force(step, run)):
+                return action
+        return None
+
+    def reshape(self, distribution: Distribution, step: Step) -> Distribution:
+        for rule, run in self._using["reshape"]:
+            if distribution.is_empty:
+                break
+            distribution = rule.reshape(distribution, step, run)
+            if not isinstance(distribution, Distribution):
+                raise ConfigError(f"{rule.title()}.reshape must return a Distribution.")
+        return distribution
+
+    def review(self, kept: Kept) -> tuple[AnyRule, Rewind | Stop] | None:
+        """Every rule sees the token, whichever of them acts on it."""
+        verdict = None
+        for rule, run in self._using["review"]:
+            action = rule.review(kept, run)
+            if action and not verdict:
+                verdict = rule, action
+        return verdict
+
+    def rewound(self, position: int, by: Rule[Any] | None) -> None:
+        self._dead_ends = {at: tokens for at, tokens in self._dead_ends.items() if at <= position}
+        for rule, run in self._using["rewound"]:
+            rule.rewound(position, rule is by, run)
+
+    def mark_dead_end(self, position: int, token: Token) -> None:
+        self._dead_ends.setdefault(position, set()).add(token)
+
+    def reach(self) -> int:
+        """The earliest position that the rules might rewind to between them.
+
+        One rule's rewind can revive another's partial match, so this iterates to a fixed point.
+        """
+        position = len(self._transcript.kept)
+        while self._using["reach"]:
+            earlier = min(rule.reach(position, run) for rule, run in self._using["reach"])
+            if earlier >= position:
+                break
+            if earlier <= self._transcript.final:
+                return self._transcript.final
+            position = earlier
+        return position

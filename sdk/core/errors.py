@@ -1,0 +1,66 @@
+"""The errors that Forkpoint raises.
+
+ForkpointError
+├── ConfigError          a setting, strategy, prompt or file is wrong
+├── CapabilityError      the backend cannot do what was asked
+└── BackendError         the server or the model failed
+    └── ContextLengthError
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from forkpoint.core.result import Result
+
+
+class ForkpointError(Exception):
+    """Base of every error here. `partial` holds what was generated before it, if decoding had begun."""
+
+    partial: Result | None = None
+
+
+class ConfigError(ForkpointError, ValueError):
+    """A setting, strategy, prompt or file is wrong."""
+
+
+class CapabilityError(ForkpointError):
+    """The backend cannot do what was asked, or cannot do it exactly under `strict=True`."""
+
+
+class BackendError(ForkpointError):
+    """The server or the model failed. `status` is the HTTP status, where there was one."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ContextLengthError(BackendError):
+    """The prompt does not fit the model's context."""
+
+    @classmethod
+    def over(cls, prompt_tokens: int, context: int) -> ContextLengthError:
+        return cls(
+            f"The prompt has {prompt_tokens} tokens, which leaves no room in a context of {context}. "
+            "Shorten the prompt, or use a larger context."
+        )
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> ConfigError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name).strip().lower(), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listing = f"Choose from: {', '.join(choices)}." if choices else "There are none."
+    return ConfigError(f"Unknown {what} {name!r}.{hint} {listing}")
+
+
+def missing_extra(extra: str, purpose: str, cause: ImportError) -> ConfigError:
+    return ConfigError(
+        f"{purpose} needs the {extra!r} extra ({cause}). "
+        f'Install it from a checkout of Forkpoint with: pip install ".[{extra}]"'
+    )

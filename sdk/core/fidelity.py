@@ -1,0 +1,70 @@
+"""How a result differs from what its strategy would have drawn from full logits."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Code = Literal[
+    "no_attention",
+    "estimated_entropy",
+    "lost_mass",
+    "partial_window",
+    "text_prefill",
+    "trimmed_whitespace",
+    "emulated_prefill",
+    "split_character",
+    "retokenized",
+    "unverified_end",
+    "unsteered_reasoning",
+    "no_logprobs",
+    "unknown_sampler",
+    "sampler_order",
+    "ignored_setting",
+    "fallback",
+    "dead_end",
+    "step_limit",
+]
+
+EXPLANATIONS: dict[Code, str] = {
+    "no_attention": "The backend gives no attention, so the attention signals were 0.",
+    "estimated_entropy": "Entropy was estimated from the listed tokens and a power-law tail.",
+    "lost_mass": "The strategy put weight on tokens that the backend did not list, which cannot be drawn.",
+    "partial_window": "A rule reads the whole vocabulary, and the backend lists only the likeliest tokens.",
+    "text_prefill": "Output went back to the server as text, which it may have tokenized differently.",
+    "trimmed_whitespace": "The server trims a prefill, so the model did not see its trailing whitespace.",
+    "emulated_prefill": "The opening was asked for by instruction, which changes the prompt.",
+    "split_character": "A character of several tokens cannot be steered here, so the server's draw stood.",
+    "retokenized": "The server hid some token ids, and more than one set of ids fits the text.",
+    "unverified_end": "The server gives no logprobs where it ends the text, so its ending stood.",
+    "unsteered_reasoning": "The server keeps reasoning apart and cannot resume it, so it was not steered.",
+    "no_logprobs": "The server sent text without logprobs, which was taken unsteered.",
+    "unknown_sampler": "The server may truncate or penalise by defaults that cannot be switched off.",
+    "sampler_order": "The server may apply temperature, min-p, top-k and top-p in another order.",
+    "ignored_setting": "The backend cannot apply a setting.",
+    "fallback": "The strategy cannot run on this backend, so plain samples were drawn.",
+    "dead_end": "Nothing was left to draw and the text before was final, so the rules were set aside.",
+    "step_limit": "The rules kept rewinding, so the generation was stopped.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """One way in which a result is not exact. `code` is stable; `message` is for people."""
+
+    code: Code
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Fidelity:
+    exact: bool
+    """True only if each token was drawn as the strategy would have drawn it from full logits."""
+    notes: tuple[Note, ...] = ()
+    lost_mass: float = 0.0
+    """The strategy's estimated probability on unlisted tokens, as a mean over steered steps."""
+
+    @property
+    def codes(self) -> tuple[Code, ...]:
+        return tuple(dict.fromkeys(note.code for note in self.notes))
+
+    def __str__(self) -> str:
+        return "exact" if self.exact else f"approximate ({', '.join(self.codes)})"

@@ -1,0 +1,113 @@
+"""One call from start to finish: check the backend, run the search, and close the books."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from forkpoint.core.backend import Backend, Capabilities, Needs
+from forkpoint.core.branch import Branch, Call
+from forkpoint.core.errors import BackendError, CapabilityError, ForkpointError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.options import Options
+from forkpoint.core.plan import Plan
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.reader import sample_tokens
+from forkpoint.core.result import Chunk, Result, Sample
+from forkpoint.core.rng import Rng
+from forkpoint.core.search import Strategy
+from forkpoint.core.transcript import Transcript
+
+# Default budgets, per sample. They are well above what any built-in strategy spends on an ordinary
+# prompt, and are there so that no rule can run up a bill without end.
+_REQUESTS_PER_TOKEN = 3
+_SPARE_REQUESTS = 16
+_BILLED_TOKENS = 5_000_000
+
+
+async def generate(
+    backend: Backend,
+    prompt: Prompt,
+    strategy: Strategy,
+    options: Options,
+    rng: Rng,
+    emit: Callable[[Chunk], None] | None = None,
+) -> Result:
+    n = options.n or strategy.search.default_n
+    ledger = _open_ledger(options, n)
+    rules, stops = strategy.search.rules_for(strategy.rules), options.stops
+    try:
+        async with asyncio.timeout_at(ledger.deadline):
+            offered = await _check(backend, prompt, strategy, options)
+            Plan.fit(rules, offered, ledger)
+            cursor = await backend.open(prompt, ledger)
+    except TimeoutError:
+        raise BackendError("The deadline passed before the backend was ready. Allow more time.") from None
+
+    call = Call(offered, ledger, options.max_tokens, options.top_logprobs, emit)
+    transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
+    root = Branch(call, cursor, transcript, rules, rng)
+    try:
+        search = strategy.search
+        branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
+    except ForkpointError as error:
+        error.partial = _result(backend, root, [b for _, b in sorted(call.published.items())] or [root])
+        raise
+    for index, branch in enumerate(branches):
+        branch.publish(index)
+    return _result(backend, root, branches)
+
+
+def _open_ledger(options: Options, n: int) -> Ledger:
+    return Ledger(
+        strict=options.strict,
+        seeded=options.seed is not None,
+        max_requests=options.max_requests or n * (_REQUESTS_PER_TOKEN * options.max_tokens + _SPARE_REQUESTS),
+        max_billed_tokens=options.max_billed_tokens or n * _BILLED_TOKENS,
+        deadline=options.deadline and asyncio.get_running_loop().time() + options.deadline,
+    )
+
+
+async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: Options) -> Capabilities:
+    """Have the backend verify what this call will lean on, and no more."""
+    plan = strategy.plan
+    needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
+    if plan.sampling.changed():
+        needs |= Needs(ranks=1)  # to record logprobs, it must be known whether these settings alter them
+    offered = await backend.capabilities(needs)
+    if offered.ranks and plan.sampling.changed() - offered.settings:
+        offered = await backend.capabilities(needs | Needs(prefill=True))  # to apply them here instead
+
+    if prompt.prefill and offered.prefill == "none":
+        raise CapabilityError(f"This backend does not continue a prefill. {offered.advice}")
+    if options.top_logprobs > offered.ranks:
+        raise CapabilityError(
+            f"top_logprobs is {options.top_logprobs}, but this backend lists {offered.ranks}. Ask for fewer."
+        )
+    return offered
+
+
+def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Result:
+    kept = [token for branch in branches for token in branch.transcript.kept]
+    return Result(
+        samples=tuple(_sample(branch, branches) for branch in branches),
+        usage=root.call.ledger.usage(len(kept), len(set(map(id, kept)))),
+        fidelity=root.call.ledger.fidelity(),
+        model=backend.model,
+        prompt_text=root.cursor.prompt_text,
+        prompt_ids=root.cursor.prompt_ids,
+    )
+
+
+def _sample(branch: Branch, siblings: Sequence[Branch]) -> Sample:
+    transcript = branch.transcript
+    spans = transcript.visible(finished=True)
+    inline = {channel: transcript.text[span.start : span.stop] for channel, span in spans.items()}
+    apart = b"".join(kept.token.bytes for kept in transcript.kept if kept.channel == "reasoning")
+    return Sample(
+        text=inline["answer"].decode(errors="ignore"),
+        finish_reason=branch.finish_reason or "error",
+        tokens=tuple(sample_tokens(transcript)),
+        reasoning=(apart + inline["reasoning"]).decode(errors="ignore"),
+        rewinds=branch.rewinds,
+        parent=siblings.index(branch.parent) if branch.parent in siblings else None,
+        fork_position=branch.fork_position,
+    )

@@ -1,0 +1,73 @@
+"""The options of one call."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.prompt import Message, Prompt, parse_messages, require_unicode
+from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability, Settings, Text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    name: ClassVar[str] = "generate"
+
+    n: Count | None = None
+    max_tokens: Count = 1024
+    stop: Text | tuple[Text, ...] = ()
+    seed: int | None = None
+    strict: bool = False
+    top_logprobs: Natural = 0
+
+    temperature: NonNegative | None = None
+    top_p: Mass | None = None
+    top_k: Natural | None = None
+    min_p: Probability | None = None
+
+    system: str | None = None
+    prefill: str = ""
+    raw: Text | None = None
+    token_ids: Annotated[tuple[Natural, ...], Meta(min_length=1)] | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    extra_body: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    max_requests: Count | None = None
+    max_billed_tokens: Count | None = None
+    deadline: Positive | None = None
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        stops = (self.stop,) if isinstance(self.stop, str) else self.stop
+        return tuple(require_unicode(stop, "stop") for stop in stops)
+
+    @property
+    def base_values(self) -> Mapping[str, float]:
+        """The sampler settings that the caller gave, which replace the strategy's own."""
+        values = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def prompt(self, given: str | Iterable[Message] | None) -> Prompt:
+        if sum(form is not None for form in (given, self.raw, self.token_ids)) != 1:
+            raise ConfigError("Give exactly one of: a prompt (text or messages), raw=, or token_ids=.")
+        messages, prefill = (None, "") if given is None else parse_messages(given)
+        if prefill and self.prefill:
+            raise ConfigError(
+                "A final assistant message is a prefill already. Give it or prefill=, not both."
+            )
+        if self.system:
+            if messages is None:
+                raise ConfigError(
+                    "system= needs a chat prompt. With raw= or token_ids=, write it into those."
+                )
+            messages.insert(0, {"role": "system", "content": require_unicode(self.system, "system")})
+        return Prompt(
+            messages=messages,
+            raw=self.raw and require_unicode(self.raw, "raw"),
+            token_ids=self.token_ids,
+            prefill=prefill or require_unicode(self.prefill, "prefill"),
+            chat_template_kwargs=self.chat_template_kwargs,
+            extra_body=self.extra_body,
+        )

@@ -1,0 +1,142 @@
+"""Rules: decisions about one step, made synchronously and without I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from forkpoint.core.backend import ALL, Needs
+from forkpoint.core.distribution import Distribution, Sampling
+from forkpoint.core.fidelity import Code
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.rng import Rng
+from forkpoint.core.settings import Settings
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Kept, Token
+from forkpoint.core.transcript import Transcript
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True, slots=True)
+class Force:
+    """Insert text, or take one given token, instead of drawing."""
+
+    what: str | Token
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """Keep the first `position` tokens, and go on from there."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """End the generation here."""
+
+
+class Run(Generic[State]):
+    """One rule's view of one generation. Only `state` is the rule's to change."""
+
+    __slots__ = ("_labels", "_ledger", "_transcript", "rng", "state")
+
+    def __init__(
+        self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, labels: dict[str, str]
+    ) -> None:
+        self.state = state
+        self.rng = rng
+        self._transcript, self._ledger, self._labels = transcript, ledger, labels
+
+    @property
+    def tokens(self) -> Sequence[Kept]:
+        return self._transcript.kept
+
+    @property
+    def position(self) -> int:
+        """The number of tokens so far."""
+        return len(self._transcript.kept)
+
+    @property
+    def text(self) -> bytearray:
+        """The output so far, as UTF-8 that may end inside a character."""
+        return self._transcript.text
+
+    @property
+    def prompt_ids(self) -> Sequence[int] | None:
+        return self._transcript.prompt_ids
+
+    @property
+    def final(self) -> int:
+        """The earliest position that can still be rewound to."""
+        return self._transcript.final
+
+    def label(self, name: str, value: str) -> None:
+        """Record something about the token being decided, in its `labels`."""
+        self._labels[name] = value
+
+    def note(self, code: Code, message: str | None = None) -> None:
+        """Say in `fidelity` that the rule fell short."""
+        self._ledger.note(code, message)
+
+
+class Rule(Settings, Generic[State]):
+    """Immutable configuration with hooks. Subclass it as a frozen dataclass and override what you need.
+
+    At each step the hooks run in the order in which they stand here. Whatever changes during a
+    generation belongs in `run.state`, so that one rule serves any number of calls at once.
+    """
+
+    name: ClassVar[str] = ""
+
+    @property
+    def needs(self) -> Needs:
+        """The safe guess, from the hooks in use. Naming fewer ranks makes a rule cheaper and exact."""
+        reads = self.uses("reshape") or self.uses("exclude")
+        return Needs(ranks=ALL if reads else 0, prefill=reads or self.uses("force") or self.uses("reach"))
+
+    @property
+    def native(self) -> Sampling | None:
+        """Settings that do exactly what `reshape` does, so that a backend can do it instead."""
+        return None
+
+    @property
+    def draft_hint(self) -> Sampling | None:
+        """The temperature and top-k that come closest to this rule. It affects cost, never the output."""
+        return self.native
+
+    def start(self) -> State | None:
+        """A fresh `run.state`. A fork gets a deep copy."""
+        return None
+
+    def exclude(self, step: Step, run: Run[State]) -> Collection[Token]:
+        """Tokens that must not come next. Exclusions apply before any rule reshapes."""
+        return ()
+
+    def force(self, step: Step, run: Run[State]) -> Force | Stop | None:
+        """Settle the step without a draw. The first rule to do so wins."""
+        return None
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[State]) -> Distribution:
+        """Change the distribution that the rules before this one left."""
+        return distribution
+
+    def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | None:
+        """Look at the token just added. A rule that rewinds must also override `reach`."""
+        return None
+
+    def rewound(self, position: int, own: bool, run: Run[State]) -> None:
+        """The output was cut back to `position`, by this rule if `own`."""
+
+    def reach(self, position: int, run: Run[State]) -> int:
+        """The earliest position it might later rewind to, were the output cut back to `position`."""
+        return position
+
+    @classmethod
+    def uses(cls, hook: str) -> bool:
+        return getattr(cls, hook) is not getattr(Rule, hook)
+
+
+AnyRule = Rule[Any]

@@ -1,0 +1,88 @@
+"""Frozen dataclasses whose annotations are checked when they are built."""
+
+import dataclasses
+import functools
+import math
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, cast
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from forkpoint.core.errors import ConfigError, unknown
+
+NonNegative = Annotated[float, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Mass = Annotated[float, Meta(gt=0, le=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=1)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class Settings:
+    """Mixin for a dataclass: a field of the wrong type or out of range raises `ConfigError`."""
+
+    def __post_init__(self) -> None:
+        for name, annotation in _checked_fields(cast(Any, type(self))).items():
+            value = checked(f"{self.title()}: {name}", getattr(self, name), annotation)
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def title(cls) -> str:
+        """What errors call this class."""
+        return str(getattr(cls, "name", "") or cls.__name__)
+
+    @classmethod
+    def fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        if not dataclasses.is_dataclass(cls):
+            return {}
+        return {field.name: field for field in dataclasses.fields(cls) if field.init}
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Build from a user's mapping, naming any key that is unknown or missing."""
+        fields = cls.fields()
+        for name in values:
+            if name not in fields:
+                raise unknown(f"{cls.title()} setting", name, fields)
+        for name, field in fields.items():
+            if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+                raise ConfigError(f"{cls.title()} needs the setting {name!r}.")
+        return cls(**values)
+
+
+def checked(what: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type, or a `ConfigError` about `what`."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ConfigError(f"{what} must be a finite number, not {value}.")
+    try:
+        return msgspec.convert(value, annotation)
+    except msgspec.ValidationError as error:
+        # A mapping may hold headers, and so a key.
+        shown = f" = {value!r:.80}" if isinstance(value, bool | int | float | str | None) else ""
+        raise ConfigError(f"{what}{shown} is not allowed. {error}.") from None
+
+
+@functools.cache
+def _checked_fields(cls: type[Settings]) -> dict[str, Any]:
+    try:
+        annotations = typing.get_type_hints(cls, include_extras=True)
+    except NameError:  # a user's class may name types that only a type checker imports
+        annotations = {name: field.type for name, field in cls.fields().items()}
+    return {name: annotations[name] for name in cls.fields() if _is_data(annotations[name])}
+
+
+def _is_data(annotation: Any) -> bool:
+    """False for callables and other objects, which are taken as they come."""
+    if isinstance(annotation, str):
+        return False
+    try:
+        msgspec.json.schema(annotation)
+    except (TypeError, NameError):
+        return False
+    return True

@@ -1,0 +1,88 @@
+"""The tokens of one generation, and which part of their text can be shown."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+from forkpoint.core.prompt import THINK_CLOSE, THINK_OPEN
+from forkpoint.core.tokens import Channel, Kept
+
+_OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
+_LEADING_SPACE = 16  # bytes of whitespace that may come before <think>
+
+
+class Transcript:
+    """`text` holds the bytes of the answer channel, with any inline thinking block and stop text."""
+
+    def __init__(self, stops: Sequence[str], thinking: bool, prompt_ids: Sequence[int] | None) -> None:
+        self.kept: list[Kept] = []
+        self.text = bytearray()
+        self.offsets = [0]
+        """Where in `text` each position lies."""
+        self.final = 0
+        """No rewind crosses this position."""
+        self.stopped_at: int | None = None
+        """Where in `text` a stop string begins."""
+        self.prompt_ids = prompt_ids
+        self._stops = [stop.encode() for stop in stops]
+        self._starts_thinking = thinking
+
+    def append(self, kept: Kept) -> None:
+        before = len(self.text)
+        self.kept.append(kept)
+        if kept.channel == "answer":
+            self.text += kept.token.bytes
+        self.offsets.append(len(self.text))
+        if self._stops:
+            self.stopped_at = self._find_stop(before)
+
+    def truncate(self, position: int) -> None:
+        del self.kept[position:], self.text[self.offsets[position] :], self.offsets[position + 1 :]
+        self.stopped_at = None
+
+    def fork(self) -> Transcript:
+        twin = copy.copy(self)
+        twin.kept, twin.text, twin.offsets = self.kept.copy(), self.text.copy(), self.offsets.copy()
+        return twin
+
+    def visible(self, finished: bool) -> dict[Channel, range]:
+        """The stretches of `text` that are sure to be in the result. They only ever grow."""
+        if finished:
+            return self._split(len(self.text) if self.stopped_at is None else self.stopped_at, True)
+        spans = self._split(self.offsets[self.final], False)
+        answer = spans["answer"]
+        held = max((self._overlap(stop, answer) for stop in self._stops), default=0)
+        return {**spans, "answer": range(answer.start, answer.stop - held)}
+
+    def _split(self, end: int, finished: bool) -> dict[Channel, range]:
+        """Part `text[:end]` into an inline thinking block, less its tags, and the answer."""
+        start, nothing = 0, range(end, end)
+        if not self._starts_thinking:
+            head = bytes(self.text[: min(end, _LEADING_SPACE + len(_OPEN))])
+            opening = head.lstrip()
+            if not opening.startswith(_OPEN):
+                undecided = not finished and len(head) == end and _OPEN.startswith(opening)
+                return {"reasoning": range(0), "answer": nothing if undecided else range(end)}
+            start = head.index(_OPEN) + len(_OPEN)
+
+        close = self.text.find(_CLOSE, start, end)
+        if close < 0:
+            held = 0 if finished else self._overlap(_CLOSE, range(start, end))
+            return {"reasoning": range(start, end - held), "answer": nothing}
+        answer = close + len(_CLOSE)
+        while answer < end and self.text[answer] == ord("\n"):
+            answer += 1
+        return {"reasoning": range(start, close), "answer": range(answer, end)}
+
+    def _find_stop(self, new_from: int) -> int | None:
+        answer_from = self._split(len(self.text), True)["answer"].start
+        found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self._stops)
+        return min((at for at in found if at >= 0), default=None)
+
+    def _overlap(self, marker: bytes, span: range) -> int:
+        """The length of the longest end of `span` that could grow into `marker`."""
+        for length in range(min(len(marker) - 1, len(span)), 0, -1):
+            if self.text.endswith(marker[:length], span.start, span.stop):
+                return length
+        return 0

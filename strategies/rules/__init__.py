@@ -1,0 +1,1 @@
+"""Rules, which decide one step at a time."""

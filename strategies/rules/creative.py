@@ -1,0 +1,97 @@
+"""Avoid the obvious word, and go back when lost. After `backtrack_sampler`'s creative writing strategy.
+
+It disagrees with a server at about every second token, so its home is the local backend.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from forkpoint.core.backend import ALL, Needs
+from forkpoint.core.distribution import Distribution, Sampling
+from forkpoint.core.rule import Force, Rewind, Rule, Run
+from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Probability
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Kept, Token
+
+
+class Checkpoint(NamedTuple):
+    position: int
+    token: Token
+
+
+class Offer(NamedTuple):
+    """What one step put up for the draw."""
+
+    likeliest: Token
+    to_restore: Token
+    flat: bool
+
+
+@dataclass(slots=True)
+class Memory:
+    checkpoint: Checkpoint | None = None
+    restoring: bool = False
+    offer: Offer | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Creative(Rule[Memory]):
+    """Never the likeliest token; back to the last gamble when the model loses its way."""
+
+    name = "creative"
+
+    top_p_flat: Mass = 0.65
+    top_k_threshold_flat: Count = 9
+    eos_penalty: Probability = 0.8
+    temperature: NonNegative = 1.0
+    top_k: Natural = 50
+    restore: Literal["second", "top"] = "second"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=self.top_k + 1 if self.top_k else ALL, prefill=True)
+
+    @property
+    def draft_hint(self) -> Sampling:
+        # A server cannot be told to skip its favourite. A hot draft at least picks it less often.
+        return Sampling(temperature=2 * self.temperature, top_k=min(self.top_k or 20, 20))
+
+    def start(self) -> Memory:
+        return Memory()
+
+    def force(self, step: Step, run: Run[Memory]) -> Force | None:
+        memory = run.state
+        return Force(memory.checkpoint.token) if memory.restoring and memory.checkpoint else None
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[Memory]) -> Distribution:
+        top = distribution.likeliest
+        rest = distribution if top.is_end else distribution.without(top)
+        rest = rest.temperature(self.temperature).top_k(self.top_k)
+        flat = rest.nucleus_size(self.top_p_flat) >= self.top_k_threshold_flat
+        rest = rest.scale(lambda token: token.is_end, self.eos_penalty)
+        if rest.is_empty:
+            rest = distribution.top_k(1)
+        run.state.offer = Offer(rest.likeliest, top if self.restore == "top" else rest.likeliest, flat)
+        return rest
+
+    def review(self, kept: Kept, run: Run[Memory]) -> Rewind | None:
+        memory = run.state
+        offer, memory.offer = memory.offer, None
+        if memory.restoring:
+            memory.restoring, memory.checkpoint = False, None
+            return None
+        if offer is None:  # another rule forced this token, or the backend gave no choice
+            return None
+        if kept.token != offer.likeliest:
+            memory.checkpoint = Checkpoint(run.position - 1, offer.to_restore)
+        return Rewind(memory.checkpoint.position) if offer.flat and memory.checkpoint else None
+
+    def rewound(self, position: int, own: bool, run: Run[Memory]) -> None:
+        memory = run.state
+        memory.restoring, memory.offer = own, None
+        if not own and memory.checkpoint and memory.checkpoint.position >= position:
+            memory.checkpoint = None
+
+    def reach(self, position: int, run: Run[Memory]) -> int:
+        checkpoint = run.state.checkpoint
+        return min(position, checkpoint.position) if checkpoint else position

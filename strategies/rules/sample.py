@@ -1,0 +1,71 @@
+"""Plain sampling. Alone, either rule is left to the backend: one request a sample, with no window."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from forkpoint.core.backend import ALL, Needs
+from forkpoint.core.distribution import Distribution, Sampling
+from forkpoint.core.rule import Rule, Run
+from forkpoint.core.settings import Mass, Natural, NonNegative, Positive, Probability
+from forkpoint.core.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Greedy(Rule[None]):
+    """Always the likeliest token."""
+
+    name = "greedy"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=1)
+
+    @property
+    def native(self) -> Sampling:
+        return Sampling(temperature=0)
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        return distribution.top_k(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Rule[None]):
+    """The usual samplers, each neutral unless set."""
+
+    name = "sample"
+
+    temperature: NonNegative = 1.0
+    top_k: Natural = 0
+    top_p: Mass = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: Positive = 1.0
+
+    @property
+    def needs(self) -> Needs:
+        top_k = 1 if self.temperature == 0 else self.top_k
+        return Needs(ranks=top_k if top_k and self.repetition_penalty == 1 else ALL)
+
+    @property
+    def native(self) -> Sampling:
+        return Sampling(self.repetition_penalty, self.temperature, self.min_p, self.top_k, self.top_p)
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        if self.repetition_penalty != 1:
+            distribution = self._penalise(distribution, step, run)
+        return self.native.apply(distribution)
+
+    def _penalise(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        """For each token in the context, divide a positive logit, or multiply a negative one."""
+        if step.logit_offset is None:
+            run.note(
+                "ignored_setting", "repetition_penalty needs logits, so steps drawn here went without it."
+            )
+            return distribution
+        seen = {*(run.prompt_ids or ()), *(kept.token.id for kept in run.tokens)}
+        ranks = [rank for rank, token in enumerate(step.tokens) if token.id in seen]
+        logits = step.logprobs[ranks] + step.logit_offset
+        penalised = np.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
+        weights = distribution.weights.copy()
+        weights[ranks] *= np.exp(penalised - logits)
+        return Distribution(distribution.tokens, weights)

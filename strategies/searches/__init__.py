@@ -1,0 +1,1 @@
+"""Searches, which fork a generation and choose among its branches."""

@@ -1,0 +1,108 @@
+"""Samples that open differently, after Atropos (Nous Research).
+
+It costs one request for the first window, and then one for each sample, all at once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forkpoint.core.backend import Capabilities, Needs
+from forkpoint.core.branch import Branch
+from forkpoint.core.rule import AnyRule
+from forkpoint.core.search import Search, finish_all, together
+from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Token
+from forkpoint.strategies.rules.sample import Sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diverse(Search):
+    """A different first token for each sample."""
+
+    name = "diverse"
+    default_n = 8
+
+    candidates: Count = 20
+    temperature: NonNegative = 1.0
+
+    # For the rest of each sample, unless a rule beside the search reshapes.
+    top_p: Mass = 0.3
+    min_p: Probability = 0.5
+    top_k: Natural = 0
+    repetition_penalty: Positive = 1.05
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=self.candidates, prefill=True)
+
+    def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
+        if any(rule.uses("reshape") for rule in rules):
+            return rules
+        return [*rules, Sample(**{name: getattr(self, name) for name in Sample.fields()})]
+
+    def runs_on(self, offered: Capabilities) -> bool:
+        return bool(offered.ranks) and offered.prefill != "none"  # an emulated opening will do
+
+    async def run(self, root: Branch, n: int) -> Sequence[Branch]:
+        return await finish_all(await self._spread(root, n))
+
+    async def fall_back(self, root: Branch, n: int) -> Sequence[Branch]:
+        reason = f"It needs logprobs and prefill. {root.call.capabilities.advice}"
+        return await finish_all(self._independent(root, n, reason))
+
+    async def _spread(self, branch: Branch, n: int) -> list[Branch]:
+        """n branches that differ as early as they can."""
+        step = await branch.peek(self.candidates)
+        if step is None:  # a stop string, max_tokens or the budget has ended it
+            if n > 1 and branch.finish_reason in ("stop", "length"):
+                branch.call.ledger.note("fallback", "The output ended before all the samples could differ.")
+            return [branch.fork() for _ in range(n)]
+        openings = self._openings(branch, step, n)
+        if not openings:
+            return self._independent(branch, n, "The backend listed no token to open with.")
+
+        forks = [branch.fork() for _ in openings]
+        for fork, token in zip(forks, openings, strict=True):
+            fork.choose(token, step)
+        if len(forks) == n:
+            return forks
+
+        # Too few candidates: share the samples out, and fork again at the next position.
+        shares = [len(range(index, n, len(forks))) for index in range(len(forks))]
+        crowded = [(fork, share) for fork, share in zip(forks, shares, strict=True) if share > 1]
+        deeper = await together(self._deepen(fork, share, branch) for fork, share in crowded)
+        return [fork for family in deeper for fork in family] + forks[len(crowded) :]
+
+    async def _deepen(self, fork: Branch, n: int, parent: Branch) -> list[Branch]:
+        if fork.cursor.position <= parent.cursor.position:  # a rule took the opening back
+            return self._independent(fork, n, "A rule rewound an opening.")
+        return await self._spread(fork, n)
+
+    def _openings(self, branch: Branch, step: Step, n: int) -> list[Token]:
+        """Up to n tokens, drawn without replacement with weights exp(logprob / temperature)."""
+        excluded = branch.excluded(step)
+        left: dict[Token, float] = {}
+        for token, logprob in zip(step.tokens[: self.candidates], step.logprobs, strict=False):
+            if token.kind == "text" and token.resumable and token not in excluded:
+                left.setdefault(token, logprob)
+        if 0 < len(step.tokens) < self.candidates and step.unlisted_mass:
+            message = f"The backend lists {len(step.tokens)} of the {self.candidates} candidates asked for."
+            branch.call.ledger.note("partial_window", message)
+
+        openings: list[Token] = []
+        while left and len(openings) < n:
+            logprobs = np.array(list(left.values()))
+            rank = self.temperature and branch.rng.pick(np.exp((logprobs - logprobs[0]) / self.temperature))
+            openings.append(list(left)[int(rank)])
+            del left[openings[-1]]
+        return openings
+
+    def _independent(self, branch: Branch, n: int, reason: str) -> list[Branch]:
+        branch.call.ledger.note("fallback", f"diverse drew independent samples. {reason}".strip())
+        # The narrow default for the rest would make independent samples all alike.
+        default = self.rules_for(())[0]
+        rules = [Sample(temperature=self.temperature) if rule == default else rule for rule in branch.rules]
+        return [branch.fork(rules) for _ in range(n)]

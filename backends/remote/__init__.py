@@ -1,0 +1,14 @@
+"""Models behind an HTTP endpoint.
+
+server      picks the dialect and route (detect), and checks what the server really does (probe)
+cursor      turns the loop's asks into draft requests, and resumes broken ones
+dialects/   each server's quirks, as data
+routes/     the request and reply formats
+endpoint    HTTP, with faults (retries), limits and events (stream framing) beside it
+"""
+
+from forkpoint.backends.remote.backend import RemoteBackend
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.settings import RemoteSettings
+
+__all__ = ["Dialect", "RemoteBackend", "RemoteSettings"]

@@ -1,0 +1,98 @@
+"""Where an endpoint is, and the credentials that belong to it alone."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from forkpoint.backends.remote.dialects import Choice, Dialect, for_host
+from forkpoint.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class Address:
+    base: str
+    """The OpenAI base URL, without credentials, query or a trailing slash."""
+    query: dict[str, str] = field(default_factory=dict, repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    fresh_headers: Callable[[], Awaitable[Mapping[str, str]]] | None = field(default=None, repr=False)
+    """For credentials that expire."""
+    http_client: Any = field(default=None, repr=False)
+    """The user's own, with its proxies and certificates."""
+
+    @classmethod
+    def parse(cls, url: str) -> Address:
+        try:
+            parts = urlsplit(url.strip())
+            _ = parts.port
+        except ValueError:
+            parts = urlsplit("")
+        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", parts.netloc):
+            raise ConfigError("The backend's URL is malformed. It should look like http://localhost:8000/v1.")
+        path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) or "/v1"
+        address = cls(
+            f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}", dict(parse_qsl(parts.query))
+        )
+        if parts.username:
+            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+            address.headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        return address
+
+    @classmethod
+    def of_client(cls, client: AsyncOpenAI) -> Address:
+        """The openai package has no public way to get a request's credentials, hence its private names."""
+        address = cls.parse(str(client.base_url))
+        address.query = {name: str(value) for name, value in client.default_query.items()}
+        address.http_client = client._client
+
+        async def fresh_headers() -> dict[str, str]:
+            from openai._models import FinalRequestOptions
+
+            options = await client._prepare_options(
+                FinalRequestOptions.construct(method="get", url="/models")
+            )
+            return dict(client._build_headers(options))
+
+        address.fresh_headers = fresh_headers
+        return address
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.base).hostname or ""
+
+    @property
+    def root(self) -> str:
+        """Where a server keeps its own routes."""
+        return re.sub(r"/(v1|beta)$", "", self.base)
+
+    def authorize(self, api_key: str | None, headers: Mapping[str, str], choice: Choice) -> None:
+        """Add the user's key and headers. A vendor's variable serves only that vendor's host, over TLS."""
+        vendor = for_host(self.host)
+        if not (api_key or self.fresh_headers) and vendor and self.base.startswith("https:"):
+            api_key = os.environ.get(vendor.key_variable or "")
+        if api_key and api_key.strip():
+            header = choice.over(choice.named or vendor or Dialect()).key_header.lower()
+            self.headers[header] = ("Bearer " if header == "authorization" else "") + api_key.strip()
+        self.headers.update({name.lower(): value.strip() for name, value in headers.items()})
+        for name, value in self.headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise ConfigError(
+                    f"The {name} header has a line break or a non-ASCII character. Copy it anew."
+                )
+
+    def redact(self, text: str, headers: Mapping[str, str]) -> str:
+        """`text` without any credential. Some servers quote the key that they refuse."""
+        for name, value in (*headers.items(), *self.query.items()):
+            if _SECRET_NAME.search(name) and len(secret := value.rpartition(" ")[2]) >= 4:
+                text = text.replace(secret, "[redacted]")
+        return text

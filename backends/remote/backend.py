@@ -1,0 +1,79 @@
+"""A model behind an OpenAI-style endpoint."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING, Any
+
+from forkpoint.backends.remote.address import Address
+from forkpoint.backends.remote.cursor import RemoteCursor
+from forkpoint.backends.remote.dialects import Choice
+from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.backends.remote.limits import estimate_tokens, load_tiktoken
+from forkpoint.backends.remote.server import Server
+from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.core.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.errors import ContextLengthError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.once import Once
+from forkpoint.core.prompt import Prompt
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+_TEMPLATE_TOKENS = 4  # a typical template's cost for each message
+
+
+class RemoteBackend(Backend):
+    """Nothing is sent until the first call. The keywords are the fields of `RemoteSettings`."""
+
+    def __init__(self, target: str | AsyncOpenAI, *, api_key: str | None = None, **settings: Any) -> None:
+        self.settings = RemoteSettings.parse(settings)
+        self.model = self.settings.model or ""
+        choice = Choice.parse(self.settings.dialect)
+        address = Address.parse(target) if isinstance(target, str) else Address.of_client(target)
+        address.authorize(api_key, self.settings.headers, choice)
+        self._endpoint = Endpoint(address, self.settings)
+        self._server = Once(lambda: Server.connect(self._endpoint, choice))
+        self._tiktoken = Once(lambda: load_tiktoken(self.model))
+
+    def __repr__(self) -> str:
+        return f"RemoteBackend({self._endpoint.address.base!r}, model={self.model!r})"
+
+    async def capabilities(self, needs: Needs) -> Capabilities:
+        server = await self._server()
+        self.model = server.route.model
+        await server.verify(needs)
+        return server.capabilities
+
+    async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
+        server = await self._server()
+        dialect, messages = server.dialect, prompt.messages or ()
+        context = await server.route.prepare(prompt, dialect, ledger)
+        text = context.text or "\n".join(message["content"] for message in messages) + prompt.prefill
+        # From the prompt, so that separate calls which could share a prefix cache also share a replica.
+        context.cache_key = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+        if context.ids is None:
+            exact = dialect.tiktoken and self.settings.tokens_per_minute
+            count = await self._tiktoken() if exact else estimate_tokens
+            context.tokens = count(text) + _TEMPLATE_TOKENS * len(messages)
+        else:
+            context.tokens, context.counted = len(context.ids), True
+            if dialect.context and context.tokens >= dialect.context:
+                raise ContextLengthError.over(context.tokens, dialect.context)
+        return RemoteCursor(server, context, ledger)
+
+    async def describe(self) -> dict[str, str]:
+        await self.capabilities(Needs(ranks=1, prefill=True))
+        dialect = (await self._server()).dialect
+        facts = {"endpoint": self._endpoint.address.base, "dialect": f"{dialect.name}, {dialect.route} route"}
+        if dialect.max_logprobs:
+            facts["logprob values"] = dialect.logprobs
+        if dialect.route == "chat" and dialect.prefill:
+            facts["prefill echoed"] = "yes" if dialect.echoes_prefill else "no"
+            facts["trailing whitespace"] = "trimmed" if dialect.trims_prefill else "kept"
+        return facts
+
+    async def aclose(self) -> None:
+        await self._endpoint.aclose()

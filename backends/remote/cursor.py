@@ -1,0 +1,231 @@
+"""From the loop's asks to draft requests."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from itertools import pairwise
+
+from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.routes.route import Context, Exchange
+from forkpoint.backends.remote.server import Server
+from forkpoint.core.backend import ALL, Ask, Needs, Node
+from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.drafts import DraftCursor
+from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError
+from forkpoint.core.ledger import Halt, Ledger
+from forkpoint.core.step import Draft, Step
+from forkpoint.core.tokens import Token
+
+Groups = AsyncGenerator[list[Step], None]
+
+_WIDEST_GUESS = 64  # ranks for a rule that names no number
+
+
+class RemoteCursor(DraftCursor):
+    def __init__(self, server: Server, context: Context, ledger: Ledger) -> None:
+        super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
+        self._server, self._route, self._context = server, server.route, context
+        # No server can be started inside a character, so the rest of each one is remembered.
+        self._rest_of_character: dict[Node, Step] = {}
+
+    async def tokenize(self, text: str) -> list[Token]:
+        return await self._route.tokenize(text)
+
+    def can_reuse(self, step: Step, ask: Ask) -> bool:
+        # Whatever window has been paid for serves; a narrow one shows up as lost mass.
+        return not self.is_live(ask) and len(step.tokens) >= min(self._ranks(ask), 5)
+
+    async def fetch(self, ask: Ask) -> Step:
+        if not self.is_live(ask) and (step := self._rest_of_character.get(self.node)):
+            self.ledger.produced_tokens += 1
+            return step
+        return await super().fetch(ask)
+
+    async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
+        exchange, groups, group = await self._begin(ask, length)
+        async with aclosing(groups):
+            while group:
+                self._remember(group)
+                for step in group:
+                    yield self._finished(step, exchange, ask)
+                try:
+                    group = await anext(groups, None)
+                except Transient as error:
+                    if await self._can_resume():
+                        return  # the next draft starts from the last verified token
+                    message = f"{error} This endpoint cannot resume a reply; the error's `partial` has it."
+                    raise BackendError(message, error.status) from None
+
+        if exchange.finish == "content_filter":
+            raise Halt("content_filter")
+        if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:
+            raise Halt("length")
+        if self.position > len(exchange.output) and not await self._can_resume():
+            raise Halt("length" if exchange.length >= length else "budget")
+
+    async def _begin(self, ask: Ask, length: int) -> tuple[Exchange, Groups, list[Step] | None]:
+        """Open a stream and read its first group, retrying until that works."""
+
+        async def attempt() -> tuple[Exchange, Groups, list[Step] | None]:
+            exchange = self._exchange(ask, length)
+            groups = self._request(exchange)
+            return exchange, groups, await anext(groups, None)
+
+        listed = self._server.dialect.max_logprobs
+        try:
+            return await self._server.endpoint.retrying(attempt)
+        except ContextLengthError:
+            if self.position and not ask.binding:
+                raise Halt("length") from None
+            raise
+        except BackendError as error:
+            # Plain sampling asks for logprobs unprobed, and only to record them. They may be what it refused.
+            if error.status in (400, 403, 422) and ask.binding and not ask.ranks and listed:
+                await self._server.verify(Needs(ranks=1))
+                if not self._server.dialect.max_logprobs:
+                    return await self._server.endpoint.retrying(attempt)
+            raise
+
+    async def _request(self, exchange: Exchange) -> Groups:
+        """One request, within the endpoint's limits and on the call's books."""
+        endpoint, wanted = self._server.endpoint, exchange.length
+        prompt_tokens, refused = self._context.tokens + self.position, False
+        async with endpoint.slots:
+            await endpoint.request_rate.take(1)
+            await endpoint.token_rate.take(prompt_tokens + wanted)
+            exchange.length = self.ledger.open_request(prompt_tokens, wanted)
+            try:
+                async with aclosing(self._route.stream(exchange)) as groups:
+                    async for group in groups:
+                        draft = group[-1].draft
+                        if exchange.drafted >= exchange.length or (draft and draft.token.is_end):
+                            for last in [group, *await _drain(groups, exchange)]:
+                                yield last
+                            break
+                        yield group
+                if exchange.finish is None:
+                    raise Transient(f"The stream from {self._route.base} ended before its finish reason.")
+            except BackendError as error:
+                refused = error.status is not None and not exchange.drafted
+                raise
+            finally:
+                endpoint.token_rate.give_back(max(0, wanted - exchange.drafted))
+                booked, billed = (
+                    prompt_tokens + exchange.length,
+                    0 if refused else self._prompt_tokens(exchange),
+                )
+                self.ledger.close_request(booked, billed, exchange.cached_tokens, exchange.drafted)
+
+    def _prompt_tokens(self, exchange: Exchange) -> int:
+        context = self._context
+        if exchange.prompt_tokens and context.ids is None:
+            context.tokens, context.counted = exchange.prompt_tokens - len(exchange.output), True
+        self.ledger.estimated |= not context.counted
+        return exchange.prompt_tokens or context.tokens + len(exchange.output)
+
+    def _exchange(self, ask: Ask, length: int) -> Exchange:
+        dialect, context = self._server.dialect, self._context
+        if dialect.context and context.counted:
+            length = min(length, dialect.context - context.tokens - self.position)
+            if length < 1:
+                raise Halt("length")
+        if not self._server.continues and (opening := self._opening()):
+            length += len(opening)  # room for the model to repeat it
+        ranks = self._ranks(ask)
+        return Exchange(
+            dialect=dialect,
+            context=context,
+            ledger=self.ledger,
+            sampling=self._bound(ask.sampling) if ask.sampling and ask.binding else self._hinted(ask, ranks),
+            ranks=ranks,
+            length=length,
+            seed=ask.rng.seed(),
+            output=self.tokens.copy(),
+            channels=self.channels.copy(),
+            window_only=ask.sampling is None,
+        )
+
+    def _opening(self) -> bytes:
+        opening = self._context.prompt.prefill.encode() + b"".join(token.bytes for token in self.tokens)
+        if opening and not self._server.endpoint.settings.emulate_prefill:
+            raise CapabilityError(f"The strategy needs prefill. {self._server.capabilities.advice}")
+        return opening
+
+    async def _can_resume(self) -> bool:
+        await self._server.verify(Needs(prefill=True))  # plain sampling has had no need to ask
+        in_reasoning = self.channels[-1:] == ["reasoning"]
+        return self._server.continues and (
+            not in_reasoning or self._route.resumes_reasoning(self._context.prompt)
+        )
+
+    def _ranks(self, ask: Ask) -> int:
+        return min(
+            _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1), self._server.dialect.max_logprobs
+        )
+
+    def _bound(self, sampling: Sampling) -> Sampling:
+        """Settings that the server must follow, with a note wherever it may not."""
+        dialect, note = self._server.dialect, self.ledger.note
+        if not dialect.known_sampler:
+            note("unknown_sampler")
+        if dialect.may_reorder(sampling):
+            note("sampler_order")
+        for name, most in (("temperature", dialect.max_temperature), ("top_k", dialect.max_top_k)):
+            if most is not None and getattr(sampling, name) > most:
+                note("ignored_setting", f"The endpoint caps {name} at {most:g}, so that was used.")
+                sampling = replace(sampling, **{name: most})  # type: ignore[arg-type]
+        return sampling
+
+    def _hinted(self, ask: Ask, ranks: int) -> Sampling:
+        """The draft nearest to the rules' hint that leaves logprobs raw, and q known where it can be."""
+        dialect, hint = self._server.dialect, ask.sampling or NEUTRAL
+        if dialect.logprobs == "processed" or "temperature" not in dialect.samplers:
+            return NEUTRAL
+        temperature = min(hint.temperature, dialect.max_temperature or hint.temperature)
+        if dialect.logprobs == "tempered" and temperature > 0:
+            temperature = 1.0
+        if dialect.known_sampler and "top_k" in dialect.samplers:
+            return Sampling(
+                temperature=temperature, top_k=min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
+            )
+        # An independent draw from a sharp target agrees most often with the likeliest token.
+        return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
+
+    def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
+        """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
+        if exchange.window_only:
+            return step.without_draft() if step.tokens else step
+        sampling = exchange.sampling
+        if step.draft is None or self._server.dialect.reports_raw(sampling):
+            return step
+        if ask.ranks:
+            self.ledger.note(
+                "no_logprobs", "The server reports logprobs after its samplers, not the model's."
+            )
+        as_drawn = self._server.dialect.logprobs == "processed" or not sampling.changed() & {
+            "top_k",
+            "top_p",
+            "min_p",
+        }
+        behavior = step.draft.logprob if as_drawn else None
+        return Step(draft=Draft(step.draft.token, behavior_logprob=behavior), channel=step.channel)
+
+    def _remember(self, group: list[Step]) -> None:
+        node = self.node
+        for step, following in pairwise(group):
+            assert step.draft is not None
+            node = node.child(step.draft.token)
+            self._rest_of_character[node] = following
+
+
+async def _drain(groups: Groups, exchange: Exchange) -> list[list[Step]]:
+    """Read a reply that is all but over: usage comes last, and the connection can then be used again."""
+    rest: list[list[Step]] = []
+    with suppress(Transient):
+        async for group in groups:
+            rest.append(group)
+            if len(rest) > exchange.length + exchange.dialect.least_max_tokens:  # it ignores max_tokens
+                break
+    return rest

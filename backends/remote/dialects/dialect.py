@@ -1,0 +1,100 @@
+"""A server's quirks, as data. The defaults describe an unknown OpenAI-style server."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from forkpoint.backends.templates import END_TOKENS
+from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.settings import Count, Natural, Positive, Settings
+from forkpoint.core.step import TYPICAL_VOCABULARY
+
+Sampler = Literal["repetition_penalty", "temperature", "min_p", "top_k", "top_p"]
+
+
+def samplers(*names: Sampler, **renamed: str) -> dict[str, str]:
+    return {"temperature": "temperature", "top_p": "top_p", **{name: name for name in names}, **renamed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect(Settings):
+    name: str = "generic"
+    route: Literal["chat", "completions", "llamacpp", "vllm", "sglang", "ollama"] = "chat"
+
+    # Identity.
+    hosts: tuple[str, ...] = ()
+    """Patterns of the host names that speak it."""
+    key_variable: str | None = None
+    """The vendor's usual variable. It is read only for a URL on one of `hosts`."""
+    key_header: str = "Authorization"
+
+    # Prefill, on the chat route.
+    prefill: bool = True
+    """False is believed. True is probed."""
+    prefill_message: dict[str, Any] = field(default_factory=dict)
+    prefill_body: dict[str, Any] = field(default_factory=dict)
+    prefill_path: str | None = None
+    """Another path for prefilled requests, from the server's root."""
+    echoes_prefill: bool = False
+    trims_prefill: bool = True
+
+    # Logprobs.
+    max_logprobs: Natural = 20
+    logprobs: Literal["raw", "tempered", "processed"] = "raw"
+    """Before every sampler, after temperature and penalties, or after truncation too."""
+    logprobs_certain: bool = False
+    """No setting of the server changes the two fields above, so they need no probe."""
+    logprobs_as_integer: bool = False
+    vocabulary: Count = TYPICAL_VOCABULARY
+    end_tokens: tuple[str, ...] = END_TOKENS
+
+    # Sampling.
+    samplers: dict[str, str] = field(default_factory=samplers)
+    """The settings it takes, each with its name on the wire."""
+    known_sampler: bool = False
+    """It applies nothing beyond those, so the distribution of a draft can be known."""
+    same_order: bool = False
+    """It combines them as `Sampling` does. Otherwise only temperature with top-k is sure to match."""
+    omit_neutral: bool = False
+    """Its defaults are neutral, and some of its models refuse the fields."""
+    top_k_off: int | None = 0
+    """The value that turns top-k off; None leaves the field out."""
+    max_top_k: Count | None = None
+    max_temperature: Positive | None = None
+    seed_field: str | None = "seed"
+
+    # The rest of a request.
+    max_tokens_field: str = "max_tokens"
+    least_max_tokens: Count = 1
+    context: Count | None = None
+    stream_usage: bool = True
+    cache_key_field: str | None = None
+    cache_key_header: str | None = None
+    body: dict[str, Any] = field(default_factory=dict)
+    """Sent with every draft request."""
+    tiktoken: bool = False
+    advice: str = ""
+    """What to do where a strategy cannot run."""
+
+    @classmethod
+    def title(cls) -> str:
+        return "dialect"
+
+    def sampler_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """Every setting is sent, neutral ones too, since most servers truncate by default."""
+        values = {name: getattr(sampling, name) for name in self.samplers}
+        if self.omit_neutral:
+            values = {name: value for name, value in values.items() if value != getattr(NEUTRAL, name)}
+        if values.get("top_k") == 0:
+            values["top_k"] = self.top_k_off
+        return {self.samplers[name]: value for name, value in values.items() if value is not None}
+
+    def may_reorder(self, sampling: Sampling) -> bool:
+        """Whether the server's own order of samplers could change the distribution."""
+        changed = sampling.changed() - {"repetition_penalty"}
+        return not self.same_order and len(changed) > 1 and bool(changed & {"top_p", "min_p"})
+
+    def reports_raw(self, sampling: Sampling) -> bool:
+        """Whether the logprobs that come back under `sampling` are the model's own."""
+        if self.logprobs == "tempered":
+            return sampling.temperature in (0, 1) and sampling.repetition_penalty == 1
+        return self.logprobs == "raw" or sampling == NEUTRAL

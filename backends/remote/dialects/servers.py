@@ -1,0 +1,68 @@
+"""Servers that people run themselves."""
+
+from forkpoint.backends.remote.dialects.dialect import Dialect, samplers
+
+CONTINUE_FINAL_MESSAGE = {"continue_final_message": True, "add_generation_prompt": False}
+
+_NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0}
+
+GENERIC = Dialect(
+    advice="If the server has a raw completions route, set tokenizer to the model's Hugging Face name."
+)
+
+LLAMACPP = Dialect(
+    name="llamacpp",
+    route="llamacpp",
+    trims_prefill=False,
+    max_logprobs=128,  # the server has no cap, but each rank costs time at both ends
+    logprobs_certain=True,
+    samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
+    known_sampler=True,
+    body={
+        # Its own order puts temperature last. Samplers that are not listed are off.
+        "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p"],
+        "repeat_last_n": -1,
+        "dynatemp_range": 0,
+        "mirostat": 0,
+        "cache_prompt": True,
+        **_NO_PENALTIES,
+    },
+    same_order=True,
+)
+
+VLLM = Dialect(
+    name="vllm",
+    route="vllm",
+    prefill_body=CONTINUE_FINAL_MESSAGE,
+    samplers=samplers("top_k", "min_p", "repetition_penalty"),
+    known_sampler=True,
+    same_order=True,
+    max_temperature=2,
+    cache_key_header="X-Session-ID",
+    body={"watermarking": False, **_NO_PENALTIES},
+)
+
+SGLANG = Dialect(
+    name="sglang",
+    route="sglang",
+    prefill_body={"continue_final_message": True},
+    trims_prefill=False,
+    max_logprobs=128,
+    logprobs="tempered",
+    samplers=samplers("top_k", "min_p", "repetition_penalty"),
+    known_sampler=True,
+    top_k_off=-1,
+    cache_key_header="X-SMG-Routing-Key",
+)
+
+OLLAMA = Dialect(
+    name="ollama",
+    route="ollama",
+    logprobs_certain=True,
+    samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
+    known_sampler=True,
+    advice="Leave the dialect's route at 'ollama', or give the model a template that leaves a final "
+    "assistant message open.",
+)
+
+SERVERS = (GENERIC, LLAMACPP, VLLM, SGLANG, OLLAMA)

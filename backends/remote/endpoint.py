@@ -1,0 +1,214 @@
+"""HTTP to one endpoint. Library errors become Forkpoint's here and nowhere else."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import ssl
+import sys
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from forkpoint.backends.remote.address import Address
+from forkpoint.backends.remote.events import MAX_EVENT_BYTES, EventParser
+from forkpoint.backends.remote.faults import Transient, failure, retrying
+from forkpoint.backends.remote.limits import Rate
+from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.core.errors import BackendError, ConfigError
+
+T = TypeVar("T")
+
+_MAX_BODY_BYTES = 64 << 20  # a whole vocabulary with logprobs fits
+_MAX_ERROR_BYTES = 64 << 10
+_CONNECT_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class _Pool:
+    """Connections, which belong to one event loop.
+
+    Each has a client to itself: httpx scans its whole pool at every request, which makes a
+    thousand streams cost a million comparisons.
+    """
+
+    loop: asyncio.AbstractEventLoop
+    slots: asyncio.Semaphore
+    idle: list[httpx.AsyncClient] = field(default_factory=list)
+
+
+class Endpoint:
+    def __init__(self, address: Address, settings: RemoteSettings) -> None:
+        self.address, self.settings = address, settings
+        self.request_rate = Rate(settings.requests_per_minute)
+        self.token_rate = Rate(settings.tokens_per_minute)
+        self._pool: _Pool | None = None
+        self.reached = False
+        self._sent_headers: Mapping[str, str] = address.headers
+
+    @property
+    def slots(self) -> asyncio.Semaphore:
+        """One for each draft. Helper requests take none, since a cursor makes them while it holds one."""
+        return self._current_pool().slots
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        return await retrying(attempt, self.settings.max_retries, self.settings.retry_wait)
+
+    async def call(self, url: str, reply: type[T], body: Mapping[str, Any] | None = None) -> T:
+        """POST `body`, or GET without one, and decode the JSON reply."""
+
+        async def attempt() -> bytes:
+            async with self._request(url, body, {}) as response:
+                return await self._read(response, _MAX_BODY_BYTES)
+
+        payload = await self.retrying(attempt)
+        if payload.lstrip().startswith(b'{"error"'):
+            raise self.error(url, payload)
+        return self.decode(url, msgspec.json.Decoder(reply), payload)
+
+    async def events(
+        self, url: str, body: Mapping[str, Any], headers: Mapping[str, str], progress: Callable[[], int]
+    ) -> AsyncGenerator[bytes, None]:
+        """The JSON payloads of a streamed reply. `progress` must grow, or the stream counts as stalled."""
+        async with self._request(url, body, headers) as response:
+            if response.headers.get("content-type", "").startswith("application/json"):
+                yield await self._read(response, MAX_EVENT_BYTES)  # it did not stream
+                return
+            parser, reached, since, idle_bytes = EventParser(), progress(), time.monotonic(), 0
+            async for chunk in response.aiter_bytes():
+                for event in parser.feed(chunk):
+                    yield event
+                idle_bytes += len(chunk)
+                if progress() > reached:
+                    reached, since, idle_bytes = progress(), time.monotonic(), 0
+                elif idle_bytes > MAX_EVENT_BYTES:
+                    raise BackendError(f"{url} sent over {MAX_EVENT_BYTES >> 20} MB without a token.")
+                elif time.monotonic() - since > self.settings.timeout:  # keep-alives are not progress
+                    raise self._stalled(url)
+            for event in parser.close():
+                yield event
+
+    def decode(self, url: str, decoder: msgspec.json.Decoder[T], payload: bytes) -> T:
+        try:
+            try:
+                return decoder.decode(payload)
+            except UnicodeDecodeError:  # some servers write part of a character straight into the JSON
+                return decoder.decode(payload.decode(errors="replace"))
+        except (msgspec.DecodeError, RecursionError) as error:
+            if b'"error"' in payload:
+                raise self.error(url, payload) from None
+            start = self._redact(payload[:1000].decode(errors="replace"))[:80]
+            message = f"{url} sent a reply that is not in its API's format ({error}): {start!r}."
+            raise BackendError(f"{message} Check the URL and the dialect.") from None
+
+    def error(self, url: str, payload: bytes) -> BackendError:
+        """For an error that came with status 200."""
+        return failure(url, None, self._redact(payload.decode(errors="replace")), {})
+
+    async def aclose(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool and pool.loop is asyncio.get_running_loop():
+            for client in pool.idle:
+                await client.aclose()
+
+    @asynccontextmanager
+    async def _request(
+        self, url: str, body: Mapping[str, Any] | None, extra_headers: Mapping[str, str]
+    ) -> AsyncIterator[httpx.Response]:
+        address, pool = self.address, self._current_pool()
+        if address.fresh_headers:
+            self._sent_headers = {**await address.fresh_headers(), **address.headers}
+        headers = {**self._sent_headers, "content-type": "application/json", **extra_headers}
+        content = None if body is None else _encode(body)
+
+        client = address.http_client or (pool.idle.pop() if pool.idle else _new_client())
+        timeout = self.settings.timeout
+        try:
+            async with client.stream(
+                "GET" if body is None else "POST",
+                url,
+                params=address.query or None,
+                content=content,
+                headers=headers,
+                timeout=(min(timeout, _CONNECT_SECONDS), timeout, timeout, timeout),
+                follow_redirects=False,
+            ) as response:
+                self.reached = True
+                if response.status_code != 200:
+                    text = (await self._read(response, _MAX_ERROR_BYTES, cut=True)).decode(errors="replace")
+                    raise failure(url, response.status_code, self._redact(text), response.headers)
+                yield response
+        except _library_errors("RequestError") as error:
+            raise self._translate(url, error) from None
+        finally:
+            if client is not address.http_client:
+                if pool is self._pool:
+                    pool.idle.append(client)
+                else:
+                    await client.aclose()
+
+    async def _read(self, response: httpx.Response, limit: int, cut: bool = False) -> bytes:
+        body, started = bytearray(), time.monotonic()
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > limit:
+                if cut:
+                    break
+                raise BackendError(
+                    f"{self.address.base} sent a reply of over {limit >> 20} MB. Check the URL."
+                )
+            if time.monotonic() - started > self.settings.timeout:
+                raise self._stalled(self.address.base)
+        return bytes(body)
+
+    def _translate(self, url: str, error: Exception) -> BackendError:
+        cause = self._redact(str(error)) or type(error).__name__
+        if isinstance(error, _library_errors("ConnectError", "ConnectTimeout", "ProxyError")):
+            message = f"Cannot reach {self.address.base} ({cause}). Check the URL, and that the server is up."
+            # An address that never answered is more likely wrong than busy.
+            return Transient(message) if self.reached else BackendError(message)
+        if isinstance(error, _library_errors("TimeoutException")):
+            return self._stalled(url)
+        # Usually a kept-alive connection that the server had closed, so there is no reason to wait.
+        return Transient(f"The connection to {url} broke ({cause}).", wait=0)
+
+    def _stalled(self, url: str) -> Transient:
+        return Transient(
+            f"{url} timed out: no progress in {self.settings.timeout:g} s (the timeout setting)."
+        )
+
+    def _redact(self, text: str) -> str:
+        return self.address.redact(text, self._sent_headers)
+
+    def _current_pool(self) -> _Pool:
+        loop = asyncio.get_running_loop()
+        if self._pool is None or self._pool.loop is not loop:
+            self._pool = _Pool(loop, asyncio.Semaphore(self.settings.max_concurrency))
+        return self._pool
+
+
+def _encode(body: Mapping[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except TypeError as error:
+        raise ConfigError(f"The messages and extra_body must be plain JSON data: {error}.") from None
+
+
+def _new_client() -> httpx.AsyncClient:
+    return httpx.AsyncClient(verify=_ssl_context())
+
+
+@functools.cache
+def _ssl_context() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+def _library_errors(*names: str) -> tuple[type[Exception], ...]:
+    """A client from the openai package is built on httpx2, whose errors are different classes."""
+    libraries = (httpx, sys.modules.get("httpx2", httpx))
+    return tuple(getattr(library, name) for library in libraries for name in names)

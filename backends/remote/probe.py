@@ -1,0 +1,142 @@
+"""A few tiny requests that find out what a server really does. Many drop a feature with status 200.
+
+Nothing here needs the model to obey an instruction, so the findings hold for the smallest ones.
+"""
+
+from __future__ import annotations
+
+import re
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.dialects.servers import CONTINUE_FINAL_MESSAGE
+from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.routes.route import Context, Exchange, Route
+from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.errors import BackendError, ConfigError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.step import Step
+
+_QUESTION = [{"role": "user", "content": "Name some days of the week."}]
+# Any language model goes on with ", Friday", and none opens a new turn that way.
+_PREFILL = "Monday, Tuesday, Wednesday, Thursday"
+_CONTINUED = re.compile(r"[,.]|\s+(and|or|Friday)\b")
+_LENGTH = 3  # too few tokens to write the prefill again, so a reply that holds it is an echo
+_COOLER = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    fields: dict[str, Any]
+    """Of the dialect."""
+    reason: str = ""
+    """Why the feature is missing, if it is."""
+
+
+class _Refused(Exception):
+    """The server turned the request down, which says that it lacks the feature."""
+
+
+async def probe_prefill(route: Route, dialect: Dialect) -> Findings:
+    """Is a prefill continued, is it echoed, and does its trailing whitespace survive?"""
+    plain = replace(dialect, echoes_prefill=False, trims_prefill=False)
+    # A gateway in front of vLLM or SGLang looks generic, and needs their flags.
+    bodies = [dialect.prefill_body, *[CONTINUE_FINAL_MESSAGE] * (dialect.name == "generic")]
+    reason = ""
+    for body in bodies:
+        trial = replace(plain, prefill_body=body)
+        try:
+            steps, exchange = await _ask(route, trial, Sampling(temperature=0), 0, _PREFILL)
+        except _Refused as refusal:
+            reason = reason or f"It refused a prefill: {refusal}"
+            continue
+        text = b"".join(step.draft.token.bytes for step in steps if step.draft).decode(errors="ignore")
+        if not _CONTINUED.match(text.removeprefix(_PREFILL)):
+            reason = reason or "It takes a prefill for a finished turn, and starts a new one."
+            continue
+        trims = not await _keeps_whitespace(route, trial, exchange.prompt_tokens)
+        return Findings(
+            {"prefill_body": body, "echoes_prefill": text.startswith(_PREFILL), "trims_prefill": trims}
+        )
+    return Findings({"prefill": False}, reason)
+
+
+async def probe_logprobs(route: Route, dialect: Dialect) -> Findings:
+    """How many logprobs does it list, and do they come before or after its samplers?"""
+    reason = "It answers without logprobs."
+    for ranks in sorted({dialect.max_logprobs, min(dialect.max_logprobs, 20), min(dialect.max_logprobs, 5)})[
+        ::-1
+    ]:
+        try:
+            steps, _ = await _ask(route, dialect, NEUTRAL, ranks)
+        except _Refused as refusal:
+            reason = f"It refused logprobs: {refusal}"
+            continue
+        if not (widest := max((len(step.tokens) for step in steps), default=0)):
+            break
+        # A list that holds all the mass may be short for that reason alone.
+        capped = any(len(step.tokens) == widest and step.unlisted_mass > 0.01 for step in steps)
+        found: dict[str, Any] = {"max_logprobs": widest if capped and widest < ranks - 1 else ranks}
+        return Findings(found | await _kind_of_logprobs(route, dialect, ranks, steps[0]))
+    return Findings({"max_logprobs": 0}, reason)
+
+
+async def _kind_of_logprobs(route: Route, dialect: Dialect, ranks: int, neutral: Step) -> dict[str, Any]:
+    """Halving the temperature doubles the gaps between logprobs, unless they are raw."""
+    try:
+        steps, _ = await _ask(route, dialect, Sampling(temperature=_COOLER), ranks)
+    except _Refused:
+        return {}
+    listed = min(len(neutral.tokens), len(steps[0].tokens)) if steps else 0
+    if listed < 2:
+        return {"logprobs": "processed"} if len(neutral.tokens) > 1 else {}
+    gap, cooler_gap = (step.logprobs[0] - step.logprobs[listed - 1] for step in (neutral, steps[0]))
+    if cooler_gap < 1.5 * gap:
+        return {"logprobs": "raw"}
+    return {"logprobs": "tempered" if dialect.logprobs == "tempered" else "processed"}
+
+
+async def _keeps_whitespace(route: Route, dialect: Dialect, tokens_without: int | None) -> bool:
+    try:
+        _, exchange = await _ask(route, dialect, Sampling(temperature=0), 0, _PREFILL + "\n\n")
+    except _Refused:
+        return False
+    return bool(tokens_without and exchange.prompt_tokens and exchange.prompt_tokens > tokens_without)
+
+
+async def _ask(
+    route: Route, dialect: Dialect, sampling: Sampling, ranks: int, prefill: str = ""
+) -> tuple[list[Step], Exchange]:
+    async def attempt() -> tuple[list[Step], Exchange]:
+        exchange, steps = Exchange(dialect, context, Ledger(), sampling, ranks, _LENGTH, seed=1), []
+        await route.endpoint.request_rate.take(1)
+        async with route.endpoint.slots, aclosing(route.stream(exchange)) as groups:
+            async for group in groups:
+                steps += group
+                if len(steps) > 64:  # it ignores max_tokens
+                    return steps, exchange
+        if exchange.finish is None:
+            raise Transient(f"The stream from {route.base} ended before its finish reason.")
+        return steps, exchange
+
+    context = await _context(route, dialect, prefill)
+    try:
+        return await route.endpoint.retrying(attempt)
+    except BackendError as error:
+        if error.status in (400, 422) or (error.status == 403 and "logprob" in str(error)):
+            raise _Refused(str(error)) from None
+        raise
+
+
+async def _context(route: Route, dialect: Dialect, prefill: str) -> Context:
+    try:
+        context = await route.prepare(Prompt(_QUESTION, prefill=prefill), dialect, Ledger())
+    except (ConfigError, BackendError):  # a model without a chat template
+        context = await route.prepare(
+            Prompt(raw="Some days of the week:", prefill=prefill), dialect, Ledger()
+        )
+    context.cache_key = "forkpoint-probe"
+    return context

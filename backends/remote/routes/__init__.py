@@ -1,0 +1,20 @@
+"""The request and reply formats. A dialect names its route."""
+
+from forkpoint.backends.remote.routes.chat import ChatRoute
+from forkpoint.backends.remote.routes.completions import CompletionsRoute
+from forkpoint.backends.remote.routes.llamacpp import LlamaCppRoute
+from forkpoint.backends.remote.routes.ollama import OllamaRoute
+from forkpoint.backends.remote.routes.route import Route
+from forkpoint.backends.remote.routes.sglang import SGLangRoute
+from forkpoint.backends.remote.routes.vllm import VllmRoute
+
+__all__ = ["ROUTES", "Route"]
+
+ROUTES: dict[str, type[Route]] = {
+    "chat": ChatRoute,
+    "completions": CompletionsRoute,
+    "llamacpp": LlamaCppRoute,
+    "ollama": OllamaRoute,
+    "sglang": SGLangRoute,
+    "vllm": VllmRoute,
+}

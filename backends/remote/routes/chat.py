@@ -1,0 +1,137 @@
+"""OpenAI-style chat, where output goes back as the text of a final assistant message."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.routes.entries import piece, sealed
+from forkpoint.backends.remote.routes.route import Context, Exchange, Route, refuse_token_ids
+from forkpoint.backends.remote.routes.wire import openai_fields, openai_stream
+from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.core.fidelity import Code
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import THINK_CLOSE, Message, Prompt
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Token
+
+_LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
+
+
+class ChatRoute(Route):
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+        refuse_token_ids(prompt)
+        if prompt.messages is None:
+            raise CapabilityError(
+                "The chat route takes no raw text. Send messages, or set dialect={'route': 'completions'}."
+            )
+        return Context(prompt)
+
+    def resumes_reasoning(self, prompt: Prompt) -> bool:
+        return prompt.leaves_thinking_open(None)
+
+    async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        dialect, prompt = exchange.dialect, exchange.context.prompt
+        url, messages = f"{self.base}/chat/completions", list(prompt.messages or ())
+        body: dict[str, Any] = {}
+        if prompt.chat_template_kwargs:
+            body["chat_template_kwargs"] = prompt.chat_template_kwargs
+
+        final = _final_message(exchange)
+        lead = _Lead(final["content"] if final else "", exchange)
+        if final and not dialect.prefill:
+            exchange.ledger.note("emulated_prefill")
+            messages = _asking_for(final["content"], messages)
+        elif final:
+            if exchange.output:
+                exchange.ledger.note("text_prefill")
+            if lead.trimmed:
+                exchange.ledger.note("trimmed_whitespace")
+            # An empty assistant message makes some templates drop the assistant's header.
+            if lead.sent or "reasoning_content" in final:
+                messages.append({**final, "content": lead.sent, **dialect.prefill_message})
+                body.update(dialect.prefill_body)
+                url = self.root + dialect.prefill_path if dialect.prefill_path else url
+        body.update(openai_fields(exchange, self.model, integer_logprobs=dialect.logprobs_as_integer))
+
+        steers_reasoning = dialect.prefill and self.resumes_reasoning(prompt)
+        async with aclosing(openai_stream(self, url, {"messages": messages, **body}, exchange)) as groups:
+            async for group in groups:
+                if group[0].channel == "reasoning" and not steers_reasoning:
+                    yield [sealed(step, "unsteered_reasoning") for step in group]
+                elif group := lead.skip(group):
+                    yield group
+
+
+class _Lead:
+    """Takes off the start of a reply what the output already has: an echo, or trimmed whitespace."""
+
+    def __init__(self, prefill: str, exchange: Exchange) -> None:
+        dialect = exchange.dialect
+        self._exchange = exchange
+        self.sent = prefill.rstrip() if dialect.trims_prefill or not dialect.prefill else prefill
+        self.trimmed = prefill[len(self.sent) :].encode()
+        # A model that is asked for an opening cannot be held to the spaces before it.
+        repeated = self.sent.lstrip() if not dialect.prefill else self.sent if dialect.echoes_prefill else ""
+        self.required = repeated.encode()
+        self._started = False
+
+    def skip(self, group: list[Step]) -> list[Step]:
+        if not (self.required or self.trimmed):
+            return group
+        drafted = data = b"".join(step.draft.token.bytes for step in group if step.draft)
+        if self.required:
+            if not self._started and not self.required[:1].isspace():
+                data = data.lstrip()
+            self._started |= bool(data)
+            shared = min(len(data), len(self.required))
+            if data[:shared] != self.required[:shared] or (group[-1].draft and group[-1].draft.token.is_end):
+                raise self._missing()
+            data, self.required = data[shared:], self.required[shared:]
+        # The model writes the trimmed whitespace again. Keeping it would add more at every request.
+        while data and data[:1] == self.trimmed[:1]:
+            data, self.trimmed = data[1:], self.trimmed[1:]
+        if data or not drafted:
+            self.trimmed = b""
+        if data == drafted:
+            return group
+        why: Code = "trimmed_whitespace" if self._exchange.dialect.prefill else "emulated_prefill"
+        return [piece(Token(data), why, self._exchange, group[0].channel)] if data else []
+
+    def _missing(self) -> BackendError:
+        if not self._exchange.dialect.prefill:
+            return Transient(
+                f"The model did not open its reply with {self.sent!r}, as emulate_prefill asked."
+            )
+        return BackendError("The reply does not repeat the prefill. Set dialect={'echoes_prefill': False}.")
+
+
+def _final_message(exchange: Exchange) -> dict[str, str] | None:
+    """The assistant message that holds the output so far."""
+    prompt = exchange.context.prompt
+    reasoning, answer = exchange.output_text("reasoning"), exchange.output_text("answer")
+    if prompt.leaves_thinking_open(None):  # the block that the prefill opened goes on in the same text
+        closing = THINK_CLOSE if reasoning and answer and THINK_CLOSE not in answer else ""
+        return {"role": "assistant", "content": prompt.prefill + reasoning + closing + answer}
+    if reasoning:
+        return {"role": "assistant", "content": prompt.prefill + answer, "reasoning_content": reasoning}
+    return {"role": "assistant", "content": prompt.prefill + answer} if prompt.prefill or answer else None
+
+
+def _asking_for(opening: str, messages: list[Message]) -> list[Message]:
+    if len(opening) > _LONGEST_OPENING:
+        raise CapabilityError(
+            f"emulate_prefill serves openings of up to {_LONGEST_OPENING} characters, not {len(opening)}. "
+            "Shorten the prefill, or use an endpoint that has a real one."
+        )
+    if not opening.strip():
+        return messages
+    ask = (
+        f"Begin your reply with exactly this text, without the quotes, and go on from it: “{opening.strip()}”"
+    )
+    if messages[-1]["role"] != "user":
+        return [*messages, {"role": "user", "content": ask}]
+    return [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}\n\n{ask}"}]

@@ -1,0 +1,203 @@
+"""From the logprob entries of a server to steps.
+
+Servers report text and logprobs side by side, and the two disagree around characters that span
+several tokens: an entry may hold the true bytes, U+FFFD, an escape or nothing at all. The text is
+the authority on what was written, and the entries on how it was cut into tokens.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from forkpoint.backends.remote.routes.route import Exchange
+from forkpoint.core.fidelity import Code
+from forkpoint.core.step import Draft, Step
+from forkpoint.core.tokens import Channel, Token, ends_inside_character, is_whole
+
+IMPOSSIBLE = -9000.0
+"""Servers write −9999, −99999 or the lowest float for "no value". Anything below this is that."""
+
+_SPECIAL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>")
+_ESCAPED = re.compile(r"(?:bytes:)?([^\\]*(?:\\x[89a-f][0-9a-f][^\\]*)+)")
+_REPLACEMENT = "\ufffd".encode()
+
+
+class Entry(NamedTuple):
+    """One drafted token, with the listed candidates in the server's order."""
+
+    token: Token
+    logprob: float | None
+    candidates: Sequence[Token] = ()
+    logprobs: Sequence[float | None] = ()
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def read_token(
+    text: str, end_tokens: tuple[str, ...], given: bytes | None = None, id: int | None = None
+) -> Token:
+    """A token from its text and perhaps its bytes. Part of a character has its true bytes or none."""
+    if text in end_tokens:
+        return Token(b"", id, "end")
+    if _SPECIAL.fullmatch(text):
+        return Token(b"", id, "special", resumable=id is not None)
+    data = given or text.encode(errors="replace")
+    if (escaped := _ESCAPED.fullmatch(text)) and is_whole(data):
+        unescaped = codecs.decode(escaped[1].encode(), "unicode_escape").encode("latin-1")
+        data = data if is_whole(unescaped) else unescaped
+    if _REPLACEMENT in data:
+        data = b""
+    return Token(data, id, resumable=bool(data) and is_whole(data))
+
+
+def to_step(entry: Entry, token: Token, exchange: Exchange, channel: Channel = "answer") -> Step:
+    """The step at which the server drafted `token`, which is the entry's with its bytes settled."""
+    tokens, logprobs = entry.candidates, np.array(entry.logprobs, dtype=np.float64)  # None becomes NaN
+    if len(tokens) and not (logprobs[-1] > IMPOSSIBLE and (logprobs[:-1] >= logprobs[1:]).all()):
+        order = (-logprobs).argsort(kind="stable")
+        order = order[logprobs[order] > IMPOSSIBLE]
+        # vLLM puts the drafted token first whatever its rank. Last of all, it may not belong here.
+        if len(order) == exchange.ranks > 1 and order[-1] == 0:
+            order = order[:-1]
+        tokens, logprobs = [tokens[index] for index in order], logprobs[order]
+    if len(tokens) > exchange.ranks:
+        tokens, logprobs = tokens[: exchange.ranks], logprobs[: exchange.ranks]
+
+    logprob = entry.logprob if entry.logprob is not None and entry.logprob > IMPOSSIBLE else None
+    rank = None
+    if entry.token.resumable or entry.token.id is not None:
+        rank = tokens.index(entry.token) if entry.token in tokens else None
+    elif logprob is not None:  # parts of characters can look alike, so their logprob tells them apart
+        rank = next((i for i, it in enumerate(tokens) if it == entry.token and logprobs[i] == logprob), None)
+    if logprob is None and rank is not None:
+        logprob = float(logprobs[rank])
+    draft = Draft(token, logprob, rank, exchange.known_sampling)
+    return Step(tokens, logprobs, draft, channel, exchange.dialect.vocabulary)
+
+
+def piece(token: Token, why: Code, exchange: Exchange, channel: Channel = "answer") -> Step:
+    """A step that has only its text."""
+    return Step(draft=Draft(token, sampling=exchange.known_sampling), channel=channel, withheld=why)
+
+
+def sealed(step: Step, why: Code) -> Step:
+    """`step` without its window, so that its draft stands."""
+    assert step.draft is not None
+    return Step(draft=step.draft._replace(rank=None), channel=step.channel, withheld=why)
+
+
+class Aligner:
+    """Pairs the text of a stream with its entries, and hands out groups that end on whole characters."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._entries: list[Entry] = []
+        self._channel: Channel = "answer"
+
+    def feed(self, text: str, entries: Sequence[Entry], reasoning: str = "") -> list[list[Step]]:
+        self._exchange.drafted += len(entries) or bool(text or reasoning)
+        self._entries += entries
+        if not (text or reasoning):
+            return []
+        thought = reasoning.encode(errors="ignore")
+        data = thought + text.encode(errors="ignore")
+        self._channel = "answer" if text else "reasoning"
+
+        spelled = b"".join(entry.token.bytes for entry in self._entries)
+        if _REPLACEMENT in data and spelled and not all(entry.token.resumable for entry in self._entries):
+            # The text itself is broken up, so true bytes in the entries are all there is to go by.
+            if ends_inside_character(spelled):
+                return []
+            data = spelled if is_whole(spelled) else data
+
+        groups, offset = [], 0
+        for run, covered in self._cut(data):
+            if offset < len(thought) < offset + len(covered):  # no entry marks where the reasoning ends
+                inside = len(thought) - offset
+                groups.append(self._group([], covered[:inside], "reasoning"))
+                covered, offset = covered[inside:], len(thought)
+            groups.append(self._group(run, covered, "reasoning" if offset < len(thought) else "answer"))
+            offset += len(covered)
+        return groups
+
+    def close(self) -> list[list[Step]]:
+        """What is left once the reply has finished."""
+        exchange, left = self._exchange, self._entries
+        if exchange.window_only and left:
+            return [[to_step(left[0], left[0].token, exchange)]]
+        if exchange.finish != "stop":
+            return []
+        if not left or (left[-1].token.bytes and left[-1].token.id is None):
+            exchange.drafted += 1
+            return [[piece(Token(b"", kind="end"), "unverified_end", exchange)]]
+        *silent, last = left
+        end = to_step(last, Token(b"", last.token.id, "end"), exchange)
+        return [self._group(silent, b"", self._channel), [end]] if silent else [[end]]
+
+    def _cut(self, data: bytes) -> list[tuple[list[Entry], bytes]]:
+        """Split the waiting entries into runs, each with the bytes of `data` that it stands for."""
+        entries, runs, at = self._entries, [], 0
+        start = 0
+        while start < len(entries) and at < len(data):
+            token, end = entries[start].token, start + 1
+            if token.resumable and token.bytes and data.startswith(token.bytes, at):
+                stop = at + len(token.bytes)
+            elif token.resumable:  # a tag such as <think>, which the server took out of the text
+                stop = at if _any_found(entries[end:], data, at) else len(data)
+            else:
+                end, stop = _character_run(entries, start, data, at)
+            runs.append((entries[start:end], data[at:stop]))
+            start, at = end, stop
+        self._entries = entries[start:]
+        return [*runs, ([], data[at:])] if at < len(data) else runs
+
+    def _group(self, run: Sequence[Entry], data: bytes, channel: Channel) -> list[Step]:
+        exchange = self._exchange
+        if not run:
+            return [piece(Token(data), "no_logprobs", exchange, channel)]
+        tokens = [entry.token for entry in run]
+        if b"".join(token.bytes for token in tokens) != data or tokens[-1].is_end:
+            # The true bytes are not known, so the character goes to the token that completes it.
+            tokens = [
+                Token(b"", token.id, resumable=token.id is not None and len(run) == 1) for token in tokens
+            ]
+            tokens[-1] = msgspec.structs.replace(tokens[-1], bytes=data, resumable=bool(data))
+        first, *rest = (
+            to_step(entry, token, exchange, channel) for entry, token in zip(run, tokens, strict=True)
+        )
+        if not data and len(run) == 1 and run[0].token.bytes:
+            first = replace(sealed(first, "unsteered_reasoning"), channel="reasoning")
+        return [first, *(sealed(step, "split_character") for step in rest)]
+
+
+def _any_found(entries: Sequence[Entry], data: bytes, at: int) -> bool:
+    return any(not entry.token.resumable or data.startswith(entry.token.bytes, at) for entry in entries)
+
+
+def _character_run(entries: Sequence[Entry], start: int, data: bytes, at: int) -> tuple[int, int]:
+    """Where the run of partial tokens at `start` ends, in `entries` and in `data`."""
+    spelled, end = b"", start
+    while end < len(entries) and not entries[end].token.resumable:
+        spelled += entries[end].token.bytes
+        end += 1
+        if spelled and is_whole(spelled) and data.startswith(spelled, at):
+            return end, at + len(spelled)
+    following = entries[end].token.bytes if end < len(entries) else b""
+    if following and data.startswith(following, at) and not spelled and len(following) > 1:
+        rest = b"".join(entry.token.bytes for entry in entries[end:])
+        if not following.isascii() and len(rest) >= len(data) - at:  # that entry carries the whole character
+            return end + 1, at + len(following)
+    found = data.find(following, at + 1) if following else -1
+    # The run holds at least one character that is not ASCII, so a match before that is a false one.
+    while found >= 0 and data[at:found].isascii():
+        found = data.find(following, found + 1)
+    if found < 0 and following and data.startswith(following, at):
+        return end, at  # silent tokens, such as special ones
+    return end, found if found >= 0 else len(data)

@@ -1,0 +1,191 @@
+"""llama.cpp's native routes, with token ids in and out."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+import msgspec
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.backends.remote.routes.entries import Entry, piece, sealed, to_step
+from forkpoint.backends.remote.routes.route import Context, Exchange, Route
+from forkpoint.backends.templates import continuation
+from forkpoint.core.errors import BackendError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.once import Once
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Token, ends_inside_character, is_whole
+
+Reply = TypeVar("Reply")
+
+_EVERY_TOKEN = 1 << 20  # as n_probs, which the server cuts to its vocabulary
+_BYTES = msgspec.json.Decoder(list[int])
+
+
+class _Listed(msgspec.Struct, gc=False):
+    id: int
+    bytes: msgspec.Raw  # decoded only for an id that has not been seen before
+    logprob: float | None = None
+
+
+class _Drafted(_Listed, gc=False):
+    top_logprobs: list[_Listed] = []
+
+
+class _Timings(msgspec.Struct, gc=False):
+    cache_n: int = 0
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    completion_probabilities: list[_Drafted] = []
+    tokens_predicted: int = 0
+    stop_type: str | None = None
+    timings: _Timings | None = None
+    error: Any = None
+
+
+class _Piece(msgspec.Struct):
+    id: int
+    piece: str | list[int]
+
+
+class _Pieces(msgspec.Struct):
+    tokens: list[_Piece]
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+class LlamaCppRoute(Route):
+    prefill = "ids"
+
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        super().__init__(endpoint, model)
+        self._url = f"{self.root}/completion"
+        self._end_ids: list[int] = []
+        self._tokens: dict[int, Token] = {}
+        self._partial_tokens = Once(self._fetch_partial_tokens)
+
+    async def setup(self, dialect: Dialect) -> dict[str, Any]:
+        # /props names one end-of-text token of several. ignore_eos bans them all, and reports the bans.
+        body = {"prompt": "a", "n_predict": 1, "ignore_eos": True, "temperature": 0}
+        used = (await self._post("completion", dict[str, Any], body)).get("generation_settings", {})
+        self._end_ids = [ban["token"] for ban in used.get("logit_bias", ())]
+        if not self._end_ids:
+            raise BackendError("llama.cpp named no end-of-text token. Upgrade it, or use dialect='generic'.")
+        return {}
+
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+        if prompt.token_ids is not None:
+            ids = (
+                *prompt.token_ids,
+                *(t.id for t in await self.tokenize(prompt.prefill) if t.id is not None),
+            )
+            return Context(
+                prompt, (await self._post("detokenize", dict[str, str], {"tokens": ids}))["content"], ids
+            )
+        text = prompt.raw
+        if text is None:
+            body = {"messages": prompt.messages, "chat_template_kwargs": prompt.chat_template_kwargs}
+            text = (await self._post("apply-template", dict[str, str], body))["prompt"]
+        text += prompt.prefill
+        encoded = await self._post("tokenize", dict[str, list[int]], {"content": text, "add_special": True})
+        return Context(prompt, text, tuple(encoded["tokens"]))
+
+    async def tokenize(self, text: str) -> list[Token]:
+        async def encode(text: str) -> list[Token]:
+            pieces = (await self._post("tokenize", _Pieces, {"content": text, "with_pieces": True})).tokens
+            data = [it.piece.encode() if isinstance(it.piece, str) else bytes(it.piece) for it in pieces]
+            return [self._new_token(it.id, piece) for it, piece in zip(pieces, data, strict=True)]
+
+        return await continuation(text, encode)
+
+    async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        body = {
+            "model": self.model,
+            "prompt": exchange.output_ids(),
+            "n_predict": exchange.length,
+            "n_probs": max(1, exchange.ranks),
+            "seed": exchange.seed,
+            "stream": True,
+            "timings_per_token": True,  # the only way that an aborted stream reports cache hits
+            "response_fields": ["stop_type", "tokens_predicted", "timings"],
+            **exchange.dialect.sampler_fields(exchange.sampling),
+        }
+        if exchange.window_only:
+            body.update(self._force_end())
+        async with aclosing(self.events(self._url, body, exchange)) as events:
+            async for event in events:
+                chunk = self.endpoint.decode(self._url, _CHUNK, event)
+                if chunk.error:
+                    raise self.endpoint.error(self._url, event)
+                hidden = chunk.tokens_predicted - exchange.drafted - 1
+                exchange.drafted = max(exchange.drafted, chunk.tokens_predicted)
+                exchange.cached_tokens = chunk.timings.cache_n if chunk.timings else exchange.cached_tokens
+                if chunk.stop_type:
+                    exchange.finish = "length" if chunk.stop_type == "limit" else "stop"
+                for drafted in chunk.completion_probabilities:
+                    yield (
+                        await self._spell(drafted, hidden, exchange)
+                        if hidden > 0
+                        else [self._step(drafted, exchange)]
+                    )
+
+    def _step(self, drafted: _Drafted, exchange: Exchange, token: Token | None = None) -> Step:
+        known, top = self._tokens, drafted.top_logprobs
+        token = token or known.get(drafted.id) or self._learn(drafted)
+        if not top:  # a token from the server's own speculative decoding, whose logprob of 0 is made up
+            return piece(token, "no_logprobs", exchange)
+        candidates = [known.get(listed.id) or self._learn(listed) for listed in top]
+        return to_step(Entry(token, drafted.logprob, candidates, [it.logprob for it in top]), token, exchange)
+
+    async def _spell(self, drafted: _Drafted, hidden: int, exchange: Exchange) -> list[Step]:
+        """Recover the tokens of a character, which comes as one entry: the last id and all the bytes."""
+        data, partial = bytes(_BYTES.decode(drafted.bytes)), await self._partial_tokens()
+        last = self._tokens[drafted.id]
+        spellings = list(_spellings(data.removesuffix(last.bytes), hidden, partial))
+        if not spellings:
+            raise BackendError(f"llama.cpp hid {hidden} tokens, and none of its vocabulary spell {data!r}.")
+        if len(spellings) > 1:
+            exchange.ledger.note("retokenized")
+        steps = [piece(token, "split_character", exchange) for token in spellings[0]]
+        return [*steps, sealed(self._step(drafted, exchange, last), "split_character")]
+
+    async def _fetch_partial_tokens(self) -> dict[bytes, Token]:
+        """The server has no route that lists its vocabulary, but a window can hold all of it."""
+        body = {"prompt": "a", "n_probs": _EVERY_TOKEN, **self._force_end()}
+        (drafted,) = (await self._post("completion", _Chunk, body)).completion_probabilities
+        tokens = [self._learn(listed) for listed in drafted.top_logprobs]
+        return {token.bytes: token for token in tokens if not token.resumable}
+
+    def _force_end(self) -> dict[str, Any]:
+        """A token that ends inside a character gets no entry. End-of-text always gets one."""
+        return {"n_predict": 1, "logit_bias": [[self._end_ids[0], 1000]], "temperature": 0}
+
+    def _learn(self, listed: _Listed) -> Token:
+        token = self._tokens[listed.id] = self._new_token(listed.id, bytes(_BYTES.decode(listed.bytes)))
+        return token
+
+    def _new_token(self, id: int, data: bytes) -> Token:
+        if id in self._end_ids:
+            return Token(b"", id, "end")
+        # A prompt that ends inside a character gets a 500.
+        return Token(data, id, "text" if data else "special", resumable=is_whole(data))
+
+    async def _post(self, path: str, reply: type[Reply], body: Mapping[str, Any]) -> Reply:
+        return await self.endpoint.call(f"{self.root}/{path}", reply, {"model": self.model, **body})
+
+
+def _spellings(data: bytes, count: int, partial: Mapping[bytes, Token], at: int = 0) -> Iterator[list[Token]]:
+    """The ways to write `data[at:]` in `count` tokens that each end inside a character, longest first."""
+    if count == 0:
+        if at == len(data):
+            yield []
+        return
+    for end in range(len(data), at, -1):
+        if (token := partial.get(data[at:end])) and ends_inside_character(data[:end]):
+            yield from ([token, *rest] for rest in _spellings(data, count - 1, partial, end))

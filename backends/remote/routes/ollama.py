@@ -1,0 +1,118 @@
+"""Ollama's native raw route. Its chat route continues a prefill only if the model's template does."""
+
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.routes.entries import Aligner
+from forkpoint.backends.remote.routes.route import Context, Exchange, Route, refuse_token_ids
+from forkpoint.backends.remote.routes.wire import Drafted, listed_entries, read_finish
+from forkpoint.core.errors import CapabilityError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.step import Step
+
+_DEFAULT_CONTEXT = 8192  # a model's full context can need more memory than the machine has
+
+
+class _Shown(msgspec.Struct):
+    parameters: str = ""
+    model_info: dict[str, Any] = {}
+
+
+class _Rendered(msgspec.Struct):
+    debug: dict[str, Any] = msgspec.field(name="_debug_info", default={})
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    response: str = ""
+    logprobs: list[Drafted] | None = None
+    done_reason: str | None = None
+    prompt_eval_count: int | None = None
+    error: Any = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+class OllamaRoute(Route):
+    async def setup(self, dialect: Dialect) -> dict[str, Any]:
+        shown = await self.endpoint.call(f"{self.root}/api/show", _Shown, {"model": self.model})
+        facts = {name.partition(".")[2]: value for name, value in shown.model_info.items()}
+        chosen = re.search(r"^num_ctx\s+(\d+)", shown.parameters, re.MULTILINE)
+        trained = facts.get("context_length") or _DEFAULT_CONTEXT
+        return {
+            "context": int(chosen[1]) if chosen else min(trained, _DEFAULT_CONTEXT),
+            "vocabulary": facts.get("vocab_size") or dialect.vocabulary,
+            "end_tokens": (
+                *dialect.end_tokens,
+                *re.findall(r'^stop\s+"(<.+>)"', shown.parameters, re.MULTILINE),
+            ),
+        }
+
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+        refuse_token_ids(prompt)
+        if prompt.raw is not None:
+            return Context(prompt, prompt.raw + prompt.prefill)
+        body = {
+            **self._common(dialect, {"num_predict": 1}),
+            "messages": prompt.messages,
+            "stream": False,
+            "_debug_render_only": True,
+        }
+        for name, value in prompt.chat_template_kwargs.items():
+            if name == "enable_thinking":
+                body["think"] = value
+            else:
+                ledger.note("ignored_setting", f"Ollama's templates take no {name}, so it was left out.")
+        rendered = await self.endpoint.call(f"{self.root}/api/chat", _Rendered, body)
+        if "rendered_template" not in rendered.debug:
+            raise CapabilityError(
+                "This Ollama cannot show a rendered prompt. Upgrade it, or use dialect='generic'."
+            )
+        return Context(prompt, rendered.debug["rendered_template"] + prompt.prefill)
+
+    async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        if exchange.output:
+            exchange.ledger.note("text_prefill")
+        dialect, url = exchange.dialect, f"{self.root}/api/generate"
+        options = {
+            **dialect.sampler_fields(exchange.sampling),
+            "repeat_last_n": dialect.context,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "num_predict": exchange.length,
+            "seed": exchange.seed,
+        }
+        body = {
+            **self._common(dialect, options),
+            "prompt": f"{exchange.context.text}{exchange.output_text()}",
+            "raw": True,
+            "stream": True,
+            "logprobs": bool(exchange.ranks),
+            "top_logprobs": exchange.ranks,
+        }
+        aligner = Aligner(exchange)
+        async with aclosing(self.events(url, body, exchange)) as events:
+            async for event in events:
+                chunk = self.endpoint.decode(url, _CHUNK, event)
+                if chunk.error:
+                    raise self.endpoint.error(url, event)
+                for group in aligner.feed(
+                    chunk.response, listed_entries(chunk.logprobs or (), dialect.end_tokens)
+                ):
+                    yield group
+                if chunk.done_reason:
+                    exchange.finish = read_finish(url, chunk.done_reason)
+                    exchange.prompt_tokens = chunk.prompt_eval_count
+        for group in aligner.close():
+            yield group
+
+    def _common(self, dialect: Dialect, options: dict[str, Any]) -> dict[str, Any]:
+        """Left to itself, Ollama drops the start of a long prompt without a word."""
+        options = {**options, "num_ctx": dialect.context}
+        return {"model": self.model, "options": options, "truncate": False, "shift": False}

@@ -1,0 +1,118 @@
+"""What every route does: prepare a prompt, and stream one draft."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from forkpoint.backends.remote.dialects import Dialect, merged
+from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.core.distribution import Sampling
+from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Channel, Token
+
+Finish = Literal["stop", "length", "content_filter"]
+
+
+@dataclass(slots=True)
+class Context:
+    """A prompt as the server will see it. A cursor and its forks share one."""
+
+    prompt: Prompt
+    text: str | None = None
+    ids: tuple[int, ...] | None = None
+    tokens: int = 0
+    """The prompt's length; an estimate until `counted`."""
+    counted: bool = False
+    cache_key: str = ""
+
+
+@dataclass(slots=True)
+class Exchange:
+    """One draft request, and what its reply has said so far."""
+
+    dialect: Dialect
+    context: Context
+    ledger: Ledger
+    sampling: Sampling
+    ranks: int
+    length: int
+    seed: int = 0
+    output: Sequence[Token] = ()
+    channels: Sequence[Channel] = ()
+    window_only: bool = False
+
+    drafted: int = 0
+    finish: Finish | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int = 0
+
+    @property
+    def known_sampling(self) -> Sampling | None:
+        """The settings, if nothing else can have shaped the draft."""
+        sure = self.dialect.known_sampler and not self.context.prompt.extra_body
+        return self.sampling if sure and not self.dialect.may_reorder(self.sampling) else None
+
+    def output_ids(self) -> list[int]:
+        return [*(self.context.ids or ()), *(token.id for token in self.output if token.id is not None)]
+
+    def output_text(self, channel: Channel = "answer") -> str:
+        pieces = (token.bytes for token, on in zip(self.output, self.channels, strict=True) if on == channel)
+        return b"".join(pieces).decode(errors="ignore")
+
+
+class Route(ABC):
+    prefill: ClassVar[Literal["ids", "text"]] = "text"
+
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        self.endpoint, self.model = endpoint, model
+        self.base, self.root = endpoint.address.base, endpoint.address.root
+
+    async def setup(self, dialect: Dialect) -> dict[str, Any]:
+        """Ask the server about itself, once. Returns the dialect fields that this settles."""
+        return {}
+
+    @abstractmethod
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context: ...
+
+    @abstractmethod
+    def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        """The draft, in groups of steps that each end on a whole character."""
+
+    async def tokenize(self, text: str) -> list[Token]:
+        """Without token ids, inserted text is a single piece."""
+        return [Token(text.encode())]
+
+    def resumes_reasoning(self, prompt: Prompt) -> bool:
+        """Whether a prefill can end inside reasoning that the server keeps apart from the answer."""
+        return True
+
+    def events(self, url: str, body: Mapping[str, Any], exchange: Exchange) -> AsyncGenerator[bytes, None]:
+        """Send `body` with the dialect's fields, the user's, and the key that keeps forks on one replica."""
+        dialect, context = exchange.dialect, exchange.context
+        extra = merged(dialect.body, context.prompt.extra_body)
+        _refuse_overlap(body, extra)
+        keyed = {dialect.cache_key_field: context.cache_key} if dialect.cache_key_field else {}
+        headers = {dialect.cache_key_header: context.cache_key} if dialect.cache_key_header else {}
+        whole = merged({**keyed, **extra}, body)
+        return self.endpoint.events(url, whole, headers, lambda: exchange.drafted)
+
+
+def refuse_token_ids(prompt: Prompt) -> None:
+    if prompt.token_ids is not None:
+        raise CapabilityError(
+            "This endpoint takes no token ids. Send text, or use a local model, llama.cpp, vLLM or SGLang."
+        )
+
+
+def _refuse_overlap(ours: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
+    for name, value in extra.items():
+        if isinstance(value, Mapping) and isinstance(ours.get(name), Mapping):
+            _refuse_overlap(ours[name], value)
+        elif name in ours or name in ("n", "stop"):
+            raise ConfigError(f"extra_body cannot set {name!r}, which Forkpoint manages. Use its own option.")

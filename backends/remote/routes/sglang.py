@@ -1,0 +1,75 @@
+"""SGLang's native route, the only one of its routes with ids in the top list."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from forkpoint.backends.remote.routes.entries import Aligner, Entry
+from forkpoint.backends.remote.routes.route import Exchange
+from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
+from forkpoint.backends.remote.routes.wire import read_finish
+from forkpoint.core.step import Step
+
+_Triple = tuple[float | None, int, Any]  # logprob, id, text
+_TOP = msgspec.json.Decoder(list[_Triple] | None)
+
+
+class _Meta(msgspec.Struct, gc=False):
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    finish_reason: dict[str, Any] | None = None
+    output_token_logprobs: list[_Triple] = []
+    output_top_logprobs: list[msgspec.Raw] = []  # most are repeats, which stay undecoded
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    text: str = ""
+    meta_info: _Meta = msgspec.field(default_factory=_Meta)
+    error: Any = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+class SGLangRoute(TokenIdRoute):
+    detokenize_fields = {"skip_special_tokens": False}  # noqa: RUF012
+
+    async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        url = f"{self.root}/generate"
+        body = {
+            "input_ids": exchange.output_ids(),
+            "sampling_params": {
+                **exchange.dialect.sampler_fields(exchange.sampling),
+                "max_new_tokens": exchange.length,
+                "sampling_seed": exchange.seed,
+            },
+            "return_logprob": True,
+            "top_logprobs_num": exchange.ranks,
+            "stream": True,
+        }
+        aligner, seen, shown = Aligner(exchange), 0, ""
+        async with aclosing(self.events(url, body, exchange)) as events:
+            async for event in events:
+                chunk = self.endpoint.decode(url, _CHUNK, event)
+                if chunk.error:
+                    raise self.endpoint.error(url, event)
+                meta = chunk.meta_info
+                exchange.cached_tokens = meta.cached_tokens
+                # By default each event repeats all before it; a server flag makes events disjoint.
+                repeats = len(meta.output_token_logprobs) == meta.completion_tokens
+                text = chunk.text.removeprefix(shown) if repeats else chunk.text
+                entries = [self._entry(meta, index) for index in range(seen - meta.completion_tokens, 0)]
+                seen, shown = meta.completion_tokens, shown + text
+                for group in aligner.feed(text, entries):
+                    yield group
+                if meta.finish_reason:
+                    exchange.finish = read_finish(url, meta.finish_reason.get("type", ""))
+        for group in aligner.close():
+            yield group
+
+    def _entry(self, meta: _Meta, index: int) -> Entry:
+        logprob, id, _ = meta.output_token_logprobs[index]
+        top = (_TOP.decode(meta.output_top_logprobs[index]) if meta.output_top_logprobs else None) or []
+        return Entry(self.token(id), logprob, [self.token(it[1]) for it in top], [it[0] for it in top])

@@ -1,0 +1,98 @@
+"""What vLLM and SGLang share: prompts of token ids, and routes to tokenize and detokenize."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.routes.entries import read_token
+from forkpoint.backends.remote.routes.route import Context, Route
+from forkpoint.backends.templates import continuation
+from forkpoint.core.errors import BackendError
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.tokens import Token, is_whole
+
+# Tokenizers cut between a letter and the punctuation after it, so no token contains this.
+_SEPARATOR = "Q~"
+_PAGE = 1 << 15
+_LARGEST_VOCABULARY = 1 << 20
+
+
+class _Encoded(msgspec.Struct):
+    tokens: list[int]
+    max_model_len: int | None = None
+
+
+class _Decoded(msgspec.Struct):
+    prompt: str = ""  # vLLM
+    text: str = ""  # SGLang
+
+
+class TokenIdRoute(Route):
+    prefill = "ids"
+    detokenize_fields: ClassVar[Mapping[str, Any]] = {}
+
+    _texts: Sequence[str] = ()
+
+    async def setup(self, dialect: Dialect) -> dict[str, Any]:
+        """Learn each id's text. Asking as they turn up would add a round trip to most steps."""
+        anchored = await self._encode({"prompt": f"\n{_SEPARATOR}", "add_special_tokens": False})
+        separator, texts = anchored.tokens[-2:], list[str]()
+        while len(texts) < _LARGEST_VOCABULARY and (not texts or texts[-1]):  # an unknown id has no text
+            page = range(len(texts), len(texts) + _PAGE)
+            joined = await self._decode([*separator, *(id for it in page for id in (it, *separator))])
+            if len(parts := joined.split(_SEPARATOR)[1:-1]) != _PAGE:
+                raise BackendError("The server's tokens cannot be told apart. Set dialect={'route': 'chat'}.")
+            texts += parts
+        while texts and not texts[-1]:
+            texts.pop()
+        self._texts, self._end_tokens = texts, dialect.end_tokens
+        return {"vocabulary": len(texts), "context": anchored.max_model_len}
+
+    def token(self, id: int) -> Token:
+        return read_token(self._texts[id] if id < len(self._texts) else "", self._end_tokens, None, id)
+
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+        ids = prompt.token_ids
+        if prompt.raw is not None:
+            text = prompt.raw + prompt.prefill
+            return Context(prompt, text, tuple((await self._encode({"prompt": text})).tokens))
+        if ids is None:
+            body: dict[str, Any] = {"messages": prompt.messages}
+            if prompt.chat_template_kwargs:
+                body["chat_template_kwargs"] = prompt.chat_template_kwargs
+            ids = (await self._encode(body)).tokens
+        # Apart from the messages, because a template may trim the prefill.
+        ids = (*ids, *(token.id for token in await self.tokenize(prompt.prefill) if token.id is not None))
+        known = [self._texts[id] if id < len(self._texts) else "\ufffd" for id in ids]
+        text = "".join(known)
+        return Context(prompt, await self._decode(ids) if "\ufffd" in text else text, ids)
+
+    async def tokenize(self, text: str) -> list[Token]:
+        async def encode(text: str) -> list[Token]:
+            ids = (await self._encode({"prompt": text, "add_special_tokens": False})).tokens
+            tokens = [Token(self._texts[id].encode(), id) for id in ids]
+            # The bytes of part of a character are not known, so its last token gets them all.
+            start = None
+            for index, token in enumerate([*tokens, Token(b"")]):
+                if "\ufffd" in token.text:
+                    start = index if start is None else start
+                elif start is not None:
+                    whole = (await self._decode(ids[start:index])).encode()
+                    tokens[start:index] = [Token(b"", id, resumable=False) for id in ids[start:index]]
+                    tokens[index - 1], start = Token(whole, ids[index - 1], resumable=is_whole(whole)), None
+            return tokens
+
+        return await continuation(text, encode)
+
+    async def _encode(self, body: Mapping[str, Any]) -> _Encoded:
+        return await self.endpoint.call(f"{self.root}/tokenize", _Encoded, {"model": self.model, **body})
+
+    async def _decode(self, ids: Sequence[int]) -> str:
+        body = {"model": self.model, "tokens": ids, **self.detokenize_fields}
+        decoded = await self.endpoint.call(f"{self.root}/detokenize", _Decoded, body)
+        return decoded.prompt or decoded.text

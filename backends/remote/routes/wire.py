@@ -1,0 +1,218 @@
+"""OpenAI's streamed replies, chat and completions alike, with the variations that servers add."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
+from forkpoint.backends.remote.routes.route import Exchange, Finish, Route
+from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Token
+
+_FINISHES: dict[str, Finish] = {
+    "stop": "stop",
+    "eos": "stop",
+    "end_turn": "stop",
+    "length": "length",
+    "model_length": "length",
+    "content_filter": "content_filter",
+}
+_PASSING_FINISHES = ("abort", "error", "insufficient_system_resource")
+_NULL = msgspec.Raw(b"null")
+
+
+class Listed(msgspec.Struct, gc=False):
+    token: str = ""
+    logprob: float | None = None
+    bytes: msgspec.Raw = _NULL  # decoded only for a token that has not been seen before
+
+
+class Drafted(Listed, gc=False):
+    top_logprobs: list[Listed] | None = None
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    content: list[Drafted] | None = None
+    reasoning_content: list[Drafted] | None = None
+    # The older shape, of completions and of Together.
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | dict[str, float] | None = None
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | list[dict[str, Any]] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    text: str | None = None
+    logprobs: _Logprobs | float | None = None
+    top_logprobs: dict[str, float] | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _CacheDetails(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _CacheDetails | None = None
+    prompt_cache_hit_tokens: int | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+def openai_fields(exchange: Exchange, model: str, *, integer_logprobs: bool) -> dict[str, Any]:
+    """All of a request but its prompt. `n` is never sent: servers ignore it, refuse it or cap it."""
+    dialect = exchange.dialect
+    body = {
+        "model": model,
+        "stream": True,
+        dialect.max_tokens_field: max(exchange.length, dialect.least_max_tokens),
+        **dialect.sampler_fields(exchange.sampling),
+    }
+    if dialect.stream_usage:
+        body["stream_options"] = {"include_usage": True}
+    if dialect.seed_field:
+        body[dialect.seed_field] = exchange.seed
+    if exchange.ranks and integer_logprobs:
+        body["logprobs"] = exchange.ranks
+    elif exchange.ranks:
+        body.update(logprobs=True, top_logprobs=exchange.ranks)
+    return body
+
+
+async def openai_stream(
+    route: Route,
+    url: str,
+    body: Mapping[str, Any],
+    exchange: Exchange,
+    token_of: Callable[[str], Token] | None = None,
+) -> AsyncGenerator[list[Step], None]:
+    """`token_of` reads a token's name, where that is not its text."""
+    aligner, end_tokens = Aligner(exchange), exchange.dialect.end_tokens
+    token_of = token_of or (lambda text: read_token(text, end_tokens))
+    billed = 0
+    async with aclosing(route.events(url, body, exchange)) as events:
+        async for event in events:
+            chunk = route.endpoint.decode(url, _CHUNK, event)
+            if chunk.error or chunk.object == "error":
+                raise route.endpoint.error(url, event)
+            if usage := chunk.usage:
+                details = usage.prompt_tokens_details
+                exchange.prompt_tokens, billed = usage.prompt_tokens, usage.completion_tokens or 0
+                exchange.cached_tokens = (
+                    (details and details.cached_tokens) or usage.prompt_cache_hit_tokens or 0
+                )
+            if not chunk.choices:
+                continue
+            choice = chunk.choices[0]
+            if choice.error:
+                raise route.endpoint.error(url, msgspec.json.encode(choice.error))
+            text, reasoning = _texts(choice)
+            for group in aligner.feed(
+                text, _entries(choice, text or reasoning, end_tokens, token_of), reasoning
+            ):
+                yield group
+            if choice.finish_reason:
+                exchange.finish = read_finish(url, choice.finish_reason)
+    rest = aligner.close()
+    exchange.drafted = max(exchange.drafted, billed)  # hidden reasoning is billed too
+    for group in rest:
+        yield group
+
+
+def read_finish(url: str, reason: str) -> Finish:
+    if reason in _FINISHES:
+        return _FINISHES[reason]
+    error = Transient if reason in _PASSING_FINISHES else BackendError
+    raise error(f"{url} gave up on the reply, with the finish reason {reason!r:.40}.")
+
+
+def listed_entries(content: Sequence[Drafted], end_tokens: tuple[str, ...]) -> list[Entry]:
+    read = _token_reader(end_tokens)
+    return [
+        Entry(
+            read(drafted.token, bytes(drafted.bytes)),
+            drafted.logprob,
+            [read(listed.token, bytes(listed.bytes)) for listed in drafted.top_logprobs or ()],
+            [listed.logprob for listed in drafted.top_logprobs or ()],
+        )
+        for drafted in content
+    ]
+
+
+@functools.cache
+def _token_reader(end_tokens: tuple[str, ...]) -> Callable[[str, bytes], Token]:
+    @functools.lru_cache(maxsize=1 << 16)
+    def read(text: str, byte_list: bytes) -> Token:
+        try:
+            given = bytes(msgspec.json.decode(byte_list, type=list[int] | None) or ())
+        except ValueError:
+            given = None
+        return read_token(text, end_tokens, given)
+
+    return read
+
+
+def _entries(
+    choice: _Choice, text: str, end_tokens: tuple[str, ...], token_of: Callable[[str], Token]
+) -> list[Entry]:
+    logprobs = choice.logprobs
+    if isinstance(logprobs, float):  # Together's chat stream: one bare number for the chunk's token
+        tops = [choice.top_logprobs]
+        logprobs = _Logprobs(tokens=[text], token_logprobs=[logprobs], top_logprobs=tops) if text else None
+    if logprobs is None:
+        return []
+    if logprobs.content or logprobs.reasoning_content:
+        return listed_entries([*(logprobs.reasoning_content or ()), *(logprobs.content or ())], end_tokens)
+
+    names = logprobs.tokens or ()
+    maps = [logprobs.top_logprobs] if isinstance(logprobs.top_logprobs, dict) else logprobs.top_logprobs or []
+    entries = []
+    for index, (name, logprob) in enumerate(zip(names, logprobs.token_logprobs or (), strict=False)):
+        top = (maps[index] if len(maps) == len(names) else None) or {}
+        ranked = sorted(top, key=top.__getitem__, reverse=True)
+        entries.append(
+            Entry(token_of(name), logprob, [token_of(it) for it in ranked], [top[it] for it in ranked])
+        )
+    return entries
+
+
+def _texts(choice: _Choice) -> tuple[str, str]:
+    """The answer's text and the reasoning's."""
+    delta = choice.delta or choice.message
+    if choice.text is not None or delta is None:
+        return choice.text or "", ""
+    if delta.tool_calls:
+        raise CapabilityError("The server answered with a tool call. Take the tools out of extra_body.")
+    if isinstance(delta.content, list):  # Mistral's reasoning models
+        thoughts = (thought for part in delta.content for thought in part.get("thinking", ()))
+        return "".join(it.get("text", "") for it in delta.content), "".join(
+            it.get("text", "") for it in thoughts
+        )
+    return delta.content or delta.refusal or "", delta.reasoning_content or delta.reasoning or ""

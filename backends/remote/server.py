@@ -1,0 +1,74 @@
+"""What is known about the server behind an endpoint. It grows as calls need more."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from forkpoint.backends.remote.detect import detect
+from forkpoint.backends.remote.dialects import Choice, Dialect
+from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.backends.remote.probe import Findings, probe_logprobs, probe_prefill
+from forkpoint.backends.remote.routes import ROUTES, Route
+from forkpoint.core.backend import Capabilities, Needs
+from forkpoint.core.errors import BackendError
+from forkpoint.core.once import Once
+
+
+class Server:
+    def __init__(self, route: Route, dialect: Dialect, choice: Choice) -> None:
+        self.route, self.dialect, self.endpoint = route, dialect, route.endpoint
+        self._choice = choice
+        self._logprobs = Once(lambda: self._probe(probe_logprobs))
+        self._prefill = Once(lambda: self._probe(probe_prefill))
+
+    @classmethod
+    async def connect(cls, endpoint: Endpoint, choice: Choice) -> Server:
+        identity = await detect(endpoint, choice.named, endpoint.settings.model)
+        templated = {"route": "completions"} if endpoint.settings.tokenizer else {}
+        dialect = choice.over(identity.dialect, **identity.fields, **templated)
+        if dialect.name == "ollama" and dialect.route != "ollama":
+            # Its OpenAI routes ignore most samplers, and keep a top-k of 40.
+            dialect = choice.over(dialect, samplers=Dialect().samplers, known_sampler=False)
+
+        route = ROUTES[dialect.route](endpoint, identity.model)
+        try:
+            dialect = choice.over(dialect, **await route.setup(dialect))
+        except BackendError as error:
+            if error.status not in (404, 405) or route.prefill != "ids" or "route" in choice.overrides:
+                raise
+            # A gateway that passes on only /v1. Results will note the text prefill.
+            dialect = replace(dialect, route="chat", logprobs_certain=False)
+            route = ROUTES["chat"](endpoint, identity.model)
+        return cls(route, dialect, choice)
+
+    async def verify(self, needs: Needs) -> None:
+        """Probe, once, whatever `needs` leans on and the dialect merely claims."""
+        if not self.endpoint.settings.probe:
+            return
+        if needs.ranks and self.dialect.max_logprobs and not self.dialect.logprobs_certain:
+            await self._logprobs()
+        if needs.prefill and self.dialect.prefill and self.dialect.route == "chat":
+            await self._prefill()
+
+    @property
+    def continues(self) -> bool:
+        return self.dialect.prefill or self.dialect.route != "chat"
+
+    @property
+    def capabilities(self) -> Capabilities:
+        reasons = [findings.reason for findings in (self._logprobs.value, self._prefill.value) if findings]
+        offered = Capabilities(
+            ranks=self.dialect.max_logprobs,
+            prefill=self.route.prefill,
+            settings=frozenset(self.dialect.samplers),
+            advice=" ".join(filter(None, [*reasons, self.dialect.advice])),
+        )
+        if self.continues:
+            return offered
+        return replace(offered, prefill="emulated" if self.endpoint.settings.emulate_prefill else "none")
+
+    async def _probe(self, probe: Callable[[Route, Dialect], Awaitable[Findings]]) -> Findings:
+        findings = await probe(self.route, self.dialect)
+        self.dialect = self._choice.over(self.dialect, **findings.fields)
+        return findings

@@ -1,0 +1,155 @@
+"""The local backend's face to the decode loop."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Self
+
+from forkpoint.backends.local.job import Job, Seat
+from forkpoint.backends.local.scheduler import Scheduler
+from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
+from forkpoint.backends.templates import continuation, render
+from forkpoint.core.backend import Ask, Backend, Capabilities, Cursor, Needs
+from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
+from forkpoint.core.ledger import Halt, Ledger
+from forkpoint.core.once import Once
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Token
+
+if TYPE_CHECKING:
+    from forkpoint.backends.local.engine import Engine
+
+_LEAST_RANKS = 128  # costs nothing here, and leaves room for exclusions before a top-k
+_SHARED_ROOT = -1
+
+
+class LocalBackend(Backend):
+    """`model` is a hub name, a folder, or a loaded transformers model with its `tokenizer`.
+
+    It loads on first use. The keywords are the fields of `LocalSettings`.
+    """
+
+    def __init__(self, model: Any = DEFAULT_MODEL, tokenizer: Any = None, **settings: Any) -> None:
+        self.settings = LocalSettings.parse(settings)
+        for package in ("torch", "transformers"):
+            if importlib.util.find_spec(package) is None:
+                raise missing_extra("local", "A local model", ImportError(f"{package} is not installed"))
+        self._borrowed = not isinstance(model, str | os.PathLike)
+        if self._borrowed and (tokenizer is None or self.settings.device or self.settings.dtype):
+            raise ConfigError("A loaded model needs its tokenizer, and keeps its own device and dtype.")
+        self._source = model if self._borrowed else os.path.expanduser(model)
+        self._tokenizer = tokenizer
+        self.model = (model.name_or_path or type(model).__name__) if self._borrowed else self._source
+        self._roots = itertools.count(_SHARED_ROOT - 1, -1)
+        self._reset()
+
+    def __repr__(self) -> str:
+        return f"LocalBackend({self.model!r})"
+
+    async def capabilities(self, needs: Needs) -> Capabilities:
+        return Capabilities(attention=(await self._scheduler()).engine.cache is not None)
+
+    async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
+        scheduler = await self._scheduler()
+        engine = scheduler.engine
+        text, ids = await asyncio.to_thread(_encode_prompt, engine, prompt)
+        if prompt.token_ids is not None:
+            ids += [token.id for token in await self.tokenize(prompt.prefill) if token.id is not None]
+        if len(ids) >= engine.context:
+            raise ContextLengthError.over(len(ids), engine.context)
+        if prompt.extra_body:
+            ledger.note("ignored_setting", "A local model has no request for extra_body to go into.")
+        ledger.prompt_tokens += len(ids)
+        # An owner may train the weights between calls, which would leave cached keys stale.
+        seat = Seat(next(self._roots) if self._borrowed else _SHARED_ROOT)
+        return _LocalCursor(self, scheduler, text, ids, seat, ledger)
+
+    async def tokenize(self, text: str) -> list[Token]:
+        model = (await self._scheduler()).engine.model
+
+        async def encode(text: str) -> list[Token]:
+            ids = await asyncio.to_thread(model.tokenizer.encode, text, add_special_tokens=False)
+            return [model.tokens[id] for id in ids]
+
+        return await continuation(text, encode)
+
+    async def describe(self) -> dict[str, str]:
+        engine = (await self._scheduler()).engine
+        cache = f"{engine.cache.limit} tokens" if engine.cache else "none; every step recomputes"
+        return {"device": str(engine.model.device), "context": f"{engine.context} tokens", "cache": cache}
+
+    async def aclose(self) -> None:
+        if scheduler := self._scheduler.value:
+            await scheduler.aclose()
+        thread = self._thread
+        self._reset()
+        await asyncio.to_thread(thread.shutdown)
+
+    def _reset(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "forkpoint-model")
+        self._scheduler: Once[Scheduler] = Once(self._load)
+
+    async def _load(self) -> Scheduler:
+        def load() -> Engine:
+            from forkpoint.backends.local import engine, model
+
+            return engine.Engine(model.load(self._source, self._tokenizer, self.settings), self.settings)
+
+        return Scheduler(await asyncio.get_running_loop().run_in_executor(self._thread, load), self._thread)
+
+
+def _encode_prompt(engine: Engine, prompt: Prompt) -> tuple[str, list[int]]:
+    tokenizer, size = engine.model.tokenizer, len(engine.model.tokens)
+    if prompt.token_ids is not None:
+        if max(prompt.token_ids) >= size:
+            raise ConfigError(
+                f"token_ids has {max(prompt.token_ids)}, but this model's ids end at {size - 1}."
+            )
+        return tokenizer.decode(prompt.token_ids) + prompt.prefill, list(prompt.token_ids)
+    text = render(tokenizer, prompt) if prompt.raw is None else prompt.raw + prompt.prefill
+    templated = prompt.raw is None and tokenizer.chat_template  # a template writes its own special tokens
+    return text, tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
+
+
+class _LocalCursor(Cursor):
+    def __init__(
+        self,
+        backend: LocalBackend,
+        scheduler: Scheduler,
+        text: str,
+        ids: list[int],
+        seat: Seat,
+        ledger: Ledger,
+    ) -> None:
+        super().__init__(text, tuple(ids))
+        self._backend, self._scheduler, self._ledger = backend, scheduler, ledger
+        self._prompt, self._seat = ids, seat
+        self._first_step = [True]  # shared with forks
+
+    async def fetch(self, ask: Ask) -> Step:
+        ids = self._prompt + [token.id for token in self.tokens if token.id is not None]
+        if len(ids) >= self._scheduler.engine.context:
+            raise Halt("length")
+        # A draft that is only a hint would save nothing here.
+        job = Job(self._seat, ids, max(ask.ranks, _LEAST_RANKS), ask.attention)
+        if ask.binding:
+            job.ranks, job.sampling, job.seed = max(ask.ranks, 1), ask.sampling, ask.rng.seed()
+        first, self._first_step[0] = self._first_step[0], False
+        step = await self._scheduler.submit(job)
+        self._ledger.produced_tokens += step.draft is not None
+        if first:
+            self._ledger.cached_tokens += max(0, len(self._prompt) - job.computed)
+        return step
+
+    async def tokenize(self, text: str) -> list[Token]:
+        return await self._backend.tokenize(text)
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._seat = Seat(self._seat.root)
+        return twin

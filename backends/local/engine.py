@@ -1,0 +1,179 @@
+"""One forward pass for many jobs: plan, run, read. It is synchronous, and lives on one thread."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from forkpoint.backends.local.attention import Group, Packing, Span
+from forkpoint.backends.local.cache import Arena, Cache, Layout
+from forkpoint.backends.local.job import Job
+from forkpoint.backends.local.model import Model
+from forkpoint.backends.local.settings import LocalSettings
+from forkpoint.backends.local.signals import read_steps
+from forkpoint.core.errors import BackendError
+
+_HOST_CACHE_BYTES = 4 << 30
+_PASSES_TO_RECOVER = 256  # after running out of memory, before the batch is let grow again
+
+
+@dataclass(slots=True)
+class _Pass:
+    spans: dict[Arena, list[tuple[Span, list[int]]]] = field(default_factory=lambda: defaultdict(list))
+    """Each with the ids along its path."""
+    finishing: list[Job] = field(default_factory=list)
+    """The jobs whose last token is in this pass."""
+
+
+class Engine:
+    def __init__(self, model: Model, settings: LocalSettings) -> None:
+        self.model = model
+        on_cuda = model.device.type == "cuda"
+        self._max_batch = settings.max_batch
+        self._batch_tokens = settings.batch_tokens or (2048 if on_cuda else 512)
+        self._halvings = self._calm_passes = 0
+        self.cache: Cache | None = None
+        self.context = model.context
+        if model.layout:
+            limit = settings.cache_tokens or _default_cache_tokens(model.layout)
+            # On a GPU a launch costs more than masked-out work, so far more sequences share an arena.
+            self.cache = Cache(model.layout, limit, spare=8192 if on_cuda else 1024)
+            self.context = min(self.context, limit)
+
+    @torch.inference_mode()
+    def step(self, jobs: Sequence[Job]) -> None:
+        """Give an `outcome` to the jobs that one pass can finish. The others come again."""
+        try:
+            self._run(jobs)
+        except Exception as error:
+            if self.cache:
+                self.cache.abandon_pass()
+            # Its traceback holds the failed pass's tensors.
+            failure = error.with_traceback(None) if _is_out_of_memory(error) else error
+        else:
+            self._calm_passes += 1
+            if self._halvings and self._calm_passes % _PASSES_TO_RECOVER == 0:
+                self._halvings -= 1
+            return
+        self._recover(jobs, failure)
+
+    def _recover(self, jobs: Sequence[Job], failure: Exception) -> None:
+        if _is_out_of_memory(failure) and max(self._max_batch, self._batch_tokens) >> self._halvings > 1:
+            self._halvings, self._calm_passes = self._halvings + 1, 0
+            if self.cache:
+                self.cache.shed()
+        elif len(jobs) > 1:  # find whose fault it is
+            for job in jobs:
+                self.step([job])
+        else:
+            fix = " Use a smaller model, dtype or cache_tokens." * _is_out_of_memory(failure)
+            jobs[0].outcome = BackendError(f"The model failed: {failure}.{fix}")
+            jobs[0].outcome.__cause__ = failure
+
+    def _run(self, jobs: Sequence[Job]) -> None:
+        if self.cache is None:
+            finishing, (logits, attention) = jobs[:1], self._recompute(jobs[0])
+        else:
+            self.cache.begin_pass()
+            planned = self._plan(self.cache, jobs)
+            if not planned.spans:
+                return
+            finishing, (logits, attention) = planned.finishing, self._forward(planned)
+            self.cache.end_pass()
+        if finishing:
+            for job, outcome in zip(
+                finishing, read_steps(logits, attention, finishing, self.model.tokens), strict=True
+            ):
+                job.outcome = outcome
+
+    def _plan(self, cache: Cache, jobs: Sequence[Job]) -> _Pass:
+        planned, blocked = _Pass(), False
+        seats_left = max(1, self._max_batch >> self._halvings)
+        prompt_budget = max(1, self._batch_tokens >> self._halvings)
+        promised: set[tuple[Arena, int]] = set()
+        for job in sorted(jobs, key=lambda job: job.seat.ticket):
+            seat, ids = job.seat, job.ids
+            if not seats_left:
+                break
+            if not prompt_budget and seat.arena is None:
+                continue
+            # Once one job waits for memory, younger ones may not take any.
+            if not cache.seat(seat, ids, may_move=not blocked):
+                blocked = True
+                continue
+            assert seat.arena is not None
+            seats_left -= 1
+
+            start, missing = len(seat.slots), len(ids) - len(seat.slots)
+            if missing > 1:  # a prompt goes in chunks, while decoding jobs never wait
+                missing = min(missing, prompt_budget)
+                prompt_budget -= missing
+            seat.arena.grow(seat.root, ids, seat.slots, start + missing)
+            job.computed += missing
+            if len(seat.slots) == len(ids):
+                planned.finishing.append(job)
+                # Logits are not cached, so a last token that is goes through the model again.
+                if not missing and (seat.arena, seat.slots[-1]) not in promised:
+                    start -= 1
+            if start < len(seat.slots):
+                planned.spans[seat.arena].append((Span(seat.slots, start), ids))
+                promised.update((seat.arena, slot) for slot in seat.slots[start:])
+        return planned
+
+    def _forward(self, planned: _Pass) -> tuple[Tensor, Tensor]:
+        """The logits and attention statistics of the finishing jobs."""
+        groups: dict[Arena, Group] = {}
+        ids: list[int] = []
+        positions: list[int] = []
+        row_of: dict[tuple[Arena | None, int], int] = {}
+        for arena, spans in planned.spans.items():
+            groups[arena] = Group(arena, [span for span, _ in spans], offset=len(ids))
+            for (slots, start), path_ids in spans:
+                row_of.update({(arena, slot): len(ids) + index for index, slot in enumerate(slots[start:])})
+                ids += path_ids[start : len(slots)]
+                positions += range(start, len(slots))
+
+        rows = [row_of[job.seat.arena, job.seat.slots[-1]] for job in planned.finishing]
+        watchers = sorted(
+            (rows[index], index) for index, job in enumerate(planned.finishing) if job.attention
+        )
+        for group in groups.values():
+            first, end = group.rows.start, group.rows.stop
+            group.watched = [row - first for row, _ in watchers if first <= row < end]
+
+        assert self.model.layout is not None
+        device, packing = self.model.device, Packing(list(groups.values()), self.model.layout.layers - 1)
+        inputs = torch.tensor([ids, positions], device=device)
+        logits = self.model.network(
+            input_ids=inputs[:1],
+            position_ids=inputs[1:],
+            use_cache=False,
+            logits_to_keep=torch.tensor(rows or [0], device=device),
+            packing=packing,
+        ).logits[0]
+        attention = torch.zeros(len(rows), 4, device=device)
+        if watchers:
+            attention[[index for _, index in watchers]] = torch.cat(packing.statistics)
+        return logits, attention
+
+    def _recompute(self, job: Job) -> tuple[Tensor, Tensor]:
+        job.computed = len(job.ids)
+        ids = torch.tensor([job.ids], device=self.model.device)
+        logits = self.model.network(input_ids=ids, use_cache=False).logits[0, -1:]
+        return logits, torch.zeros(1, 4, device=logits.device)
+
+
+def _default_cache_tokens(layout: Layout) -> int:
+    budget = (
+        torch.cuda.mem_get_info(layout.device)[0] // 2 if layout.device.type == "cuda" else _HOST_CACHE_BYTES
+    )
+    return budget // layout.bytes_per_token
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    said = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said

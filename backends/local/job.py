@@ -1,0 +1,41 @@
+"""One cursor's wish for its next step, as it passes from the event loop to the engine and back."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from forkpoint.core.distribution import Sampling
+from forkpoint.core.step import Step
+
+if TYPE_CHECKING:
+    from forkpoint.backends.local.cache import Arena
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """Where a cursor's tokens last lay in the cache. It is only a hint, and only the engine touches it."""
+
+    root: int
+    """Sequences share cached tokens only under the same root, which is negative."""
+    arena: Arena | None = None
+    ids: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    ticket: int = field(default_factory=itertools.count().__next__)
+    """Older seats are served first, so a running generation is not pushed out by new ones."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    seat: Seat
+    ids: list[int]
+    ranks: int
+    attention: bool = False
+    sampling: Sampling | None = None
+    """How to draft a token, if one is wanted."""
+    seed: int = 0
+
+    computed: int = 0
+    """How many of `ids` went through the model for this job."""
+    outcome: Step | Exception | None = None

@@ -1,0 +1,127 @@
+"""Loading a model, or borrowing one, and fitting it to the engine."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from forkpoint.backends.local import attention
+from forkpoint.backends.local.cache import Layout
+from forkpoint.backends.local.kernels import speed_up
+from forkpoint.backends.local.settings import LocalSettings
+from forkpoint.backends.local.vocabulary import read_vocabulary
+from forkpoint.backends.templates import cannot_load, load_tokenizer
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.tokens import Token
+
+PACKABLE = frozenset(
+    {
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+    }
+)
+"""Architectures in which tokens meet only in the attention function. The tests check each one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    network: Any
+    tokenizer: Any
+    tokens: list[Token]
+    context: int
+    device: torch.device
+    layout: Layout | None
+    """None if the architecture cannot use the cache."""
+
+
+def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
+    """`source` is a hub name, a folder, or a model that someone else owns."""
+    if tokenizer is None or isinstance(tokenizer, str):
+        tokenizer = load_tokenizer(tokenizer or source, settings.trust_remote_code)
+    owned = isinstance(source, str)
+    network = (_from_pretrained(source, settings) if owned else _twin(source)).eval()
+    config, parameter = network.config.get_text_config(), next(network.parameters())
+    tokens = read_vocabulary(tokenizer, network, config.vocab_size)
+
+    layout = None
+    if _packable(network):
+        heads = config.num_attention_heads
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        layout = Layout(config.num_hidden_layers, key_heads, head_size, parameter.dtype, parameter.device)
+        network.config._attn_implementation = attention.NAME
+        if owned:  # it keeps the weights in another form, which an owner's training would leave stale
+            speed_up(network)
+    else:
+        logging.getLogger("forkpoint").warning(
+            "This %s model cannot use Forkpoint's cache, so every step recomputes the whole sequence.",
+            network.config.model_type,
+        )
+    return Model(network, tokenizer, tokens, _context(config), parameter.device, layout)
+
+
+def _from_pretrained(name: str, settings: LocalSettings) -> Any:
+    device = _device(settings.device)
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = getattr(torch, settings.dtype or ("bfloat16" if has_bfloat16 else "float32"))
+    try:
+        network: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise cannot_load(name, error) from error
+    return network.to(device)
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0][:120]
+        raise ConfigError(
+            f"The device {name!r} cannot be used ({cause}). Try 'cpu', 'cuda' or 'mps'."
+        ) from None
+
+
+def _twin(network: Any) -> Any:
+    """New modules over the same weights, so that the owner's mode and attention stay as they are."""
+    shared = {id(tensor): tensor for tensor in itertools.chain(network.parameters(), network.buffers())}
+    return copy.deepcopy(network, shared)
+
+
+def _packable(network: Any) -> bool:
+    config = network.config
+    stock = any(type(module).__module__.startswith("transformers.models.") for module in network.modules())
+    one_device = len({parameter.device for parameter in network.parameters()}) == 1
+    causal = not getattr(config, "use_bidirectional_attention", False)
+    return config.model_type in PACKABLE and stock and one_device and causal
+
+
+def _context(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length the rotation of every earlier token changes, and cached keys would be wrong.
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    return int(getattr(config, "max_position_embeddings", None) or 2**31)

@@ -1,0 +1,25 @@
+"""What `connect` and a profile can set for a local model."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from forkpoint.core.settings import Count, Settings, Text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSettings(Settings):
+    name: ClassVar[str] = "local model"
+
+    device: Text | None = None
+    """By default CUDA if present, else MPS, else the CPU."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """By default bfloat16 on a CUDA device that has it, else float32."""
+    max_batch: Count = 64
+    """Sequences in one forward pass."""
+    batch_tokens: Count | None = None
+    """Prompt tokens in one forward pass. By default 2,048 on CUDA, else 512."""
+    cache_tokens: Count | None = None
+    """The bound on the cache. By default what fits in half of a CUDA device's free memory, else in 4 GiB."""
+    trust_remote_code: bool = False

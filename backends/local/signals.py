@@ -1,0 +1,143 @@
+"""From a batch of logits to steps. The work is done on the device, and crosses to the host once."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from forkpoint.backends.local.job import Job
+from forkpoint.core.distribution import Sampling
+from forkpoint.core.errors import BackendError
+from forkpoint.core.step import Attention, Draft, Step
+from forkpoint.core.tokens import Token
+
+Key = TypeVar("Key")
+
+_LN2 = math.log(2)
+
+
+def read_steps(
+    logits: Tensor, attention: Tensor, jobs: Sequence[Job], tokens: Sequence[Token]
+) -> list[Step | Exception]:
+    """`logits` is [job, vocabulary] and `attention` is [job, 4]."""
+    logits = logits.float()
+    logprobs = logits.log_softmax(-1).clamp_min_(-1e4)  # so that an impossible token adds 0 · finite
+    probabilities = logprobs.exp()
+    entropy = -(probabilities * logprobs).sum(-1, keepdim=True)
+    varentropy = (probabilities * (logprobs + entropy).square_()).sum(-1, keepdim=True)
+    offset = logits.amax(-1, keepdim=True) - logprobs.amax(-1, keepdim=True)
+    scalars = torch.cat(
+        [entropy / _LN2, varentropy / _LN2**2, offset, attention, _drafts(logits, logprobs, jobs)], 1
+    )
+
+    # Ids travel as floats, which are exact below 2^24, so that one transfer carries everything.
+    by_width = _rows_by([min(job.ranks, len(tokens)) for job in jobs])
+    windows = [torch.cat(_rows(logprobs, rows).topk(width), 1) for width, rows in by_width.items()]
+    host = torch.cat([part.flatten() for part in (scalars, *windows)]).cpu().numpy()
+
+    steps: dict[int, Step | Exception] = {}
+    facts, at = host[: scalars.numel()].reshape(len(jobs), -1).tolist(), scalars.numel()
+    for width, rows in by_width.items():
+        for row in rows:
+            steps[row] = _step(jobs[row], facts[row], host[at : at + 2 * width].reshape(2, width), tokens)
+            at += 2 * width
+    return [steps[row] for row in range(len(jobs))]
+
+
+def _step(job: Job, facts: list[float], window: np.ndarray, tokens: Sequence[Token]) -> Step | Exception:
+    entropy, varentropy, offset, *attention, drafted, logprob, behavior = facts
+    if not math.isfinite(entropy):
+        return BackendError("The model's logits are NaN. Try dtype='float32' or 'bfloat16'.")
+    ids, draft = window[1].astype(np.int64).tolist(), None
+    if job.sampling:
+        rank = ids.index(drafted) if drafted in ids else None
+        draft = Draft(tokens[int(drafted)], logprob, rank, job.sampling, behavior)
+    return Step(
+        tokens=[tokens[id] for id in ids],
+        logprobs=window[0].astype(np.float64),
+        draft=draft,
+        vocabulary=len(tokens),
+        moments=(entropy, varentropy),
+        attention=Attention(*attention) if job.attention else None,
+        logit_offset=offset,
+    )
+
+
+def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> Tensor:
+    """[job, (id, raw logprob, behaviour logprob)], with zeros for the jobs that want no draft."""
+    drafts = logits.new_zeros(len(jobs), 3)
+    for sampling, rows in _rows_by([job.sampling for job in jobs]).items():
+        if sampling is None:
+            continue
+        group = [jobs[row] for row in rows]
+        scores = _penalised(_rows(logits, rows), group, sampling.repetition_penalty)
+        if sampling.temperature == 0:
+            ids = scores.argmax(-1, keepdim=True)
+            behavior = scores.new_zeros(ids.shape)
+        else:
+            weights = _weights(scores, sampling)
+            ids = _draw(weights, group)
+            behavior = (weights.gather(1, ids) / weights.sum(-1, keepdim=True)).log()
+        drafts[rows] = torch.cat([ids.float(), _rows(logprobs, rows).gather(1, ids), behavior], 1)
+    return drafts
+
+
+def _penalised(logits: Tensor, jobs: Sequence[Job], penalty: float) -> Tensor:
+    if penalty == 1:
+        return logits
+    longest = max(len(job.ids) for job in jobs)
+    seen = torch.tensor(
+        [job.ids + job.ids[:1] * (longest - len(job.ids)) for job in jobs], device=logits.device
+    )
+    values = logits.gather(1, seen)
+    return logits.scatter(1, seen, torch.where(values > 0, values / penalty, values * penalty))
+
+
+def _weights(scores: Tensor, sampling: Sampling) -> Tensor:
+    """`Sampling.apply`, on the whole vocabulary. The likeliest token has weight 1."""
+    weights = ((scores - scores.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)).exp_()
+    if sampling.min_p:
+        weights *= weights >= sampling.min_p
+    if not sampling.top_k and sampling.top_p == 1:
+        return weights
+
+    size = weights.shape[1]
+    top, ids = weights.topk(min(sampling.top_k or size, size))
+    if sampling.top_p < 1:
+        running = top.cumsum(-1)
+        top = top * (running - top < sampling.top_p * running[:, -1:])
+    return torch.zeros_like(weights).scatter_(1, ids, top)
+
+
+def _draw(weights: Tensor, jobs: Sequence[Job]) -> Tensor:
+    """Race exponential clocks, first among blocks of the vocabulary and then within the winner.
+
+    Inverting a running sum would let rounding shift every later token's interval, and a seeded
+    sample would then depend on its batch. A race is upset only by a near tie. Two levels need
+    2·√V random numbers, few enough to make on the host, which makes them the same on every device.
+    """
+    side = math.isqrt(weights.shape[1] - 1) + 1
+    blocks = pad(weights, (0, side * side - weights.shape[1])).view(len(jobs), side, side)
+    noise = np.stack([np.random.default_rng(job.seed).standard_exponential((2, side)) for job in jobs])
+    clocks = torch.from_numpy(noise.astype(np.float32)).to(weights.device).clamp_min_(1e-30)
+    block = (blocks.sum(-1) / clocks[:, 0]).argmax(-1)
+    within = (blocks[torch.arange(len(jobs), device=weights.device), block] / clocks[:, 1]).argmax(-1)
+    return (block * side + within).clamp_max_(weights.shape[1] - 1)[:, None]
+
+
+def _rows_by(keys: Sequence[Key]) -> dict[Key, list[int]]:
+    rows = defaultdict(list)
+    for row, key in enumerate(keys):
+        rows[key].append(row)
+    return rows
+
+
+def _rows(tensor: Tensor, rows: list[int]) -> Tensor:
+    return tensor if len(rows) == len(tensor) else tensor[rows]

@@ -1,0 +1,58 @@
+"""Token-level sampling strategies for models you don't host."""
+
+from forkpoint import strategies
+from forkpoint.blocking import BlockingClient, connect_blocking
+from forkpoint.client import Client, connect
+from forkpoint.core.backend import ALL, Needs
+from forkpoint.core.branch import Branch
+from forkpoint.core.distribution import Distribution, Sampling
+from forkpoint.core.errors import (
+    BackendError,
+    CapabilityError,
+    ConfigError,
+    ContextLengthError,
+    ForkpointError,
+)
+from forkpoint.core.experience import Experience
+from forkpoint.core.fidelity import Fidelity
+from forkpoint.core.ledger import Usage
+from forkpoint.core.result import Chunk, Result, Sample
+from forkpoint.core.rule import Force, Rewind, Rule, Run, Stop
+from forkpoint.core.search import Search
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Kept, Token
+from forkpoint.stream import Stream
+
+__all__ = [
+    "ALL",
+    "BackendError",
+    "BlockingClient",
+    "Branch",
+    "CapabilityError",
+    "Chunk",
+    "Client",
+    "ConfigError",
+    "ContextLengthError",
+    "Distribution",
+    "Experience",
+    "Fidelity",
+    "Force",
+    "ForkpointError",
+    "Kept",
+    "Needs",
+    "Result",
+    "Rewind",
+    "Rule",
+    "Run",
+    "Sample",
+    "Sampling",
+    "Search",
+    "Step",
+    "Stop",
+    "Stream",
+    "Token",
+    "Usage",
+    "connect",
+    "connect_blocking",
+    "strategies",
+]

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forkpoint.core.errors import ConfigError
+
+TARGET_HELP = "A base URL, local:MODEL, or a profile of forkpoint.toml."
+
+Model = Annotated[str | None, typer.Option(help="The model's name, if the server has several.")]
+Dialect = Annotated[str | None, typer.Option(help="A dialect's name, or a JSON or TOML table of its fields.")]
+ConfigFile = Annotated[Path | None, typer.Option(help="The config file, instead of ./forkpoint.toml.")]
+
+
+def structured(text: str | None, option: str) -> Any:
+    """A plain name, or a value written in JSON or inline TOML."""
+    if text is None or not text.lstrip().startswith(("{", "[")):
+        return text
+    try:
+        return json.loads(text)
+    except ValueError as not_json:
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            raise ConfigError(
+                f"{option} is neither JSON ({not_json}) nor inline TOML. "
+                """Write it like '{"name": "entropy", "top_k": 20}'."""
+            ) from None
+
+
+def strategy_spec(given: list[str] | None) -> list[Any] | None:
+    parts: list[Any] = []
+    for text in given or ():
+        value = structured(text, "--strategy")
+        parts += value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
+    return parts or None

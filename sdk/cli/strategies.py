@@ -1,0 +1,49 @@
+"""forkpoint strategies"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+import textwrap
+from typing import Annotated
+
+import typer
+
+from forkpoint import specs
+from forkpoint.cli.terminal import write
+from forkpoint.core.backend import ALL
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.search import Search
+
+
+def strategies(name: Annotated[str | None, typer.Argument(help="Show only this one.")] = None) -> None:
+    """List the strategies, with their settings and what they need of a backend."""
+    write("\n".join(_describe(it) for it in ([name] if name else specs.names())))
+
+
+def _describe(name: str) -> str:
+    part = specs.lookup(name)
+    kind = "search" if issubclass(part, Search) else "rule"
+    summary = (inspect.getdoc(part) or "").partition("\n")[0]
+    settings = ", ".join(key + _default(field) for key, field in part.fields().items()) or "none"
+    listed = textwrap.fill(settings, 100, initial_indent="  settings: ", subsequent_indent=" " * 12)
+    return f"{name} ({kind}): {summary}\n  needs:    {_needs(name)}\n{listed}\n"
+
+
+def _default(field: dataclasses.Field[object]) -> str:
+    return "" if field.default is dataclasses.MISSING else f"={json.dumps(field.default, default=repr)}"
+
+
+def _needs(name: str) -> str:
+    try:
+        strategy = specs.parse(name)
+    except ConfigError:
+        return "depends on its settings"
+    needs = strategy.plan.needs | strategy.search.needs
+    wanted = {
+        f"logprobs ({'all' if needs.ranks == ALL else f'top {needs.ranks}'})": needs.ranks,
+        "prefill": needs.prefill,
+        "attention where there is any": needs.attention,
+    }
+    return ", ".join(text for text, applies in wanted.items() if applies) or "nothing"

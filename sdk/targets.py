@@ -1,0 +1,98 @@
+"""From what a user passes to `connect` to a backend. Arguments beat variables, which beat the file."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from forkpoint import config, specs
+from forkpoint.config import Config, Profile, variable
+from forkpoint.core.backend import Backend
+from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.settings import checked
+
+_FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, or a profile of forkpoint.toml."
+
+
+def resolve(
+    target: object,
+    api_key: str | None,
+    config_path: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+) -> tuple[Backend, specs.Spec | None]:
+    """The backend, and the profile's strategy if it has one."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if api_key is not None and not isinstance(api_key, str):
+        raise ConfigError(f"api_key must be a string, not {type(api_key).__name__}.")
+    if isinstance(target, Backend):
+        if settings or api_key:
+            raise ConfigError("A backend object is already set up. Give the settings to its constructor.")
+        return target, None
+    if "openai" in sys.modules and isinstance(target, sys.modules["openai"].AsyncOpenAI):
+        from forkpoint.backends.remote import RemoteBackend
+
+        return RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}), None
+    if not isinstance(target, str | None):
+        raise ConfigError(f"Cannot connect to a {type(target).__name__}. {_FORMS} An AsyncOpenAI works too.")
+
+    name = (target or "").strip() or variable("FORKPOINT_BACKEND")
+    # A URL needs no file, so a broken one that merely lies in the folder must not get in its way.
+    file = config.load(config_path) if config_path or not name or ":" not in name else Config()
+    profile = _profile(name or file.default, file)
+    return _build(profile, api_key, settings), profile.strategy
+
+
+def _profile(name: str | None, file: Config) -> Profile:
+    if name is None:
+        if file.profiles:
+            choices = ", ".join(file.profiles)
+            raise ConfigError(f'The config has no default = "...". Add it, or name a profile: {choices}.')
+        return Profile("local:")
+    if name in file.profiles:
+        return file.profiles[name]
+    if ":" in name:
+        return Profile(name)
+    hint = f" For a Hugging Face model, write local:{name}." if re.fullmatch(r"[\w-]+/[\w.-]+", name) else ""
+    raise ConfigError(f"{unknown('profile', name, file.profiles)} {_FORMS}{hint}")
+
+
+def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any]) -> Backend:
+    scheme, _, rest = profile.backend.partition(":")
+    scheme = scheme.lower()
+    if scheme == "local":
+        from forkpoint.backends.local import DEFAULT_MODEL, LocalBackend
+
+        settings = {**profile.settings, **arguments}
+        # The variable names a server's model, so it yields to a model that is written into the target.
+        model = arguments.get("model") or rest.strip() or variable("FORKPOINT_MODEL") or settings.get("model")
+        settings.pop("model", None)
+        return LocalBackend(checked("model", model or DEFAULT_MODEL, str), **settings)
+
+    settings = {**profile.settings, **_model_variable(), **arguments}
+    key = api_key or variable("FORKPOINT_API_KEY") or _profile_key(profile)
+    if scheme in ("http", "https"):
+        from forkpoint.backends.remote import RemoteBackend
+
+        return RemoteBackend(profile.backend, api_key=key, **settings)
+    if scheme in specs.plugins("forkpoint.backends"):
+        backend: Backend = specs.load_plugin("forkpoint.backends", scheme)(rest, api_key=key, **settings)
+        return backend
+    # What follows the colon is not repeated: it may be a password.
+    raise ConfigError(f"Unknown kind of backend {scheme + ':'!r:.40}. {_FORMS}")
+
+
+def _model_variable() -> dict[str, str]:
+    return {"model": model} if (model := variable("FORKPOINT_MODEL")) else {}
+
+
+def _profile_key(profile: Profile) -> str | None:
+    name = profile.api_key_env
+    if name and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ConfigError("api_key_env takes the name of an environment variable, not the key itself.")
+    if name and not variable(name):
+        shown = name if name.isupper() else "that it names"
+        raise ConfigError(f"The profile has api_key_env, but the variable {shown} is not set. Export it.")
+    return variable(name) if name else None

@@ -1,0 +1,138 @@
+"""A model small enough to enumerate, and a backend that serves it as a drafting server would."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forkpoint.core.backend import ALL, ALL_SETTINGS, Ask, Backend, Capabilities, Cursor, Needs
+from forkpoint.core.distribution import NEUTRAL, Distribution, Sampling
+from forkpoint.core.drafts import DraftCursor
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import Prompt
+from forkpoint.core.step import Attention, Draft, Step
+from forkpoint.core.tokens import Token
+
+END = ""
+"""The piece that ends a text."""
+
+Piece = str | bytes
+
+
+class ToyModel:
+    """`table` maps the text so far to the probability of each next piece.
+
+    The text is the prefill and the output; the rest of the prompt is ignored. Ids are handed out
+    as pieces turn up.
+    """
+
+    def __init__(self, table: Callable[[bytes], Mapping[Piece, float]]) -> None:
+        self._table = table
+        self._tokens: dict[bytes, Token] = {}
+
+    @classmethod
+    def random(
+        cls, pieces: Sequence[Piece] = ("a", "b", "c", END), seed: int = 0, spread: float = 1.0
+    ) -> ToyModel:
+        """A different distribution after every text. A larger `spread` makes them more peaked."""
+
+        def table(text: bytes) -> dict[Piece, float]:
+            rng = random.Random(f"{seed}:{text.hex()}")
+            return {piece: rng.lognormvariate(0, spread) for piece in pieces}
+
+        return cls(table)
+
+    @classmethod
+    def script(cls, *pieces: Piece) -> ToyModel:
+        """Writes these pieces, and ends."""
+        data = [_bytes(piece) for piece in pieces]
+        following = {b"".join(data[:index]): piece for index, piece in enumerate(data)}
+        return cls(lambda text: {following.get(text, END): 1.0})
+
+    def token(self, piece: Piece) -> Token:
+        data = _bytes(piece)
+        return self._tokens.setdefault(data, Token(data, len(self._tokens), "text" if data else "end"))
+
+    def step(self, text: Piece = b"") -> Step:
+        """The whole distribution after `text`."""
+        weights = {piece: weight for piece, weight in self._table(_bytes(text)).items() if weight > 0}
+        pieces = sorted(weights, key=weights.__getitem__, reverse=True)
+        probabilities = np.array([weights[piece] for piece in pieces]) / sum(weights.values())
+        return Step([self.token(piece) for piece in pieces], np.log(probabilities), vocabulary=len(pieces))
+
+
+@dataclass
+class ToyBackend(Backend):
+    toy: ToyModel
+    window: int = ALL
+    """How many tokens it lists. With 0 it gives text alone."""
+    draft: Sampling | None = None
+    """Draft with these settings whatever the rules hint."""
+    draft_length: int | None = None
+    reveals_sampling: bool = True
+    """False hides the draft's settings, so that its distribution is not known."""
+    attention: Attention | None = None
+    token_seconds: float = 0.0
+    model: str = "toy"
+
+    async def capabilities(self, needs: Needs) -> Capabilities:
+        settings = ALL_SETTINGS - {"repetition_penalty"}  # it has no logits
+        return Capabilities(self.window, attention=self.attention is not None, settings=settings)
+
+    async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
+        return _ToyCursor(self, prompt, ledger)
+
+
+class _ToyCursor(DraftCursor):
+    def __init__(self, backend: ToyBackend, prompt: Prompt, ledger: Ledger) -> None:
+        text = prompt.raw or " ".join(message["content"] for message in prompt.messages or ())
+        ids = prompt.token_ids or [backend.toy.token(word).id or 0 for word in text.split()]
+        super().__init__(text + prompt.prefill, tuple(ids), ledger, backend.draft_length)
+        self._backend, self._prefill = backend, prompt.prefill.encode()
+
+    async def tokenize(self, text: str) -> list[Token]:
+        return [self._backend.toy.token(text)] if text else []
+
+    async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
+        text = self._prefill + b"".join(token.bytes for token in self.tokens)
+        prompt_tokens, drafted = len(self.prompt_ids or ()) + self.position, 0
+        length = self.ledger.open_request(prompt_tokens, length)
+        try:
+            while drafted < length:
+                await asyncio.sleep(self._backend.token_seconds)
+                step = self._step(text, ask)
+                drafted += step.draft is not None
+                yield step
+                if step.draft is None or step.draft.token.is_end:
+                    return
+                text += step.draft.token.bytes
+        finally:
+            self.ledger.close_request(prompt_tokens + length, prompt_tokens, 0, drafted)
+
+    def _step(self, text: bytes, ask: Ask) -> Step:
+        backend = self._backend
+        full, window, draft = backend.toy.step(text), backend.window, None
+        if ask.sampling or not window:
+            sampling = (None if ask.binding else backend.draft) or ask.sampling or NEUTRAL
+            rank = ask.rng.pick(sampling.apply(Distribution(full.tokens, full.probabilities)).weights)
+            draft = Draft(
+                token=full.tokens[rank],
+                logprob=float(full.logprobs[rank]) if window else None,
+                rank=rank if rank < window else None,
+                sampling=sampling if backend.reveals_sampling else None,
+            )
+        return Step(
+            full.tokens[:window],
+            full.logprobs[:window],
+            draft,
+            vocabulary=full.vocabulary,
+            attention=backend.attention,
+        )
+
+
+def _bytes(piece: Piece) -> bytes:
+    return piece.encode() if isinstance(piece, str) else piece

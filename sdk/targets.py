@@ -12,7 +12,6 @@ from forkpoint import config, specs
 from forkpoint.config import Config, Profile, variable
 from forkpoint.core.backend import Backend
 from forkpoint.core.errors import ConfigError, unknown
-from forkpoint.core.settings import checked
 
 _FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, or a profile of forkpoint.toml."
 
@@ -42,7 +41,7 @@ def resolve(
     # A URL needs no file, so a broken one that merely lies in the folder must not get in its way.
     file = config.load(config_path) if config_path or not name or ":" not in name else Config()
     profile = _profile(name or file.default, file)
-    return _build(profile, api_key, settings), profile.strategy
+    return _build(profile, api_key, settings, from_file=profile in file.profiles.values()), profile.strategy
 
 
 def _profile(name: str | None, file: Config) -> Profile:
@@ -59,17 +58,17 @@ def _profile(name: str | None, file: Config) -> Profile:
     raise ConfigError(f"{unknown('profile', name, file.profiles)} {_FORMS}{hint}")
 
 
-def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any]) -> Backend:
+def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any], from_file: bool) -> Backend:
     scheme, _, rest = profile.backend.partition(":")
     scheme = scheme.lower()
     if scheme == "local":
         from forkpoint.backends.local import DEFAULT_MODEL, LocalBackend
 
-        settings = {**profile.settings, **arguments}
-        # The variable names a server's model, so it yields to a model that is written into the target.
-        model = arguments.get("model") or rest.strip() or variable("FORKPOINT_MODEL") or settings.get("model")
-        settings.pop("model", None)
-        return LocalBackend(checked("model", model or DEFAULT_MODEL, str), **settings)
+        named = {"model": rest.strip()} if rest.strip() else {}
+        # A model in the target is an argument, unless the target came from the file.
+        layers = (named, _model_variable()) if from_file else (_model_variable(), named)
+        settings = {"model": DEFAULT_MODEL, **profile.settings, **layers[0], **layers[1], **arguments}
+        return LocalBackend(**settings)
 
     settings = {**profile.settings, **_model_variable(), **arguments}
     key = api_key or variable("FORKPOINT_API_KEY") or _profile_key(profile)

@@ -39,6 +39,10 @@ class LocalBackend(Backend):
         for package in ("torch", "transformers"):
             if importlib.util.find_spec(package) is None:
                 raise missing_extra("local", "A local model", ImportError(f"{package} is not installed"))
+        if not isinstance(model, str | os.PathLike) and not hasattr(model, "config"):
+            raise ConfigError(
+                f"model must be a name, a folder or a loaded model, not {type(model).__name__}."
+            )
         self._borrowed = not isinstance(model, str | os.PathLike)
         if self._borrowed and (tokenizer is None or self.settings.device or self.settings.dtype):
             raise ConfigError("A loaded model needs its tokenizer, and keeps its own device and dtype.")

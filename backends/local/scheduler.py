@@ -13,6 +13,8 @@ from forkpoint.core.step import Step
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
 
+_TURNS = 3  # of the event loop, for the cursors just served to decide or fork, and be back for the next pass
+
 _Waiting = dict[Job, asyncio.Future[Step]]
 
 
@@ -42,7 +44,8 @@ class Scheduler:
                 await loop.run_in_executor(self._thread, self.engine.step, jobs)
                 for job in [job for job, future in waiting.items() if job.outcome or future.cancelled()]:
                     _settle(waiting.pop(job), job.outcome)
-                await asyncio.sleep(0)  # the cursors just served decide, and are back for the next pass
+                for _ in range(_TURNS):
+                    await asyncio.sleep(0)
         finally:
             del self._queues[loop]
             for future in waiting.values():

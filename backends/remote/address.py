@@ -8,9 +8,9 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from forkpoint.backends.remote.dialects import Choice, Dialect, for_host
+from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect, for_host
 from forkpoint.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -39,7 +39,10 @@ class Address:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", parts.netloc):
             raise ConfigError("The backend's URL is malformed. It should look like http://localhost:8000/v1.")
-        path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/")) or "/v1"
+        path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
+        path = path or ("/openai/v1" if for_host(parts.hostname) is DIALECTS["azure"] else "/v1")
+        if any(_SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
+            raise ConfigError("The URL's query holds a key, and URLs get logged. Use api_key= or headers=.")
         address = cls(
             f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}", dict(parse_qsl(parts.query))
         )
@@ -49,11 +52,15 @@ class Address:
         return address
 
     @classmethod
-    def of_client(cls, client: AsyncOpenAI) -> Address:
+    def of_client(cls, client: AsyncOpenAI, model: str | None) -> Address:
         """The openai package has no public way to get a request's credentials, hence its private names."""
         address = cls.parse(str(client.base_url))
         address.query = {name: str(value) for name, value in client.default_query.items()}
         address.http_client = client._client
+        if "api-version" in address.query and address.base.endswith("/openai"):
+            if model is None:
+                raise ConfigError("An Azure client needs a deployment. Set model to its name.")
+            address.base += f"/deployments/{quote(model, safe='')}"
 
         async def fresh_headers() -> dict[str, str]:
             from openai._models import FinalRequestOptions
@@ -71,6 +78,11 @@ class Address:
         return urlsplit(self.base).hostname or ""
 
     @property
+    def vendor(self) -> Dialect | None:
+        """The dialect that the address alone gives away."""
+        return for_host(self.host) or (DIALECTS["azure"] if "api-version" in self.query else None)
+
+    @property
     def root(self) -> str:
         """Where a server keeps its own routes."""
         return re.sub(r"/(v1|beta)$", "", self.base)
@@ -81,7 +93,7 @@ class Address:
         if not (api_key or self.fresh_headers) and vendor and self.base.startswith("https:"):
             api_key = os.environ.get(vendor.key_variable or "")
         if api_key and api_key.strip():
-            header = choice.over(choice.named or vendor or Dialect()).key_header.lower()
+            header = choice.over(choice.named or self.vendor or Dialect()).key_header.lower()
             self.headers[header] = ("Bearer " if header == "authorization" else "") + api_key.strip()
         self.headers.update({name.lower(): value.strip() for name, value in headers.items()})
         for name, value in self.headers.items():
@@ -92,7 +104,7 @@ class Address:
 
     def redact(self, text: str, headers: Mapping[str, str]) -> str:
         """`text` without any credential. Some servers quote the key that they refuse."""
-        for name, value in (*headers.items(), *self.query.items()):
+        for name, value in headers.items():
             if _SECRET_NAME.search(name) and len(secret := value.rpartition(" ")[2]) >= 4:
                 text = text.replace(secret, "[redacted]")
         return text

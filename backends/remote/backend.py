@@ -31,7 +31,11 @@ class RemoteBackend(Backend):
         self.settings = RemoteSettings.parse(settings)
         self.model = self.settings.model or ""
         choice = Choice.parse(self.settings.dialect)
-        address = Address.parse(target) if isinstance(target, str) else Address.of_client(target)
+        address = (
+            Address.parse(target)
+            if isinstance(target, str)
+            else Address.of_client(target, self.settings.model)
+        )
         address.authorize(api_key, self.settings.headers, choice)
         self._endpoint = Endpoint(address, self.settings)
         self._server = Once(lambda: Server.connect(self._endpoint, choice))

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.backends.remote.dialects import DIALECTS, Dialect, for_host
+from forkpoint.backends.remote.dialects import DIALECTS, Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.core.errors import BackendError, ConfigError
 
@@ -34,7 +34,7 @@ class Identity:
 
 
 async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -> Identity:
-    dialect = named or for_host(endpoint.address.host)
+    dialect = named or endpoint.address.vendor
     if dialect and model and dialect.name != "llamacpp":
         return Identity(dialect, model)
 

@@ -134,6 +134,10 @@ class Cursor(ABC):
             node.step = step
         return step
 
+    def forget(self) -> None:
+        """Drop the window remembered here, so that the next `peek` brings a new draft."""
+        self.node.step = None
+
     def can_reuse(self, step: Step, ask: Ask) -> bool:
         wide_enough = len(step.tokens) >= ask.ranks or not step.unlisted_mass
         return wide_enough and (step.attention is not None or not ask.attention)

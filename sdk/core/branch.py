@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from forkpoint.core import verify
 from forkpoint.core.backend import ALL, Ask, Capabilities, Cursor
+from forkpoint.core.chooser import Chooser
 from forkpoint.core.ensemble import Ensemble
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import FinishReason, Halt, Ledger
 from forkpoint.core.plan import Plan
 from forkpoint.core.reader import Reader
 from forkpoint.core.result import Chunk
-from forkpoint.core.rng import Floats, Rng
+from forkpoint.core.rng import Rng
 from forkpoint.core.rule import AnyRule, Force, Rewind, Stop
 from forkpoint.core.step import Step
-from forkpoint.core.tokens import Kept, Origin, Token, ends_inside_character
+from forkpoint.core.tokens import Kept, Token, ends_inside_character
 from forkpoint.core.transcript import Transcript
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever
 _CHARACTER_ROOM = 8  # a server shows a character only once it is whole, so drafts run past a pause
-_ESTIMATED_RANKS = 256  # how far the tail is spelled out for a rule that reads the whole vocabulary
 
 
 @dataclass(slots=True)
@@ -61,6 +59,7 @@ class Branch:
         self._ensemble: Ensemble = Ensemble(
             rules, rng, transcript, call.ledger, parent._ensemble if parent else None
         )
+        self._chooser = Chooser(self._ensemble, self._plan, call.ledger, rng, call.top_logprobs)
         self._steps_left = _STEPS_PER_TOKEN * (call.max_tokens + 20)
         self._outlet: tuple[int, Reader] | None = None
 
@@ -81,9 +80,13 @@ class Branch:
     def excluded(self, step: Step) -> Collection[Token]:
         return self._ensemble.excluded(step)
 
+    def forbid(self, position: int, tokens: Collection[Token]) -> None:
+        """Exclude `tokens` at `position`, until a rewind goes past it."""
+        self._ensemble.forbid(position, tokens)
+
     def choose(self, token: Token, step: Step) -> None:
         """Take one of the candidates of `step`."""
-        self._keep(self._record(token, "chosen", step.logprob_of(token), None, step), step)
+        self._keep(self._chooser.record(token, "chosen", step.logprob_of(token), None, step), step)
 
     async def extend(self, tokens: int | None = None) -> Branch:
         """Decode until the branch ends, or has grown by `tokens`."""
@@ -99,6 +102,7 @@ class Branch:
         )
         async with self._working():
             while self.finish_reason is None and self.cursor.position < limit:
+                await self._count_step()
                 await self._step(ask)
         return self
 
@@ -112,17 +116,10 @@ class Branch:
     # The loop.
 
     async def _step(self, ask: Ask) -> None:
-        self._steps_left -= 1
-        if self._steps_left < 0:
-            self._ledger.note("step_limit")
-            raise Halt("budget")
-        if self._steps_left % 64 == 0:
-            await asyncio.sleep(0)  # remembered windows never wait, and must not starve the loop
-
         self._ensemble.labels.clear()
         step = await self.cursor.peek(ask)
         if step.channel == "tool":
-            return self._keep(self._as_drafted(step), step)
+            return self._keep(self._chooser.as_drafted(step), step)
 
         excluded = self._ensemble.excluded(step)
         action = self._ensemble.force(step)
@@ -133,79 +130,30 @@ class Branch:
 
         if ask.binding and not excluded:
             step = step if step.draft else await self.cursor.fetch(ask)
-            return self._keep(self._as_drafted(step), step)
-        if excluded and ask.binding and (not step.tokens or self.call.capabilities.ranks == ALL):
+            return self._keep(self._chooser.as_drafted(step), step)
+        if ask.binding:
             step = await self._widen(step, ask)
-        kept = self._steer(step, excluded) if step.tokens else self._unsteered(step, excluded)
-        kept = kept or self._dead_end(step)
-        return self._keep(kept, step) if kept else None
 
-    def _steer(self, step: Step, excluded: Collection[Token]) -> Kept | None:
-        """Draw from the rules' distribution, keeping the draft where that is right."""
-        target = self._target(step, excluded)
-        if target is None:
-            return None
-        rank, draft = verify.draw(target, step, self.rng), step.draft
-        if not (step.tokens[rank].resumable or (draft and rank == draft.rank)):
-            self._ledger.note("split_character")
-            return self._draw_resumable(target, step)
-        return self._drawn(rank, math.log(target[rank]), step)
-
-    def _target(self, step: Step, excluded: Collection[Token]) -> Floats | None:
-        """π over the window, or None if the rules leave nothing to draw."""
-        ranks = self._plan.steering_ranks
-        distribution = step.distribution(_ESTIMATED_RANKS if ranks == ALL else ranks)
-        if excluded:
-            distribution = distribution.without(*excluded)
-        weights = self._ensemble.reshape(distribution, step).weights
-
-        listed = weights[: len(step.tokens)]
-        inside, outside = float(listed.sum()), float(weights[len(listed) :].sum())
-        if not math.isfinite(inside + outside):
-            raise ConfigError("A rule's reshape gave weights that are NaN or infinite. Check its arithmetic.")
-        self._ledger.steered_steps += 1
-        if outside > 0:
-            self._ledger.lost_mass += outside / (inside + outside)
-            self._ledger.note("lost_mass")
-        elif ranks == ALL and step.unlisted_mass:
-            self._ledger.note("partial_window")
-        return listed / inside if inside > 0 else None
-
-    def _draw_resumable(self, target: Floats, step: Step) -> Kept | None:
-        """The draw fell on part of a character, from which the server cannot go on."""
-        if step.draft and step.draft.rank is not None and target[step.draft.rank] > 0:
-            return self._drawn(step.draft.rank, None, step)
-        resumable = target * [token.resumable for token in step.tokens]
-        return self._drawn(self.rng.pick(resumable), None, step) if resumable.any() else None
-
-    def _unsteered(self, step: Step, excluded: Collection[Token]) -> Kept | None:
-        assert step.draft is not None, "a step has a window or a draft"
-        self._ledger.note(step.withheld)
-        return None if step.draft.token in excluded else self._as_drafted(step)
+        choice = self._chooser.steer(step, excluded)
+        if choice == "dead end":
+            if self.cursor.position > self.transcript.final:
+                return self._back_out()
+            choice = self._chooser.despite_rules(step)
+        return self._keep(choice, step) if isinstance(choice, Kept) else self.cursor.forget()
 
     async def _widen(self, step: Step, ask: Ask) -> Step:
-        """An exclusion takes the draw from the backend, and so calls for the rules' full window."""
-        ranks = self._plan.steering_ranks
-        if step.tokens and len(step.tokens) >= min(ranks, step.vocabulary):
-            return step
-        return await self.cursor.peek(replace(ask, ranks=max(ranks, 1), sampling=None, binding=False))
+        """An exclusion takes the draw away from the backend, and so calls for the rules' own window."""
+        ranks = max(self._plan.steering_ranks, 1)
+        is_free = self.call.capabilities.ranks == ALL and len(step.tokens) < min(ranks, step.vocabulary)
+        if is_free or not step.tokens:
+            return await self.cursor.peek(replace(ask, ranks=ranks, sampling=None, binding=False))
+        return step
 
-    def _dead_end(self, step: Step) -> Kept | None:
-        """Take back the token that led here if it is not final; else go on without the rules."""
+    def _back_out(self) -> None:
+        """Take back the token that led to a dead end, and forbid it there."""
         position = self.cursor.position - 1
-        if position >= self.transcript.final:
-            self._ensemble.mark_dead_end(position, self.cursor.tokens[position])
-            self._rewind(position, by=None)
-            return None
-        self._ledger.note("dead_end")
-        if step.draft and not self._plan.binding and step.draft.rank is not None:
-            return self._drawn(step.draft.rank, None, step)
-        if step.draft:
-            return self._as_drafted(step)
-        if kept := self._draw_resumable(step.probabilities, step):
-            return kept
-        self.cursor.node.step = None  # only the server can go on from here, so have it draft again
-        return None
+        self.forbid(position, [self.cursor.tokens[position]])
+        self._rewind(position, by=None)
 
     async def _force(self, force: Force, step: Step, excluded: Collection[Token]) -> bool:
         """False if an exclusion, an unfinished character or the backend stands in the way."""
@@ -222,20 +170,20 @@ class Branch:
                 self._ledger.note("split_character")
             return what.resumable
 
-        rewinds, window = self.rewinds, step
+        # Inserted text carries on from the token before it, even where the server was about to stop thinking.
+        channel = self.cursor.channels[-1] if self.cursor.channels else step.channel
+        rewinds, window = self.rewinds, replace(step, channel=channel)
         for token in tokens:
             if self.call.capabilities.ranks == ALL and token not in window.tokens:
                 window = await self.cursor.peek(Ask(ALL, self.cursor.position + 1, self.rng))
-            self._keep(self._record(token, "inserted", window.logprob_of(token), 0.0, window), window)
+            self._keep(self._chooser.record(token, "inserted", window.logprob_of(token), 0.0, window), window)
             if self.finish_reason or self.rewinds > rewinds:
                 break
-            window = Step(channel=step.channel)
+            window = Step(channel=channel)
         return True
 
     def _keep(self, kept: Kept, step: Step) -> None:
         """Add a token, and let the rules review it."""
-        if step.estimated:
-            self._ledger.note("estimated_entropy")
         if step.draft is None or kept.token != step.draft.token:
             self._ledger.produced_tokens += 1  # a draft was booked by its backend
         self.cursor.advance(kept.token, kept.channel)
@@ -268,6 +216,14 @@ class Branch:
         self.finish_reason = reason
         self._stream()
 
+    async def _count_step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            self._ledger.note("step_limit")
+            raise Halt("budget")
+        if self._steps_left % 64 == 0:
+            await asyncio.sleep(0)  # remembered windows never wait, and must not starve the event loop
+
     @asynccontextmanager
     async def _working(self) -> AsyncIterator[None]:
         """Turn a spent budget into a finish reason, and hold no stream once the work is done."""
@@ -289,22 +245,3 @@ class Branch:
             index, reader = self._outlet
             for channel, text in reader.read(self.transcript, self.finish_reason is not None):
                 self.call.emit(Chunk(index, text) if channel == "answer" else Chunk(index, reasoning=text))
-
-    # Records.
-
-    def _as_drafted(self, step: Step) -> Kept:
-        draft = step.draft
-        assert draft is not None, "a backend drafts when it is asked to, and whenever it has no window"
-        behavior = step.draft_logprob() if self._plan.binding else None
-        return self._record(draft.token, "sampled", draft.logprob, behavior, step)
-
-    def _drawn(self, rank: int, behavior: float | None, step: Step) -> Kept:
-        token = step.draft.token if step.draft and step.draft.rank == rank else step.tokens[rank]
-        return self._record(token, "sampled", float(step.logprobs[rank]), behavior, step)
-
-    def _record(
-        self, token: Token, origin: Origin, logprob: float | None, behavior: float | None, step: Step
-    ) -> Kept:
-        shown = self.call.top_logprobs
-        top = tuple(zip(step.tokens[:shown], step.logprobs[:shown].tolist(), strict=True)) if shown else ()
-        return Kept(token, origin, logprob, behavior, step.channel, self._ensemble.labels.copy() or None, top)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from forkpoint.core.distribution import Distribution
@@ -30,8 +30,8 @@ class Ensemble:
         parent: Ensemble | None = None,
     ) -> None:
         self.labels: dict[str, str] = {}
-        self._transcript = transcript
-        self._dead_ends: dict[int, set[Token]] = copy.deepcopy(parent._dead_ends) if parent else {}
+        self._transcript, self._ledger = transcript, ledger
+        self._forbidden: dict[int, set[Token]] = copy.deepcopy(parent._forbidden) if parent else {}
 
         inherited = parent._runs if parent else []
         self._runs: list[tuple[AnyRule, Run[Any]]] = []
@@ -42,16 +42,18 @@ class Ensemble:
         self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in _HOOKS}
 
     def excluded(self, step: Step) -> set[Token]:
-        tokens = set(self._dead_ends.get(len(self._transcript.kept), ()))
+        tokens = set(self._forbidden.get(len(self._transcript.kept), ()))
         for rule, run in self._using["exclude"]:
             tokens.update(rule.exclude(step, run))
         return tokens
 
     def force(self, step: Step) -> Force | Stop | None:
+        action = None
         for rule, run in self._using["force"]:
             if (step.tokens or not rule.needs.ranks) and (action := rule.force(step, run)):
-                return action
-        return None
+                break
+        self._note_estimates(step)
+        return action
 
     def reshape(self, distribution: Distribution, step: Step) -> Distribution:
         for rule, run in self._using["reshape"]:
@@ -60,6 +62,7 @@ class Ensemble:
             distribution = rule.reshape(distribution, step, run)
             if not isinstance(distribution, Distribution):
                 raise ConfigError(f"{rule.title()}.reshape must return a Distribution.")
+        self._note_estimates(step)
         return distribution
 
     def review(self, kept: Kept) -> tuple[AnyRule, Rewind | Stop] | None:
@@ -72,12 +75,12 @@ class Ensemble:
         return verdict
 
     def rewound(self, position: int, by: Rule[Any] | None) -> None:
-        self._dead_ends = {at: tokens for at, tokens in self._dead_ends.items() if at <= position}
+        self._forbidden = {at: tokens for at, tokens in self._forbidden.items() if at <= position}
         for rule, run in self._using["rewound"]:
             rule.rewound(position, rule is by, run)
 
-    def mark_dead_end(self, position: int, token: Token) -> None:
-        self._dead_ends.setdefault(position, set()).add(token)
+    def forbid(self, position: int, tokens: Collection[Token]) -> None:
+        self._forbidden.setdefault(position, set()).update(tokens)
 
     def reach(self) -> int:
         """The earliest position that the rules might rewind to between them.
@@ -93,3 +96,7 @@ class Ensemble:
                 return self._transcript.final
             position = earlier
         return position
+
+    def _note_estimates(self, step: Step) -> None:
+        if step.estimated:
+            self._ledger.note("estimated_entropy")

@@ -41,9 +41,10 @@ class Usage:
 
     def __str__(self) -> str:
         return (
-            f"{self.requests} requests, {'~' * self.estimated}{self.prompt_tokens} prompt tokens "
+            f"{self.requests} request{'s' * (self.requests != 1)}, "
+            f"{'~' * self.estimated}{self.prompt_tokens} prompt tokens "
             f"({self.cached_tokens} cached), {self.kept_tokens} kept, {self.discarded_tokens} discarded, "
-            f"{self.rewinds} rewinds"
+            f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}"
         )
 
 

@@ -65,7 +65,15 @@ def checked(what: str, value: Any, annotation: Any) -> Any:
     except msgspec.ValidationError as error:
         # A mapping may hold headers, and so a key.
         shown = f" = {value!r:.80}" if isinstance(value, bool | int | float | str | None) else ""
-        raise ConfigError(f"{what}{shown} is not allowed. {error}.") from None
+        choices = ", ".join(map(repr, _choices(annotation)))
+        reason = f"Choose from: {choices}" if choices else error
+        raise ConfigError(f"{what}{shown} is not allowed. {reason}.") from None
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [choice for inner in typing.get_args(annotation) for choice in _choices(inner)]
 
 
 @functools.cache

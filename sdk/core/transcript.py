@@ -33,6 +33,8 @@ class Transcript:
         self.kept.append(kept)
         if kept.channel == "answer":
             self.text += kept.token.bytes
+        elif not self.text:
+            self._starts_thinking = False  # the server keeps the reasoning apart itself
         self.offsets.append(len(self.text))
         if self._stops:
             self.stopped_at = self._find_stop(before)

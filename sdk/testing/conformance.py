@@ -60,19 +60,19 @@ async def forks_are_independent(backend: Backend) -> None:
 
 
 async def a_draft_is_used_once(backend: Backend) -> None:
-    ask = Ask(5, 4, Rng(0), Sampling(temperature=0), binding=True)
+    ask = Ask(5, 4, Rng(0), Sampling(), binding=True)
     async with _cursor(backend) as cursor:
         _require((await cursor.peek(ask)).draft is not None, "a binding ask gets a draft")
         _require((await cursor.fork().peek(ask)).draft is None, "a fork gets the window without the draft")
 
 
 async def output_is_continued_not_restarted(backend: Backend) -> None:
-    ask = Ask(5, 3, Rng(0), Sampling(temperature=0), binding=True)
+    ask = Ask(5, 3, Rng(0), Sampling(temperature=0))
     async with _cursor(backend) as straight, _cursor(backend) as resumed:
-        draft = (await straight.peek(ask)).draft
-        assert draft is not None
-        straight.advance(draft.token)
-        resumed.advance(draft.token)
+        step = await straight.peek(ask)
+        token = step.draft.token if step.draft else step.tokens[0]
+        straight.advance(token)
+        resumed.advance(token)
         same = _alike(await resumed.peek(_window()), await straight.peek(ask))
     _require(same, "going on from a token gives the step that the backend's own draft reached")
 

@@ -3,7 +3,7 @@
 It costs one request for the first window, and then one for each sample, all at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,29 +60,35 @@ class Diverse(Search):
             if n > 1 and branch.finish_reason in ("stop", "length"):
                 branch.call.ledger.note("fallback", "The output ended before all the samples could differ.")
             return [branch.fork() for _ in range(n)]
-        openings = self._openings(branch, step, n)
-        if not openings:
+        forks = self._open(branch, step, n)
+        if not forks:
             return self._independent(branch, n, "The backend listed no token to open with.")
-
-        forks = [branch.fork() for _ in openings]
-        for fork, token in zip(forks, openings, strict=True):
-            fork.choose(token, step)
         if len(forks) == n:
             return forks
 
         # Too few candidates: share the samples out, and fork again at the next position.
         shares = [len(range(index, n, len(forks))) for index in range(len(forks))]
         crowded = [(fork, share) for fork, share in zip(forks, shares, strict=True) if share > 1]
-        deeper = await together(self._deepen(fork, share, branch) for fork, share in crowded)
+        deeper = await together(self._spread(fork, share) for fork, share in crowded)
         return [fork for family in deeper for fork in family] + forks[len(crowded) :]
 
-    async def _deepen(self, fork: Branch, n: int, parent: Branch) -> list[Branch]:
-        if fork.cursor.position <= parent.cursor.position:  # a rule took the opening back
-            return self._independent(fork, n, "A rule rewound an opening.")
-        return await self._spread(fork, n)
+    def _open(self, branch: Branch, step: Step, n: int) -> list[Branch]:
+        """Up to n forks, each with a different next token."""
+        position, forks, taken = branch.cursor.position, list[Branch](), list[Token]()
+        for token in self._candidates(branch, step):
+            fork = branch.fork()
+            fork.choose(token, step)
+            if fork.cursor.position > position:  # else a rule has taken it back
+                forks.append(fork)
+                taken.append(token)
+            if len(forks) == n:
+                break
+        for fork in forks:  # should a rule rewind this far later on, it must not borrow a sibling's opening
+            fork.forbid(position, [token for token in taken if token != fork.cursor.tokens[position]])
+        return forks
 
-    def _openings(self, branch: Branch, step: Step, n: int) -> list[Token]:
-        """Up to n tokens, drawn without replacement with weights exp(logprob / temperature)."""
+    def _candidates(self, branch: Branch, step: Step) -> Iterator[Token]:
+        """Drawn without replacement, with weights exp(logprob / temperature)."""
         excluded = branch.excluded(step)
         left: dict[Token, float] = {}
         for token, logprob in zip(step.tokens[: self.candidates], step.logprobs, strict=False):
@@ -92,13 +98,11 @@ class Diverse(Search):
             message = f"The backend lists {len(step.tokens)} of the {self.candidates} candidates asked for."
             branch.call.ledger.note("partial_window", message)
 
-        openings: list[Token] = []
-        while left and len(openings) < n:
-            logprobs = np.array(list(left.values()))
-            rank = self.temperature and branch.rng.pick(np.exp((logprobs - logprobs[0]) / self.temperature))
-            openings.append(list(left)[int(rank)])
-            del left[openings[-1]]
-        return openings
+        while left:
+            gaps = np.array(list(left.values())) - max(left.values())
+            token = list(left)[branch.rng.pick(np.exp(gaps / self.temperature)) if self.temperature else 0]
+            del left[token]
+            yield token
 
     def _independent(self, branch: Branch, n: int, reason: str) -> list[Branch]:
         branch.call.ledger.note("fallback", f"diverse drew independent samples. {reason}".strip())

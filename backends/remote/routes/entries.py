@@ -76,6 +76,9 @@ def to_step(entry: Entry, token: Token, exchange: Exchange, channel: Channel = "
         rank = tokens.index(entry.token) if entry.token in tokens else None
     elif logprob is not None:  # parts of characters can look alike, so their logprob tells them apart
         rank = next((i for i, it in enumerate(tokens) if it == entry.token and logprobs[i] == logprob), None)
+    if rank is None and logprob is not None and len(tokens) and logprob > logprobs[-1] + 1e-3:
+        # Likely enough to be listed, yet not: llama.cpp gives a whole character its last token's window.
+        return piece(token, "split_character", exchange, channel)
     if logprob is None and rank is not None:
         logprob = float(logprobs[rank])
     draft = Draft(token, logprob, rank, exchange.known_sampling)
@@ -99,6 +102,8 @@ class Aligner:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._entries: list[Entry] = []
+        self._held = b""
+        """Text of the waiting entries, which a server sent ahead of the character that they begin."""
         self._channel: Channel = "answer"
 
     def feed(self, text: str, entries: Sequence[Entry], reasoning: str = "") -> list[list[Step]]:
@@ -108,6 +113,8 @@ class Aligner:
             return []
         thought = reasoning.encode(errors="ignore")
         data = thought + text.encode(errors="ignore")
+        if self._held:
+            thought, data, self._held = thought and self._held + thought, self._held + data, b""
         self._channel = "answer" if text else "reasoning"
 
         spelled = b"".join(entry.token.bytes for entry in self._entries)
@@ -139,7 +146,7 @@ class Aligner:
             return [[piece(Token(b"", kind="end"), "unverified_end", exchange)]]
         *silent, last = left
         end = to_step(last, Token(b"", last.token.id, "end"), exchange)
-        return [self._group(silent, b"", self._channel), [end]] if silent else [[end]]
+        return [self._group(silent, self._held, self._channel), [end]] if silent else [[end]]
 
     def _cut(self, data: bytes) -> list[tuple[list[Entry], bytes]]:
         """Split the waiting entries into runs, each with the bytes of `data` that it stands for."""
@@ -153,6 +160,9 @@ class Aligner:
                 stop = at if _any_found(entries[end:], data, at) else len(data)
             else:
                 end, stop = _character_run(entries, start, data, at)
+                if end == len(entries) and token.kind == "text" and data[at:].isascii():
+                    self._entries, self._held = entries[start:], data[at:]
+                    return runs
             runs.append((entries[start:end], data[at:stop]))
             start, at = end, stop
         self._entries = entries[start:]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.backends.remote.faults import Transient
 from forkpoint.core.distribution import Sampling
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.ledger import Ledger
@@ -92,7 +94,9 @@ class Route(ABC):
         """Whether a prefill can end inside reasoning that the server keeps apart from the answer."""
         return True
 
-    def events(self, url: str, body: Mapping[str, Any], exchange: Exchange) -> AsyncGenerator[bytes, None]:
+    async def events(
+        self, url: str, body: Mapping[str, Any], exchange: Exchange
+    ) -> AsyncGenerator[bytes, None]:
         """Send `body` with the dialect's fields, the user's, and the key that keeps forks on one replica."""
         dialect, context = exchange.dialect, exchange.context
         extra = merged(dialect.body, context.prompt.extra_body)
@@ -100,7 +104,15 @@ class Route(ABC):
         keyed = {dialect.cache_key_field: context.cache_key} if dialect.cache_key_field else {}
         headers = {dialect.cache_key_header: context.cache_key} if dialect.cache_key_header else {}
         whole = merged({**keyed, **extra}, body)
-        return self.endpoint.events(url, whole, headers, lambda: exchange.drafted)
+        try:
+            async with aclosing(
+                self.endpoint.events(url, whole, headers, lambda: exchange.drafted)
+            ) as events:
+                async for event in events:
+                    yield event
+        except Transient:
+            if exchange.finish is None:  # after that, only the usage is lost
+                raise
 
 
 def refuse_token_ids(prompt: Prompt) -> None:

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: test lint demo install
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@# mypy cannot follow setuptools' folder mapping, so it reads a tree of links.
+	@rm -rf build/typing && mkdir -p build/typing/forkpoint
+	@ln -s "$(CURDIR)"/sdk/[!_]* "$(CURDIR)"/sdk/__*.py "$(CURDIR)/backends" "$(CURDIR)/strategies" build/typing/forkpoint/
+	$(BIN)/mypy
+
+demo: install
+	$(BIN)/python examples/three_strategies.py
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,dev]"
+	@touch $@

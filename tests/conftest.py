@@ -1,0 +1,56 @@
+import os
+from contextlib import AsyncExitStack, ExitStack
+
+import pytest
+from hypothesis import settings
+
+import forkpoint as fp
+from forkpoint.core import ledger
+from tests.support import real_servers
+from tests.support.http_server import HttpServer
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """No test sees the developer's keys or config, or a warning that another test used up."""
+    for name in list(os.environ):
+        if name.startswith("FORKPOINT_") or name.endswith("_API_KEY"):
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    ledger._warn_once.cache_clear()
+
+
+@pytest.fixture
+async def serve():
+    """Starts a server for a handler, and returns it with a client."""
+    async with AsyncExitStack() as stack:
+
+        async def start(handler, **settings):
+            server = await stack.enter_async_context(HttpServer(handler))
+            client = fp.connect(server.url, **{"retry_wait": 0.001, **settings})
+            return server, await stack.enter_async_context(client)
+
+        yield start
+
+
+def _real(start):
+    with ExitStack() as stack:
+        try:
+            url = stack.enter_context(start())
+        except real_servers.Unavailable as reason:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+        yield url
+
+
+@pytest.fixture(scope="session")
+def llama_url():
+    yield from _real(real_servers.llama_server)
+
+
+@pytest.fixture(scope="module")
+def ollama_url():
+    yield from _real(real_servers.ollama_server)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import forkpoint as fp
+
+
+def distribution(*weights):
+    return fp.Distribution([fp.Token(bytes([97 + i])) for i in range(len(weights))], np.array(weights))
+
+
+def window(probabilities, listed):
+    tokens = [fp.Token(b"x", id) for id in range(listed)]
+    return fp.Step(tokens, np.log(probabilities[:listed]), vocabulary=len(probabilities))
+
+
+@pytest.mark.parametrize(
+    ("reshape", "expected"),
+    [
+        (lambda d: d.temperature(0.5), np.array([1, 16, 4, 9]) / 30),
+        (lambda d: d.temperature(0), [0, 1, 0, 0]),
+        (lambda d: d.temperature(1e-9), [0, 1, 0, 0]),
+        (lambda d: d.min_p(0.5), np.array([0, 4, 2, 3]) / 9),
+        (lambda d: d.top_k(2), np.array([0, 4, 0, 3]) / 7),
+        (lambda d: d.top_p(0.7), np.array([0, 4, 0, 3]) / 7),
+        (lambda d: d.top_p(0.71), np.array([0, 4, 2, 3]) / 9),
+        (lambda d: d.without(d.likeliest).top_k(1), [0, 0, 0, 1]),
+        # Top-p sees what top-k left, renormalised: 4/7 is over 0.5 though 0.4 is not.
+        (fp.Sampling(top_k=2, top_p=0.5).apply, [0, 1, 0, 0]),
+        # Min-p sees the tempered weights: 9/16 stays and 4/16 goes.
+        (fp.Sampling(temperature=0.5, min_p=0.5).apply, np.array([0, 16, 0, 9]) / 25),
+    ],
+)
+def test_reshaping(reshape, expected):
+    assert reshape(distribution(0.1, 0.4, 0.2, 0.3)).probabilities == pytest.approx(expected)
+
+
+def test_best_of_five():
+    assert distribution(0.2, 0.3, 0.5).best_of(5).probabilities == pytest.approx([0.00032, 0.03093, 0.96875])
+
+
+def test_entropy_of_a_whole_window_is_exact():
+    step = window(np.array([0.5, 0.25, 0.25]), listed=3)
+    assert (step.entropy, step.varentropy) == pytest.approx((1.5, 0.25))
+    assert not step.estimated
+
+
+@pytest.mark.parametrize("exponent", [0.0, 0.7, 1.0, 1.3, 2.0, 4.0])
+def test_the_tail_recovers_a_power_law(exponent):
+    p = np.arange(1.0, 50_001) ** -exponent
+    p /= p.sum()
+    entropy = -(p * np.log2(p)).sum()
+    step = window(p, listed=20)
+    assert step.entropy == pytest.approx(entropy, abs=0.01)
+    assert step.varentropy == pytest.approx((p * (np.log2(p) + entropy) ** 2).sum(), abs=0.05)
+    assert step.distribution(100).weights == pytest.approx(p[:100], rel=0.02)
+    assert step.estimated
+
+
+@given(st.lists(st.floats(-80, 0), min_size=2, max_size=40), st.integers(1, 39), st.integers(41, 10**6))
+def test_the_tail_is_finite_and_never_rises(logits, listed, vocabulary):
+    p = np.sort(np.exp(logits))[::-1]
+    step = window(p / p.sum(), min(listed, len(p) - 1))
+    step.vocabulary = vocabulary
+    assert np.isfinite([step.entropy, step.varentropy]).all()
+    assert (np.diff(step.distribution(60).weights) <= 1e-15).all()

@@ -1,0 +1,231 @@
+"""Faults cannot be had from a real server on demand, so these run on a simulated one."""
+
+import asyncio
+import collections
+import email.utils
+import random
+import time
+from contextlib import aclosing
+
+import pytest
+
+import forkpoint as fp
+from forkpoint.backends.remote import faults
+from forkpoint.testing import ToyModel
+from tests.support.helpers import constant
+from tests.support.http_server import HangUp, HttpServer, Reply, event, eventually, streamed
+from tests.support.real_servers import free_port
+from tests.support.simulated import FAITHFUL, UNPROBED, Simulated, chunk, error
+
+WORDS = ToyModel.script("One", " two", " three", " four")
+
+
+def midway(action, after):
+    """Pass on `after` events of the true reply, and then misbehave."""
+
+    async def body(true_body):
+        async with aclosing(true_body):
+            for _ in range(after):
+                yield (data := await anext(true_body, b""))
+                if not data:
+                    return
+        if action == "stall":
+            await asyncio.sleep(60)
+        if action == "error":
+            yield event({"error": {"message": "worker died", "code": 500}})
+        if action == "half an event":
+            yield b'data: {"choices": [{"del'
+        if action != "end early":
+            raise HangUp
+
+    return lambda reply: Reply(body(reply.body))
+
+
+def hang_up(reply):
+    raise HangUp
+
+
+FAULTS = {
+    **{
+        status: lambda _, status=status: error(status, "later")
+        for status in (408, 409, 429, 500, 502, 503, 529)
+    },
+    "retry-after": lambda _: error(429, "later", {"retry-after": "0.01"}),
+    "retry-after-ms": lambda _: error(429, "later", {"retry-after-ms": "10"}),
+    "stale connection": hang_up,
+    "error in a 200": lambda _: Reply({"error": {"message": "provider down", "code": 502}}),
+    **{
+        f"{action} after {after}": midway(action, after)
+        for action in ("break", "stall", "error", "half an event", "end early")
+        for after in (1, 4)
+    },
+}
+
+
+async def test_a_fifth_of_requests_failing_changes_nothing():
+    simulated = Simulated(ToyModel.random(["a", " b", "c\n", "é"]))
+    rng, met = random.Random(0), collections.Counter()
+
+    def relay(request):
+        if rng.random() >= 0.2:
+            return simulated(request)
+        met[name := list(FAULTS)[met.total() % len(FAULTS)]] += 1
+        return FAULTS[name](simulated(request))
+
+    async def run(handler):
+        settings = {"timeout": 0.5, "retry_wait": 0.001, "max_concurrency": 8, "dialect": FAITHFUL}
+        async with HttpServer(handler) as server:
+            async with fp.connect(server.url, model="m", **settings) as llm:
+                calls = [
+                    llm.generate("x", prefill=f"{seed}:", strategy="greedy", max_tokens=10, seed=seed)
+                    for seed in range(200)
+                ]
+                results = await asyncio.gather(*calls)
+            await eventually(lambda: not server.connections)
+        return [result.samples for result in results]
+
+    tasks = asyncio.all_tasks()
+    assert await run(relay) == await run(simulated)
+    assert set(met) == set(FAULTS)
+    assert asyncio.all_tasks() == tasks
+
+
+async def test_a_broken_stream_resumes_under_a_rule_without_repeating_text(serve):
+    simulated = Simulated(WORDS)
+    _, llm = await serve(lambda request: midway("break", 3)(simulated(request)), **UNPROBED)
+    stream = llm.stream("x", strategy="entropy")
+    assert [chunk.text async for chunk in stream] == ["One", " two", " three", " four"]
+    assert stream.result.usage.requests == 3
+
+
+async def test_a_broken_stream_is_not_resumed_where_a_prefill_would_be_ignored(serve):
+    simulated = Simulated(WORDS, prefill="ignore")
+
+    def handler(request):
+        ours = request.body and request.body["messages"][0]["content"] == "x"
+        return midway("break", 3)(simulated(request)) if ours else simulated(request)
+
+    _, llm = await serve(handler)
+    with pytest.raises(fp.BackendError, match="cannot resume") as caught:
+        await llm.generate("x")
+    sample = caught.value.partial.samples[0]
+    assert (sample.text, sample.finish_reason) == ("One two", "error")
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "message"),
+    [
+        (error(401, "bad key"), fp.BackendError, "Check the key"),
+        (error(402, "no credit"), fp.BackendError, "out of quota"),
+        (error(429, "slow", code="insufficient_quota"), fp.BackendError, "out of quota"),
+        (error(400, "unknown field"), fp.BackendError, "unknown field"),
+        (error(404, "no model"), fp.BackendError, "Check the URL and the model"),
+        (error(400, "too long", code="context_length_exceeded"), fp.ContextLengthError, "Shorten the prompt"),
+        (error(503, "down", {"x-should-retry": "false"}), fp.BackendError, "down"),
+        (error(429, "slow", {"retry-after": "3600"}), fp.BackendError, "asks to wait 3600 s"),
+        (error(307, "moved", {"location": "/elsewhere"}), fp.BackendError, "Redirects are not followed"),
+        (Reply({"error": {"message": "flagged", "code": 400}}), fp.BackendError, "flagged"),
+        (
+            Reply(b"<html>Welcome</html>\n", headers={"content-type": "text/html"}),
+            fp.BackendError,
+            "not in its API's",
+        ),
+    ],
+)
+async def test_what_is_not_retried(serve, reply, kind, message):
+    server, llm = await serve(lambda _: reply, **UNPROBED)
+    with pytest.raises(kind, match=message):
+        await llm.generate("x")
+    assert len(server.requests) == 1
+
+
+async def test_retries_are_bounded(serve):
+    server, llm = await serve(lambda _: error(503, "busy"), max_retries=2, **UNPROBED)
+    with pytest.raises(fp.BackendError, match=r"busy. Gave up after 3 attempts") as caught:
+        await llm.generate("x")
+    assert (len(server.requests), caught.value.status, caught.value.partial.usage.prompt_tokens) == (
+        3,
+        503,
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("headers", "least", "most"),
+    [
+        ({"retry-after": "7"}, 7, 7),
+        ({"retry-after": "7", "retry-after-ms": "1500"}, 1.5, 1.5),
+        ({"retry-after": "date"}, 25, 30),
+        ({"retry-after": "soon"}, 0, 1),
+    ],
+)
+async def test_the_wait_is_the_servers_or_a_jittered_backoff(monkeypatch, headers, least, most):
+    waits, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    headers = {
+        k: email.utils.formatdate(time.time() + 30, usegmt=True) if v == "date" else v
+        for k, v in headers.items()
+    }
+
+    async def attempt():
+        raise faults.failure("here", 429, "", headers)
+
+    with pytest.raises(fp.BackendError):
+        await faults.retrying(attempt, max_retries=3, first_wait=0.25)
+    assert [least <= wait <= most for wait in waits] == [True] * 3
+    assert least > 0 or len(set(waits)) == 3
+
+
+async def test_an_error_midway_carries_the_text_so_far(serve):
+    failing = {"error": {"message": "flagged", "code": 400}}
+    _, llm = await serve(lambda _: streamed(chunk("One"), chunk(" two"), failing), **UNPROBED)
+    with pytest.raises(fp.BackendError, match="failed midway: flagged") as caught:
+        await llm.generate("x")
+    assert caught.value.partial.text == "One two"
+
+
+async def test_cancelling_closes_every_stream(serve):
+    server, llm = await serve(Simulated(ToyModel.random(pieces="abcdefghij"), token_seconds=0.02), **UNPROBED)
+    tasks = asyncio.all_tasks()
+    call = asyncio.ensure_future(llm.generate("x", strategy=["diverse", "sample"], n=8))
+    await eventually(lambda: server.open_streams == 8)
+    call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    await eventually(lambda: not server.connections)
+    assert asyncio.all_tasks() == tasks
+
+
+async def test_a_server_that_stalls_for_good_times_out(serve):
+    simulated = Simulated(WORDS)
+
+    def handler(request):
+        return midway("stall", 3 if len(request.body["messages"]) == 1 else 0)(simulated(request))
+
+    _, llm = await serve(handler, timeout=0.2, max_retries=1, **UNPROBED)
+    with pytest.raises(fp.BackendError, match="timed out") as caught:
+        await llm.generate("x")
+    assert caught.value.partial.text == "One two"
+
+
+async def test_keep_alives_do_not_hide_a_stall(serve):
+    async def pings():
+        for _ in range(1000):
+            yield b": ping\n\n"
+            await asyncio.sleep(0.01)
+
+    _, llm = await serve(lambda _: Reply(pings()), timeout=0.1, max_retries=0, **UNPROBED)
+    with pytest.raises(fp.BackendError, match="timed out"):
+        await llm.generate("x")
+
+
+async def test_an_unreachable_url_fails_at_once():
+    with pytest.raises(fp.BackendError, match=r"Cannot reach http://127.0.0.1:\d+/v1.*server is up.$"):
+        await fp.connect(f"http://127.0.0.1:{free_port()}").generate("x")
+
+
+async def test_a_finished_reply_leaves_its_connection_for_the_next(serve):
+    server, llm = await serve(Simulated(constant({"a": 1})), **UNPROBED)
+    for _ in range(3):
+        usage = (await llm.generate("x", max_tokens=4)).usage
+    assert (server.accepted, usage.prompt_tokens, usage.estimated) == (1, 10, False)

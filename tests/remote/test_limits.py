@@ -1,0 +1,112 @@
+import asyncio
+import logging
+import threading
+
+import pytest
+import tiktoken
+
+import forkpoint as fp
+from forkpoint.backends.remote import limits
+from forkpoint.testing import ToyModel
+from tests.support.helpers import constant
+from tests.support.simulated import UNPROBED, Simulated
+
+MODEL = ToyModel.random(pieces="abcdefghij")
+
+
+async def test_concurrency(serve):
+    server, llm = await serve(Simulated(MODEL, token_seconds=0.002), max_concurrency=3, **UNPROBED)
+    result = await llm.generate("x", n=12, max_tokens=8)
+    assert (server.most_streams, result.usage.kept_tokens) == (3, 96)
+
+
+async def test_a_capped_search_returns_its_best_so_far(serve):
+    server, llm = await serve(Simulated(MODEL), **UNPROBED)
+    result = await llm.generate("x", strategy=["diverse", "creative"], n=4, max_requests=20, seed=0)
+    assert len(server.requests) <= result.usage.requests == 20
+    assert [sample.finish_reason for sample in result.samples] == ["budget"] * 4
+    assert all(sample.text for sample in result.samples)
+    assert result.usage.discarded_tokens >= 15
+
+
+@pytest.mark.parametrize("strategy", ["sample", "creative"])
+async def test_billed_tokens(serve, strategy):
+    _, llm = await serve(Simulated(MODEL), **UNPROBED)
+    await llm.generate("x", max_tokens=1)
+    result = await llm.generate("x" * 24, strategy=strategy, max_billed_tokens=200, seed=0)
+    assert 150 < result.usage.prompt_tokens + result.usage.kept_tokens <= 200
+    assert result.samples[0].finish_reason == "budget"
+
+
+async def test_deadline(serve):
+    server, llm = await serve(Simulated(MODEL, token_seconds=0.01), **UNPROBED)
+    stream = llm.stream("x", deadline=0.5, max_tokens=10_000)
+    text = "".join([chunk.text async for chunk in stream])
+    assert (stream.result.samples[0].finish_reason, stream.result.text) == ("deadline", text)
+    assert text
+    assert len(server.requests) == 1
+
+
+async def test_the_default_budget_stops_a_rule_that_never_settles(serve):
+    class Restless(fp.Rule):
+        def force(self, step, run):
+            return fp.Force(str(run.rng.seed())) if run.position == 0 else None
+
+        def review(self, kept, run):
+            return fp.Rewind(0) if run.position == 2 else None
+
+        def reach(self, position, run):
+            return 0
+
+    _, llm = await serve(Simulated(constant({"a": 1})), **UNPROBED)
+    result = await llm.generate("x", strategy=Restless(), max_tokens=4)
+    assert (result.samples[0].finish_reason, result.usage.requests) == ("budget", 28)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """What the rate limits would have slept for, on a clock that stands still."""
+    asked, sleep = [], asyncio.sleep
+
+    class Frozen:
+        monotonic = staticmethod(lambda: 1000.0)
+        CancelledError = asyncio.CancelledError
+
+        @staticmethod
+        def sleep(seconds):
+            asked.append(max(0, seconds))
+            return sleep(0)
+
+        def __getattr__(self, name):
+            return getattr(asyncio, name)
+
+    monkeypatch.setattr(limits, "time", Frozen())
+    monkeypatch.setattr(limits, "asyncio", Frozen())
+    return asked
+
+
+async def test_requests_a_minute(serve, waits):
+    _, llm = await serve(Simulated(MODEL), requests_per_minute=120, **UNPROBED)
+    await llm.generate("x", n=6, max_tokens=1)
+    assert waits == [0, 0, 0, 0.5, 1, 1.5]
+
+
+async def test_tokens_a_minute_are_counted_with_tiktoken_for_openai(serve, waits, monkeypatch):
+    by_byte = tiktoken.Encoding(
+        "toy", pat_str=".", mergeable_ranks={bytes([i]): i for i in range(256)}, special_tokens={}
+    )
+    monkeypatch.setattr(tiktoken, "encoding_for_model", lambda model: by_byte)
+    _, llm = await serve(Simulated(MODEL), model="gpt", dialect="openai", tokens_per_minute=600)
+    await llm.generate("x" * 80, n=3, max_tokens=16)
+    assert waits == pytest.approx([0, 9, 19])  # 80 + 4 + 16 tokens each, at 10 a second
+
+
+async def test_a_tiktoken_download_that_hangs_is_left_behind(monkeypatch, caplog):
+    release = threading.Event()
+    monkeypatch.setattr(tiktoken, "encoding_for_model", lambda model: release.wait())
+    monkeypatch.setattr(limits, "_TIKTOKEN_SECONDS", 0.05)
+    with caplog.at_level(logging.WARNING, "forkpoint"):
+        count = await limits.load_tiktoken("gpt")
+    release.set()
+    assert count("12345678") == 2
+    assert "tiktoken did not load" in caplog.text

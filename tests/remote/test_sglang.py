@@ -1,0 +1,104 @@
+"""SGLang needs a GPU, so this is a mock of its documented routes."""
+
+import math
+
+import pytest
+
+import forkpoint as fp
+from tests.support.http_server import Reply, streamed
+
+PIECES = [b"<|im_end|>", b"Q", b"~", b"\n", b"Hi", b" \xf0\x9f", b"\x98\x8a", b"!"]
+OUTPUT, TEXTS = [4, 5, 6, 0], ["Hi", "", " 😊", ""]
+
+
+def sglang(disjoint=False, generate=None):
+    def events():
+        for count in range(1, len(OUTPUT) + 1):
+            shown = slice(count - 1 if disjoint else 0, count)
+            meta = {
+                "completion_tokens": count,
+                "cached_tokens": 1,
+                "finish_reason": {"type": "stop", "matched": 0} if count == len(OUTPUT) else None,
+                "output_token_logprobs": [[-0.25, id, None] for id in OUTPUT[shown]],
+                "output_top_logprobs": [[[-0.25, id, None], [-2.0, 7, None]] for id in OUTPUT[shown]],
+            }
+            yield {"text": "".join(TEXTS[shown]), "meta_info": meta}
+
+    def handler(request):
+        body = request.body
+        match request.path:
+            case "/v1/models":
+                return Reply({"data": [{"id": "m", "owned_by": "sglang"}]})
+            case "/tokenize":
+                ids = [1, 3] if "messages" in body else [PIECES.index(it.encode()) for it in body["prompt"]]
+                return Reply({"tokens": ids, "count": len(ids), "max_model_len": 64})
+            case "/detokenize":
+                assert body["skip_special_tokens"] is False
+                data = b"".join(PIECES[id] for id in body["tokens"] if id < len(PIECES))
+                return Reply({"text": data.decode(errors="replace")})
+        return generate() if generate else streamed(*events())
+
+    return handler
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+async def test_request_and_reply(serve, disjoint):
+    server, llm = await serve(sglang(disjoint), probe=False)
+    result = await llm.generate("Q", prefill="!", max_tokens=8, top_logprobs=2)
+    (record,) = result.to_experiences()
+    assert (result.text, record.tokens.tolist(), result.usage.cached_tokens) == (
+        "Hi 😊",
+        [1, 3, 7, *OUTPUT],
+        1,
+    )
+    assert record.logprobs.tolist() == [-0.25] * 4
+
+    request = server.requests[-1]
+    assert isinstance(request.body["sampling_params"].pop("sampling_seed"), int)
+    samplers = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert request.body == {
+        "input_ids": [1, 3, 7],
+        "sampling_params": {**samplers, "max_new_tokens": 8},
+        "return_logprob": True,
+        "top_logprobs_num": 2,
+        "stream": True,
+    }
+    assert (request.path, len(request.headers["x-smg-routing-key"])) == ("/generate", 32)
+
+
+async def test_its_logprobs_come_after_temperature(serve):
+    server, llm = await serve(sglang(), probe=False)
+    result = await llm.generate("Q", temperature=0.5)
+    assert {(it.logprob, it.behavior_logprob) for it in result.samples[0].tokens} == {(None, -0.25)}
+    with pytest.raises(fp.CapabilityError, match="sample at temperature 1"):
+        result.to_experiences()
+
+    steered = await llm.generate("Q", strategy="entropy", max_tokens=1)
+    assert server.bodies[-1]["sampling_params"]["temperature"] == 1
+    assert math.isfinite(steered.samples[0].tokens[0].logprob)
+
+
+@pytest.mark.parametrize(
+    ("generate", "kind", "message"),
+    [
+        (
+            lambda: Reply({"object": "error", "message": "maximum context length", "code": 400}, 400),
+            fp.ContextLengthError,
+            "Shorten",
+        ),
+        (
+            lambda: streamed({"error": {"message": "Bad ids", "code": 400}}),
+            fp.BackendError,
+            "midway: Bad ids",
+        ),
+        (
+            lambda: streamed({"meta_info": {"finish_reason": {"type": "abort"}}}),
+            fp.BackendError,
+            "abort.*Gave up",
+        ),
+    ],
+)
+async def test_errors(serve, generate, kind, message):
+    _, llm = await serve(sglang(generate=generate), probe=False, max_retries=0)
+    with pytest.raises(kind, match=message):
+        await llm.generate("Q")

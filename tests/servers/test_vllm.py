@@ -1,0 +1,72 @@
+"""Replies recorded from a real vLLM 0.32.0 by tests/support/record_vllm.py.
+
+Only the very requests that it was sent are answered.
+"""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+import forkpoint as fp
+from tests.support.http_server import Reply
+from tests.support.real_servers import MODEL
+from tests.support.record_vllm import CALLS, RECORDING, is_vocabulary_page
+from tests.support.simulated import error
+
+
+@pytest.fixture
+async def llm(serve):
+    exchanges, tokenizer = json.loads(RECORDING.read_text()), AutoTokenizer.from_pretrained(MODEL)
+
+    def replay(request):
+        if is_vocabulary_page(request):
+            return Reply({"prompt": tokenizer.decode(request.body["tokens"])})
+        for it in exchanges:
+            if (it["path"], without_seed(it["body"])) == (request.path, without_seed(request.body)):
+                return Reply(it["reply"].encode(), it["status"], {"content-type": it["type"]})
+        return error(418, f"not recorded: {request.body}")
+
+    return (await serve(replay))[1]
+
+
+def without_seed(body):
+    return {**(body or {}), "seed": None}
+
+
+async def test_greedy_with_ids(llm):
+    result = await llm.generate(seed=0, strict=True, **CALLS["greedy"])
+    (record,) = result.to_experiences()
+    assert result.text.startswith("The capital of France is Paris.")
+    assert (
+        AutoTokenizer.from_pretrained(MODEL).decode(record.tokens[: record.prompt_length])
+        == result.prompt_text
+    )
+    assert record.logprob_mask.all()
+    assert (await llm.backend.describe())["logprob values"] == "raw"
+
+
+async def test_split_characters_keep_every_id_and_logprob(llm):
+    result = await llm.generate(seed=0, **CALLS["characters"])
+    (record,) = result.to_experiences()
+    assert result.text.startswith(" café 你好 🐉")
+    assert AutoTokenizer.from_pretrained(MODEL).decode(record.tokens[record.prompt_length :]) == result.text
+    assert record.logprob_mask.all()
+
+
+async def test_diverse_continues_the_prefill(llm):
+    result = await llm.generate(seed=0, strict=True, **CALLS["diverse"])
+    assert result.prompt_text.endswith("assistant\nOnce upon a")
+    assert result.samples[0].tokens[0].id != result.samples[1].tokens[0].id
+    assert " time" in [sample.tokens[0].text for sample in result.samples]
+
+
+async def test_rejected_drafts_go_on_from_ids(llm):
+    result = await llm.generate(seed=0, **CALLS["creative"])
+    assert result.usage.requests > 1
+    assert result.fidelity.codes == ("lost_mass",)
+
+
+async def test_its_error_shape(llm):
+    with pytest.raises(fp.BackendError, match=r"midway: .*out of vocabulary"):
+        await llm.generate(token_ids=[60_000])

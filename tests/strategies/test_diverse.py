@@ -1,0 +1,86 @@
+import logging
+
+import pytest
+
+from forkpoint.strategies import Diverse
+from forkpoint.testing import END, ToyBackend, ToyModel, distance, text_distribution
+from tests.support.helpers import Avoid, constant, table, toy
+
+ABC = constant({"a": 0.5, "b": 0.3, "c": 0.2})
+
+
+async def texts(llm, **options):
+    return [sample.text for sample in (await llm.generate("x", **options)).samples]
+
+
+@pytest.mark.parametrize(("temperature", "weights"), [(1, (5, 3, 2)), (0.5, (25, 9, 4))])
+async def test_first_tokens_are_drawn_without_replacement(temperature, weights):
+    w, total = dict(zip("abc", weights, strict=True)), sum(weights)
+    expected = {(x, y): w[x] / total * w[y] / (total - w[x]) for x in w for y in w if x != y}
+    got = await text_distribution(ToyBackend(ABC), Diverse(temperature=temperature), n=2, max_tokens=1)
+    assert distance(got, expected) < 1e-12
+
+
+async def test_temperature_zero_takes_the_top_n():
+    assert await texts(toy(ABC), strategy="diverse", n=2, temperature=0, max_tokens=3) == ["aaa", "baa"]
+
+
+async def test_it_gives_eight_by_default_for_one_request_each_and_one_more():
+    llm = toy(ToyModel.random(pieces="abcdefghijkl"))
+    result = await llm.generate("x", strategy=Diverse(repetition_penalty=1), max_tokens=5)
+    assert len({sample.text[0] for sample in result.samples}) == 8
+    assert (result.usage.requests, result.usage.kept_tokens, result.fidelity.exact) == (9, 40, True)
+
+
+async def test_the_rest_is_narrow_unless_a_rule_reshapes():
+    backend, search = ToyBackend(ABC), Diverse(candidates=1)
+    assert await text_distribution(backend, search, n=1, max_tokens=2) == {("aa",): 1}
+    assert await text_distribution(backend, [search, Avoid("z")], n=1, max_tokens=2) == {("aa",): 1}
+    replaced = await text_distribution(backend, [search, "sample"], n=1, max_tokens=2)
+    assert distance(replaced, {("aa",): 0.5, ("ab",): 0.3, ("ac",): 0.2}) < 1e-12
+
+
+async def test_it_composes_with_entropy():
+    result = await toy(ABC).generate("x", strategy=["diverse", "entropy"], n=3, max_tokens=2)
+    assert {sample.text[0] for sample in result.samples} == set("abc")
+    assert all(sample.tokens[1].labels == {"regime": "adaptive"} for sample in result.samples)
+
+
+async def test_the_prefill_is_continued_and_left_out():
+    model = table({"Once": {" upon": 0.6, " more": 0.4}})
+    assert await texts(toy(model), strategy="diverse", n=2, prefill="Once", temperature=0) == [
+        " upon",
+        " more",
+    ]
+
+
+async def test_too_few_candidates_fork_again_and_end_of_text_is_skipped():
+    llm = toy(constant({END: 0.5, "a": 0.3, "b": 0.2}))
+    got = await texts(llm, strategy="diverse", n=5, temperature=0)
+    assert sorted(got) == ["aaa", "aab", "ab", "ba", "bb"]
+
+
+async def test_n_samples_come_back_even_if_they_cannot_differ():
+    result = await toy(ToyModel.script("a")).generate("x", strategy="diverse", n=3)
+    assert [sample.text for sample in result.samples] == ["a"] * 3
+    assert "fallback" in result.fidelity.codes
+
+
+async def test_a_first_token_that_a_rule_takes_back_is_not_an_opening():
+    got = await texts(toy(ABC), strategy=["diverse", Avoid("a")], n=2, temperature=0, max_tokens=1)
+    assert got == ["b", "c"]
+
+
+async def test_without_logprobs_it_falls_back_and_warns_once(caplog):
+    llm = toy(ABC, window=0)
+    with caplog.at_level(logging.WARNING, "forkpoint"):
+        result = await llm.generate("x", strategy="diverse", max_tokens=6, seed=0)
+        await llm.generate("x", strategy="diverse", max_tokens=1)
+    assert len({sample.text for sample in result.samples}) > 4
+    assert "fallback" in result.fidelity.codes
+    assert len(caplog.records) == 1
+
+
+async def test_an_opening_that_is_rewound_later_does_not_become_a_siblings():
+    got = await texts(toy(ABC), strategy=["diverse", Avoid("aa"), "greedy"], n=2, temperature=0, max_tokens=2)
+    assert got == ["ca", "ba"]

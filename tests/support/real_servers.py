@@ -1,0 +1,121 @@
+"""Real llama.cpp and Ollama servers on loopback, for tests and benchmarks."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "forkpoint-tests"
+
+_PACKAGES = {"llama-server": "llama.cpp", "ollama": "ollama"}
+
+OLLAMA_TEMPLATES = {
+    # Closes every message, so a prefill becomes a finished turn.
+    "closing": "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    "<|im_start|>assistant\n",
+    "continuing": "{{ range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+    "<|im_start|>{{ .Role }}\n{{ .Content }}"
+    '{{ if not (and $last (eq .Role "assistant")) }}<|im_end|>\n'
+    "{{ if $last }}<|im_start|>assistant\n{{ end }}{{ end }}{{ end }}",
+}
+
+
+class Unavailable(Exception):
+    pass
+
+
+def program(name):
+    """From PATH, else installed once from conda-forge."""
+    if found := shutil.which(name):
+        return found
+    prefix = CACHE / _PACKAGES[name]
+    if not (prefix / "bin" / name).exists():
+        if not shutil.which("micromamba"):
+            raise Unavailable(f"{name} is not on PATH, and there is no micromamba to install it with")
+        spec = f"{_PACKAGES[name]}=*=cpu*"
+        install = [
+            "micromamba",
+            "create",
+            "-y",
+            "-q",
+            "-p",
+            prefix,
+            "--override-channels",
+            "-c",
+            "conda-forge",
+        ]
+        subprocess.run([*install, spec], check=True)
+    return str(prefix / "bin" / name)
+
+
+def gguf_file():
+    path = CACHE / "smollm2-135m-q8.gguf"
+    if not path.exists():
+        from tests.support.gguf_model import write_gguf
+
+        CACHE.mkdir(parents=True, exist_ok=True)
+        write_gguf(MODEL, path)
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def llama_server(*flags):
+    port = free_port()
+    command = [program("llama-server"), "-m", gguf_file(), "--host", "127.0.0.1", "--port", str(port)]
+    with _running([*command, "-c", "16384", "-np", "8", *flags], f"http://127.0.0.1:{port}/health"):
+        yield f"http://127.0.0.1:{port}/v1"
+
+
+@contextmanager
+def ollama_server():
+    """It serves the test model once under each name in OLLAMA_TEMPLATES."""
+    ollama, host = program("ollama"), f"127.0.0.1:{free_port()}"
+    with tempfile.TemporaryDirectory() as home:
+        env = {**os.environ, "HOME": home, "OLLAMA_HOST": host, "OLLAMA_MODELS": home, "OLLAMA_NO_CLOUD": "1"}
+        with _running([ollama, "serve"], f"http://{host}/api/version", env):
+            for name, template in OLLAMA_TEMPLATES.items():
+                file = Path(home, "Modelfile")
+                file.write_text(f'FROM {gguf_file()}\nTEMPLATE """{template}"""\nPARAMETER num_ctx 1024\n')
+                subprocess.run([ollama, "create", name, "-f", file], env=env, check=True, capture_output=True)
+            yield f"http://{host}/v1"
+
+
+@contextmanager
+def _running(command, health_url, env=None):
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        try:
+            give_up = time.monotonic() + 120
+            while not _answers(health_url):
+                if process.poll() is not None or time.monotonic() > give_up:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()[-2000:]}")
+                time.sleep(0.1)
+            yield
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _answers(url):
+    try:
+        return httpx.get(url).status_code == 200
+    except httpx.TransportError:
+        return False

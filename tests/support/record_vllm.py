@@ -1,0 +1,80 @@
+"""Check a real vLLM that serves the test model, and record its replies for tests/servers/test_vllm.py.
+
+python -m tests.support.record_vllm http://127.0.0.1:8000/v1
+"""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import httpx
+
+import forkpoint as fp
+from forkpoint.testing import check_backend
+from tests.support.http_server import HttpServer, Reply
+
+RECORDING = Path(__file__).parents[1] / "servers" / "vllm_replies.json"
+
+CALLS = {
+    "greedy": {"prompt": "What is the capital of France?", "strategy": "greedy", "max_tokens": 12},
+    "characters": {"raw": " café 你好 🐉" * 6, "strategy": "greedy", "max_tokens": 9},
+    "diverse": {
+        "prompt": "Tell a story.",
+        "strategy": "diverse",
+        "n": 2,
+        "prefill": "Once upon a",
+        "max_tokens": 3,
+    },
+    "creative": {"prompt": "Name a colour.", "strategy": "creative", "max_tokens": 3},
+}
+
+
+def is_vocabulary_page(request):
+    """These are too large to record, and the replay answers them from the tokenizer."""
+    return request.path == "/detokenize" and len(request.body["tokens"]) > 10_000
+
+
+async def main(url):
+    for dialect in ("vllm", "generic"):
+        async with fp.connect(url, dialect=dialect) as llm:
+            await check_backend(llm.backend)
+            print(f"conforms: {await llm.backend.describe()}")
+
+    exchanges = []
+
+    def forward(request):
+        reply = httpx.request(
+            request.method, url.removesuffix("/v1") + request.path, json=request.body, timeout=120
+        )
+        kind = reply.headers["content-type"]
+        if not is_vocabulary_page(request):
+            text = reply.text
+            if request.path.endswith("/models"):  # the rest names the folder that the model lies in
+                text = json.dumps(
+                    {"data": [{k: it[k] for k in ("id", "owned_by")} for it in reply.json()["data"]]}
+                )
+            exchanges.append(
+                {
+                    "path": request.path,
+                    "body": request.body,
+                    "status": reply.status_code,
+                    "type": kind,
+                    "reply": text,
+                }
+            )
+        return Reply(reply.content, reply.status_code, {"content-type": kind})
+
+    async with HttpServer(forward) as proxy, fp.connect(proxy.url) as llm:
+        for name, call in CALLS.items():
+            result = await llm.generate(seed=0, **call)
+            print(name, [sample.text for sample in result.samples], result.fidelity)
+        try:
+            await llm.generate(token_ids=[60_000])
+        except fp.BackendError as error:
+            print(error)
+    RECORDING.write_text("[\n" + ",\n".join(json.dumps(it, ensure_ascii=False) for it in exchanges) + "\n]\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))

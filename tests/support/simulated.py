@@ -1,0 +1,142 @@
+"""An OpenAI-style chat server over a toy model, with the quirks of real ones as switches."""
+
+import asyncio
+import codecs
+import math
+import random
+from dataclasses import dataclass
+
+from forkpoint.testing import ToyModel
+from tests.support.http_server import Reply, event
+
+FAITHFUL = {
+    "known_sampler": True,
+    "same_order": True,
+    "samplers": {name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    "trims_prefill": False,
+}
+"""Dialect fields that describe it truly."""
+
+UNPROBED = {"model": "m", "dialect": {"name": "generic", **FAITHFUL}, "probe": False}
+"""Settings with which the only requests are drafts."""
+
+
+def error(status, message, headers=None, **fields):
+    return Reply({"error": {"message": message, **fields}}, status, headers or {})
+
+
+def entry(token, logprob=-0.1, top=None):
+    top = {token: logprob} if top is None else top
+    return {
+        "token": token,
+        "logprob": logprob,
+        "bytes": list(token.encode()),
+        "top_logprobs": [{"token": t, "logprob": p, "bytes": list(t.encode())} for t, p in top.items()],
+    }
+
+
+def chunk(content=None, entries=None, finish=None, **delta):
+    if content is not None:
+        delta["content"] = content
+    choice = {
+        "index": 0,
+        "delta": delta,
+        "logprobs": entries and {"content": entries},
+        "finish_reason": finish,
+    }
+    return {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "toy", "choices": [choice]}
+
+
+@dataclass
+class Simulated:
+    toy: ToyModel
+    prefill: str = "continue"  # or "ignore", "refuse"
+    echoes: bool = False
+    trims: bool = False
+    max_logprobs: int = 20
+    over_the_cap: str = "refuse"  # or "cut"
+    tempered: bool = False
+    logprobs_until: float = math.inf  # bytes of output, after which logprobs are null
+    spelling: str = "bytes"  # of partial characters; or "replacement", "escape", "empty"
+    lists_end: bool = True
+    obeys_opening: bool = True
+    token_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    drafted: int = 0
+
+    def __call__(self, request):
+        if request.path.endswith("/models"):
+            return Reply({"data": [{"id": "toy"}]})
+        if not request.path.endswith("/chat/completions"):
+            return error(404, "no such route")
+        body = request.body
+        last = body["messages"][-1]
+        if "n" in body:
+            return error(400, "n is not supported")
+        if body.get("top_logprobs", 0) > self.max_logprobs and self.over_the_cap == "refuse":
+            return error(400, f"top_logprobs must be at most {self.max_logprobs}")
+        if last["role"] == "assistant" and self.prefill == "refuse":
+            return error(400, "the conversation must end with a user message")
+        prefill = last["content"] if last["role"] == "assistant" and self.prefill == "continue" else ""
+        return Reply(self._stream(body, prefill.rstrip() if self.trims else prefill))
+
+    async def _stream(self, body, prefill):
+        rng, question = random.Random(body.get("seed")), body["messages"][0]["content"]
+        decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), prefill.encode()
+        prompt_tokens, finish, count = 10 + len(text), "length", 0
+        await asyncio.sleep(self.first_token_seconds)
+        yield event(chunk(prefill if self.echoes else "", role="assistant"))
+        if "“" in question and self.obeys_opening:
+            opening = question.split("“")[1].removesuffix("”")
+            text = opening.encode()
+            yield event(chunk(opening, [entry(opening)]))
+
+        while count < (body.get("max_tokens") or body["max_completion_tokens"]):
+            await asyncio.sleep(self.token_seconds)
+            token, listed = self._next(text, question, body, rng)
+            count, self.drafted = count + 1, self.drafted + 1
+            entries = [listed] if body.get("logprobs") and len(text) < self.logprobs_until else None
+            if token.is_end:
+                finish = "stop"
+                if self.lists_end:
+                    yield event(chunk("", entries))
+                break
+            text += token.bytes
+            yield event(chunk(decoder.decode(token.bytes), entries))
+        yield event(chunk(finish=finish))
+        yield event({"choices": [], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": count}})
+        yield event(b"[DONE]")
+
+    def _next(self, text, question, body, rng):
+        probing = question == "Name some days of the week."
+        step = (_WEEKDAYS if probing else self.toy).step(text)
+        raw, temperature = step.logprobs.tolist(), body.get("temperature", 1)
+        weights = [math.exp((logprob - raw[0]) / (temperature or 1e-9)) for logprob in raw]
+        reported = raw
+        if self.tempered and temperature:
+            reported = [math.log(weight / sum(weights)) for weight in weights]
+        kept = [weight for weight in weights if weight >= body.get("min_p", 0)][: body.get("top_k") or None]
+        while sum(kept[:-1]) >= body.get("top_p", 1) * sum(weights[: body.get("top_k") or None]):
+            kept.pop()
+        (rank,) = rng.choices(range(len(kept)), kept)
+
+        shown = min(body.get("top_logprobs", 0), self.max_logprobs)
+        top = [self._spelled(*pair) for pair in zip(step.tokens[:shown], reported, strict=False)]
+        return step.tokens[rank], {**self._spelled(step.tokens[rank], reported[rank]), "top_logprobs": top}
+
+    def _spelled(self, token, logprob):
+        if token.is_end:
+            return {"token": "<|im_end|>", "logprob": logprob, "bytes": None}
+        handler = {"replacement": "replace", "empty": "ignore"}.get(self.spelling, "backslashreplace")
+        text = token.bytes.decode(errors=handler)
+        data = token.bytes if self.spelling == "bytes" else text.encode()
+        return {"token": text, "logprob": logprob, "bytes": list(data)}
+
+
+def _weekdays(text):
+    """As much of a language model as the probe needs."""
+    likeliest = "," if text.endswith(b"day") else " Friday" if text else "Monday"
+    return {likeliest: 30.0, **{f" w{rank}": 1 / rank for rank in range(1, 40)}}
+
+
+_WEEKDAYS = ToyModel(_weekdays)

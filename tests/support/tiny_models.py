@@ -1,0 +1,90 @@
+"""Random models built from configs, with a byte-level tokenizer. They need no download."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 257
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.3,  # large enough that a wrong key changes the logits well past the tolerance
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+    "pad_token_id": 256,
+}
+_WINDOW = {"sliding_window": 5}
+_MIXED = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4, **_MIXED},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 4, **_MIXED},
+    "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "granite": {},
+    "llama": {},
+    "mistral": _WINDOW,
+    "mixtral": {"num_local_experts": 3, **_WINDOW},
+    "olmo2": {},
+    "phi": {},
+    "phi3": _WINDOW,
+    "qwen2": {"use_sliding_window": True, **_MIXED},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+
+
+def tiny_model(architecture="llama", **fields):
+    config = transformers.AutoConfig.for_model(
+        architecture, **{**SIZES, **ARCHITECTURES.get(architecture, {}), **fields}
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def fresh_logprobs(model, ids):
+    """[position, vocabulary], from transformers' own forward pass with no cache."""
+    return (
+        model(torch.tensor([list(ids)], device=model.device), use_cache=False)
+        .logits[0]
+        .float()
+        .log_softmax(-1)
+        .cpu()
+    )
+
+
+@torch.inference_mode()
+def eager_signals(model, ids):
+    weights = model(torch.tensor([list(ids)], device=model.device), output_attentions=True).attentions[-1][
+        0, :, -1
+    ]
+    weights = weights[:, (weights > 0).any(0)].double()  # a sliding window's hidden positions are not real
+    entropies = torch.special.entr(weights).sum(-1) / torch.log(torch.tensor(2.0))
+    agreement, interaction = (
+        (weights - weights.mean(0)).abs().mean(),
+        weights.clamp_min(1e-10).log().abs().mean(),
+    )
+    return [float(it) for it in (entropies.mean(), entropies.var(correction=0), agreement, interaction)]
+
+
+def assert_teacher_forced(model, result, tolerance=1e-3):
+    for record in result.to_experiences():
+        ids, start = record.tokens.tolist(), record.prompt_length
+        expected = fresh_logprobs(model, ids)[range(start - 1, len(ids) - 1), ids[start:]]
+        assert record.logprob_mask.all()
+        assert (expected - torch.from_numpy(record.logprobs)).abs().max() < tolerance

@@ -1,0 +1,127 @@
+import asyncio
+import json
+import re
+import signal
+import sys
+from asyncio.subprocess import PIPE
+
+import pytest
+
+from forkpoint.cli.terminal import printable
+from forkpoint.testing import ToyModel
+from tests.support.helpers import constant, table
+from tests.support.real_servers import free_port
+from tests.support.simulated import Simulated
+
+HI = ToyModel.script("Hi", " é")
+
+
+async def start(*arguments):
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "forkpoint", *arguments, stdin=PIPE, stdout=PIPE, stderr=PIPE
+    )
+
+
+async def forkpoint(*arguments, stdin=b""):
+    process = await start(*arguments)
+    out, err = await process.communicate(stdin)
+    return process.returncode, out.decode(), err.decode()
+
+
+async def test_generate_reads_stdin_and_reports_on_stderr(serve):
+    server, _ = await serve(Simulated(HI))
+    status, out, err = await forkpoint(
+        "generate", "--backend", server.url, "--system", "S", stdin="Qé\r\n".encode("utf-8-sig")
+    )
+    assert (status, out) == (0, "Hi é\n")
+    assert (
+        err == "1 request, 10 prompt tokens (0 cached), 3 kept, 0 discarded, 0 rewinds; "
+        "approximate (unknown_sampler)\n"
+    )
+    assert [message["content"] for message in server.bodies[0]["messages"]] == ["S", "Qé"]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["diverse,greedy", '[{"name": "diverse"}, "greedy"]', '[{name = "diverse", top_k = 1}, "greedy"]'],
+)
+async def test_several_samples(serve, strategy):
+    server, _ = await serve(Simulated(table({"": {"a": 0.6, "b": 0.4}})))
+    arguments = ["Q", "--backend", server.url, "--strategy", strategy, "-n", "2", "--temperature", "0"]
+    assert (await forkpoint("generate", *arguments))[1] == "--- 1 of 2 ---\na\n\n--- 2 of 2 ---\nb\n"
+
+
+async def test_json(serve):
+    server, _ = await serve(Simulated(HI))
+    result = json.loads(
+        (await forkpoint("generate", "Q", "--backend", server.url, "--prefill", "Hi", "--json"))[1]
+    )
+    assert (result["text"], result["usage"]["kept_tokens"], result["fidelity"]["exact"]) == (" é", 2, False)
+    assert result["samples"][0]["tokens"][0]["bytes"] == [32, 195, 169]
+
+
+@pytest.mark.parametrize("leave", ["ctrl-c", "closed pipe"])
+async def test_it_streams_and_can_be_left_quietly(serve, leave):
+    server, _ = await serve(Simulated(constant({"a": 1}), token_seconds=0.02))
+    process = await start("generate", "Q", "--backend", server.url)
+    assert await process.stdout.read(1) == b"a"
+    if leave == "ctrl-c":
+        process.send_signal(signal.SIGINT)
+    else:
+        process._transport.get_pipe_transport(1).close()
+    assert b"Traceback" not in await process.stderr.read()
+    assert await process.wait() == (130 if leave == "ctrl-c" else 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--strategy", "entropi"], 2, "Did you mean 'entropy'"),
+        (["--strategy", "{name: entropy}"], 2, "neither JSON"),
+        (["--temperature", "nan"], 2, "finite"),
+        ([], 1, "Cannot reach"),
+    ],
+)
+async def test_errors_are_one_line(arguments, status, message):
+    got, out, err = await forkpoint(
+        "generate", "Q", "--backend", f"http://127.0.0.1:{free_port()}", *arguments
+    )
+    assert (got, out) == (status, "")
+    assert re.fullmatch(f"error: .*{message}.*\n", err)
+
+
+async def test_strategies():
+    _, out, _ = await forkpoint("strategies")
+    assert re.findall(r"^(\w+) \(", out, re.MULTILINE) == [
+        "creative",
+        "diverse",
+        "entropy",
+        "greedy",
+        "sample",
+    ]
+    assert "logprobs (top 51), prefill" in out
+    assert "eos_penalty=0.8" in out
+
+
+async def test_doctor_on_a_server_without_prefill(serve):
+    server, _ = await serve(Simulated(ToyModel.random(), prefill="ignore"))
+    status, out, _ = await forkpoint("doctor", server.url)
+    assert status == 0
+    for line in (
+        r"prefill +no",
+        r"logprobs +top 20",
+        r"entropy +not at all +no prefill",
+        r"greedy +approximately",
+    ):
+        assert re.search(f"^{line}", out, re.MULTILINE)
+    assert "set tokenizer" in out
+
+
+async def test_doctor_on_llama_cpp(llama_url):
+    _, out, _ = await forkpoint("doctor", llama_url)
+    for line in (r"prefill +yes, as token ids", r"diverse +exactly", r"entropy +approximately +no_attention"):
+        assert re.search(f"^{line}", out, re.MULTILINE)
+
+
+def test_control_characters_do_not_reach_a_terminal():
+    assert printable("a\x1b[2J\r\n\tb") == "a\\x1b[2J\\x0d\n\tb"

@@ -1,0 +1,220 @@
+import asyncio
+import importlib.metadata
+import importlib.util
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import forkpoint as fp
+from forkpoint import specs
+from forkpoint.testing import ToyBackend, ToyModel
+from tests.support.helpers import constant, toy
+from tests.support.simulated import Simulated
+
+CONFIG = """
+default = "dev"
+
+[profiles.dev]
+backend = "local:org/small"
+strategy = "entropy"
+dtype = "bfloat16"
+
+[profiles.prod]
+backend = "http://127.0.0.1:1/v1"
+model = "from-file"
+api_key_env = "PROD_KEY"
+strategy = ["diverse", { name = "entropy", top_k = 5 }]
+"""
+HI = ToyModel.script("Hi", " there")
+
+
+def key_of(llm):
+    return llm.backend._endpoint.address.headers["authorization"].removeprefix("Bearer ")
+
+
+def test_with_nothing_it_takes_a_small_local_model():
+    assert fp.connect().backend.model == "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_default_profile(encoding):
+    Path("forkpoint.toml").write_text(CONFIG, encoding, newline="\r\n")
+    llm = fp.connect()
+    assert (llm.backend.model, llm.backend.settings.dtype, llm.strategy) == (
+        "org/small",
+        "bfloat16",
+        "entropy",
+    )
+
+
+def test_arguments_beat_variables_which_beat_the_file(monkeypatch):
+    Path("elsewhere.toml").write_text(CONFIG)
+    for name, value in {
+        "FORKPOINT_CONFIG": "elsewhere.toml",
+        "FORKPOINT_BACKEND": "prod",
+        "PROD_KEY": "file",
+    }.items():
+        monkeypatch.setenv(name, value)
+    llm = fp.connect()
+    assert (llm.backend.model, key_of(llm), llm.strategy[0]) == ("from-file", "file", "diverse")
+
+    monkeypatch.setenv("FORKPOINT_MODEL", "from-variable")
+    monkeypatch.setenv("FORKPOINT_API_KEY", "variable")
+    assert (fp.connect().backend.model, key_of(fp.connect())) == ("from-variable", "variable")
+
+    llm = fp.connect(model="from-argument", api_key="argument", strategy="greedy")
+    assert (llm.backend.model, key_of(llm), llm.strategy) == ("from-argument", "argument", "greedy")
+    assert fp.connect("local:org/named").backend.model == "org/named"
+    assert fp.connect("dev").backend.model == "from-variable"
+
+
+async def test_a_model_name_with_a_colon_goes_to_the_url(serve):
+    server, _ = await serve(Simulated(HI))
+    code = (
+        f"import sys, forkpoint as fp; llm = fp.connect_blocking({server.url!r}, model='llama3.2:1b');"
+        "print(llm.generate('x').text, *{'torch', 'transformers', 'huggingface_hub'} & set(sys.modules))"
+    )
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", code, stdout=asyncio.subprocess.PIPE)
+    assert (await process.communicate())[0] == b"Hi there\n"
+    assert server.bodies[0]["model"] == "llama3.2:1b"
+
+
+async def test_the_blocking_form_works_inside_a_running_loop():
+    threads = threading.active_count()
+    with fp.connect_blocking(ToyBackend(HI)) as llm:
+        assert llm.generate("x").text == "Hi there"
+        stream = llm.stream("x")
+        assert [chunk.text for chunk in stream] == ["Hi", " there"]
+        assert stream.result.text == "Hi there"
+        assert next(iter(llm.stream("x"))).text == "Hi"
+        with pytest.raises(fp.ConfigError):
+            llm.generate("")
+    assert threading.active_count() == threads
+
+
+async def test_one_client_serves_one_event_loop_after_another(serve):
+    server, _ = await serve(Simulated(HI))
+    llm = fp.connect(server.url)
+    for _ in range(2):
+        assert (
+            await asyncio.to_thread(asyncio.run, llm.generate("x", strategy="entropy"))
+        ).text == "Hi there"
+
+
+async def test_message_forms():
+    messages = [
+        {"role": "developer", "content": "one"},
+        {"role": "user", "content": [{"type": "text", "text": "tw"}, {"type": "text", "text": "o "}]},
+        {"role": "assistant", "content": "Hi"},
+    ]
+    result = await toy(HI).generate(messages)
+    assert (result.prompt_text, result.text, len(messages)) == ("one two Hi", " there", 3)
+
+
+async def test_other_packages_add_strategies_and_backends(monkeypatch):
+    Path("plugin.py").write_text(
+        "import forkpoint as fp\nfrom forkpoint.testing import *\n"
+        "class Quit(fp.Rule):\n    def review(self, kept, run): return fp.Stop()\n"
+        "def backend(rest, api_key): return ToyBackend(ToyModel.script(*rest))\n"
+    )
+    points = {
+        "forkpoint.strategies": {"quit": "plugin:Quit"},
+        "forkpoint.backends": {"spell": "plugin:backend"},
+    }
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(
+        specs,
+        "plugins",
+        lambda group: {k: importlib.metadata.EntryPoint(k, v, group) for k, v in points[group].items()},
+    )
+    assert (await fp.connect("spell:abc").generate("x", strategy="quit")).text == "a"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("x", {"strategy": "entorpy"}, "Unknown strategy 'entorpy'. Did you mean 'entropy'"),
+        (
+            "x",
+            {"strategy": {"name": "entropy", "topk": 3}},
+            "Unknown entropy setting 'topk'. Did you mean 'top_k'",
+        ),
+        ("x", {"strategy": {"name": "sample", "top_p": 1.5}}, r"sample: top_p = 1.5 .*<= 1"),
+        ("x", {"strategy": {"name": "creative", "restore": "first"}}, "restore = 'first'.*'second', 'top'"),
+        ("x", {"strategy": {"top_k": 3}}, "is not a strategy"),
+        ("x", {"strategy": ["diverse", "diverse"]}, "at most one search"),
+        ("x", {"strategy": fp.strategies.Entropy}, r"Pass an instance"),
+        ("x", {"temperature": float("nan")}, "temperature must be a finite number"),
+        ("x", {"temperature": -1}, r"temperature = -1 .*>= 0"),
+        ("x", {"n": 0}, r"n = 0 .*>= 1"),
+        ("x", {"max_tokens": "5"}, "max_tokens = '5' .*Expected `int`"),
+        ("x", {"max_token": 5}, "Did you mean 'max_tokens'"),
+        ("x", {"stop": ["a", ""]}, "stop .*length >= 1"),
+        ("x", {"raw": "y"}, "exactly one of"),
+        (None, {}, "exactly one of"),
+        (" ", {}, "prompt is empty"),
+        ([], {}, "prompt is empty"),
+        ("\ud83d", {}, "not valid Unicode"),
+        ({"role": "user", "content": "x"}, {}, "string or a list of messages"),
+        (["x"], {}, r"messages\[0\] must be a mapping"),
+        ([{"role": "usr", "content": "x"}], {}, "Did you mean 'user'"),
+        ([{"role": "user"}], {}, r'messages\[0\] needs a "content"'),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "part that is not text"),
+    ],
+)
+async def test_bad_input_is_refused_before_any_request(serve, prompt, options, message):
+    server, llm = await serve(Simulated(constant({"a": 1})))
+    with pytest.raises(fp.ConfigError, match=message):
+        await llm.generate(prompt, **options)
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "message"),
+    [
+        ("localhost:8000", {}, "Unknown kind of backend 'localhost:'.*http://"),
+        ("org/model", {}, "write local:org/model"),
+        ("http://", {}, "URL is malformed"),
+        ("http://host:port", {}, "URL is malformed"),
+        ("http://127.0.0.1:1", {"dialect": "vlm"}, "Did you mean 'vllm'"),
+        ("http://127.0.0.1:1", {"dialect": {"max_logprob": 5}}, "Did you mean 'max_logprobs'"),
+        ("http://127.0.0.1:1", {"timeout": 0}, "timeout = 0"),
+        ("http://127.0.0.1:1", {"device": "cpu"}, "Unknown endpoint setting 'device'"),
+        ("local:m", {"dtype": "fp16"}, "dtype = 'fp16'.*'float16'"),
+        ("local:m", {"strategy": "nope"}, "Unknown strategy"),
+        (None, {"config": "absent.toml"}, "Cannot read the config file absent.toml"),
+        (5, {}, "Cannot connect to a int"),
+    ],
+)
+def test_bad_targets(target, settings, message):
+    with pytest.raises(fp.ConfigError, match=message):
+        fp.connect(target, **settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "message"),
+    [
+        ("default = dev", None, r"not valid TOML.*line 1"),
+        ("[profile.dev]", None, "Did you mean 'profiles'"),
+        (CONFIG.replace('"dev"', '"deb"'), None, "default profile 'deb'. Did you mean 'dev'"),
+        (CONFIG.replace('default = "dev"', ""), None, "no default.*dev, prod"),
+        (CONFIG, "pord", "Did you mean 'prod'"),
+        (CONFIG, "prod", "PROD_KEY is not set"),
+        (CONFIG.replace("PROD_KEY", "sk-secret"), "prod", "not the key itself.$"),
+        (CONFIG.replace("api_key_env", "api_key"), None, "holds a key"),
+        (CONFIG.replace("dtype", "dtyp"), None, "Did you mean 'dtype'"),
+        ("[profiles.dev]\nmodel = 'm'", "dev", "needs a backend"),
+    ],
+)
+def test_bad_config(text, target, message):
+    Path("forkpoint.toml").write_text(text)
+    with pytest.raises(fp.ConfigError, match=message):
+        fp.connect(target)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(fp.ConfigError, match=r'pip install "\.\[local\]"'):
+        fp.connect("local:m")

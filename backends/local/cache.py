@@ -100,6 +100,10 @@ class Cache:
         for arena in [arena for arena in self.arenas if arena.tick == self._tick]:
             self._drop(arena)
 
+    def clear(self) -> None:
+        for arena in self.arenas.copy():
+            self._drop(arena)
+
     def shed(self) -> None:
         """Memory ran out: give back what is idle."""
         for arena in self._idle():

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import pairwise
+from typing import Self
 
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.route import Context, Exchange
@@ -20,6 +21,7 @@ from forkpoint.core.tokens import Token
 
 Groups = AsyncGenerator[list[Step], None]
 
+_COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
 _WIDEST_GUESS = 64  # ranks for a rule that names no number
 
 
@@ -29,6 +31,12 @@ class RemoteCursor(DraftCursor):
         self._server, self._route, self._context = server, server.route, context
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
+        self._previous: Exchange | None = None
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._previous = None
+        return twin
 
     async def tokenize(self, text: str) -> list[Token]:
         return await self._route.tokenize(text)
@@ -45,6 +53,7 @@ class RemoteCursor(DraftCursor):
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
         exchange, groups, group = await self._begin(ask, length)
+        self._previous = exchange
         async with aclosing(groups):
             while group:
                 self._remember(group)
@@ -133,6 +142,11 @@ class RemoteCursor(DraftCursor):
                 raise Halt("length")
         if not self._server.continues and (opening := self._opening()):
             length += len(opening)  # room for the model to repeat it
+        slot = None
+        if dialect.keeps_slot and dialect.route == "llamacpp" and ask.sampling and not ask.binding:
+            # A rejected draft holds its slot for a moment, and the next would start cold in another.
+            # Only a finished reply names its slot, so the first draft is a single token.
+            slot, length = (self._previous.slot, length) if self._previous else (None, 1)
         ranks = self._ranks(ask)
         return Exchange(
             dialect=dialect,
@@ -145,6 +159,7 @@ class RemoteCursor(DraftCursor):
             output=self.tokens.copy(),
             channels=self.channels.copy(),
             window_only=ask.sampling is None,
+            slot=slot,
         )
 
     def _opening(self) -> bytes:
@@ -183,15 +198,20 @@ class RemoteCursor(DraftCursor):
         dialect, hint = self._server.dialect, ask.sampling or NEUTRAL
         if dialect.logprobs == "processed" or "temperature" not in dialect.samplers:
             return NEUTRAL
-        temperature = min(hint.temperature, dialect.max_temperature or hint.temperature)
-        if dialect.logprobs == "tempered" and temperature > 0:
-            temperature = 1.0
-        if dialect.known_sampler and "top_k" in dialect.samplers:
-            return Sampling(
-                temperature=temperature, top_k=min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
-            )
-        # An independent draw from a sharp target agrees most often with the likeliest token.
-        return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
+        if not (dialect.known_sampler and "top_k" in dialect.samplers):
+            # An independent draw from a sharp target agrees most often with the likeliest token.
+            return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
+
+        draft = replace(
+            hint, repetition_penalty=1.0, top_k=min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
+        )
+        if dialect.may_reorder(draft) or draft.changed() - dialect.samplers.keys():
+            draft = Sampling(temperature=_COOLING * draft.temperature, top_k=draft.top_k)
+        if dialect.logprobs == "tempered" and draft.temperature > 0:
+            return replace(draft, temperature=1.0)
+        return replace(
+            draft, temperature=min(draft.temperature, dialect.max_temperature or draft.temperature)
+        )
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
         """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""

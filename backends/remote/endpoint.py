@@ -8,8 +8,9 @@ import ssl
 import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, TypeVar
 
 import httpx
@@ -48,6 +49,8 @@ class Endpoint:
         self.request_rate = Rate(settings.requests_per_minute)
         self.token_rate = Rate(settings.tokens_per_minute)
         self._pool: _Pool | None = None
+        stall = settings.timeout
+        self._timeouts = {"connect": min(stall, _CONNECT_SECONDS), "read": stall, "write": stall}
         self.reached = False
         self._sent_headers: Mapping[str, str] = address.headers
 
@@ -123,21 +126,26 @@ class Endpoint:
         address, pool = self.address, self._current_pool()
         if address.fresh_headers:
             self._sent_headers = {**await address.fresh_headers(), **address.headers}
-        headers = {**self._sent_headers, "content-type": "application/json", **extra_headers}
+        headers = {
+            "user-agent": "forkpoint",
+            **self._sent_headers,
+            "content-type": "application/json",
+            **extra_headers,
+        }
         content = None if body is None else _encode(body)
 
         client = address.http_client or (pool.idle.pop() if pool.idle else _new_client())
-        timeout = self.settings.timeout
+        library = sys.modules[type(client.base_url).__module__.partition(".")[0]]
+        # Built directly: a client would parse the URL, and merge cookies and headers, at every request.
+        request = library.Request(
+            "GET" if body is None else "POST",
+            _parsed_url(library, url, tuple(address.query.items())),
+            headers=headers,
+            content=content,
+            extensions={"timeout": self._timeouts},
+        )
         try:
-            async with client.stream(
-                "GET" if body is None else "POST",
-                url,
-                params=address.query or None,
-                content=content,
-                headers=headers,
-                timeout=(min(timeout, _CONNECT_SECONDS), timeout, timeout, timeout),
-                follow_redirects=False,
-            ) as response:
+            async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as response:
                 self.reached = True
                 if response.status_code != 200:
                     text = (await self._read(response, _MAX_ERROR_BYTES, cut=True)).decode(errors="replace")
@@ -197,6 +205,11 @@ def _encode(body: Mapping[str, Any]) -> bytes:
         return msgspec.json.encode(body)
     except TypeError as error:
         raise ConfigError(f"The messages and extra_body must be plain JSON data: {error}.") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed_url(library: ModuleType, url: str, query: tuple[tuple[str, str], ...]) -> Any:
+    return library.URL(url, params=query) if query else library.URL(url)
 
 
 def _new_client() -> httpx.AsyncClient:

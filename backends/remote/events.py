@@ -13,6 +13,9 @@ class EventParser:
         self._data = bytearray()
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        is_one_event = chunk.startswith(b"data: {") and chunk.endswith(b"}\n\n")
+        if is_one_event and chunk.find(b"\n") == len(chunk) - 2 and not (self._line or self._data):
+            return [chunk[6:-2]]  # as nearly every chunk is
         *lines, rest = chunk.split(b"\n")
         if lines and self._line:
             lines[0] = bytes(self._line + lines[0])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal, Self
 
-from forkpoint.core.distribution import Sampling
+from forkpoint.core.distribution import SETTINGS, Sampling
 from forkpoint.core.ledger import Ledger
 from forkpoint.core.prompt import Prompt
 from forkpoint.core.rng import Rng
@@ -16,8 +16,6 @@ from forkpoint.core.tokens import Channel, Token
 
 ALL = 2**31
 """As a number of ranks: the whole vocabulary."""
-
-ALL_SETTINGS = frozenset(field.name for field in fields(Sampling))
 
 _WIDEST_REMEMBERED = 1024  # a window of all logits is cheaper to compute again than to hold
 
@@ -45,7 +43,7 @@ class Capabilities:
     prefill: Literal["ids", "text", "emulated", "none"] = "ids"
     """How it goes on from given output. Emulation serves for a short opening only."""
     attention: bool = False
-    settings: frozenset[str] = ALL_SETTINGS
+    settings: frozenset[str] = SETTINGS
     """The fields of `Sampling` that it can apply itself."""
     advice: str = ""
     """Why something is missing, and the fix where one is known."""

@@ -11,6 +11,7 @@ import msgspec
 
 from forkpoint.core import verify
 from forkpoint.core.backend import ALL
+from forkpoint.core.distribution import total
 from forkpoint.core.ensemble import Ensemble
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import Ledger
@@ -78,7 +79,7 @@ class Chooser:
         weights = self.ensemble.reshape(distribution, step).weights
 
         listed, estimated = weights[: len(step.tokens)], weights[len(step.tokens) :]
-        inside, outside = float(listed.sum()), float(estimated.sum())
+        inside, outside = total(listed), total(estimated)
         if not math.isfinite(inside + outside):
             raise ConfigError("A rule's reshape gave weights that are NaN or infinite. Check its arithmetic.")
         self.ledger.steered_steps += 1

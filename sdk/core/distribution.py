@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
@@ -34,8 +35,7 @@ class Distribution:
 
     @property
     def probabilities(self) -> Floats:
-        total: float = self.weights.sum()
-        return self.weights / total if total > 0 else self.weights
+        return self.weights / (total(self.weights) or 1.0)
 
     @property
     def order(self) -> Ranks:
@@ -50,49 +50,54 @@ class Distribution:
 
     @property
     def is_empty(self) -> bool:
-        return not self.weights[: len(self.tokens)].any()
+        return not np.count_nonzero(self.weights[: len(self.tokens)])
 
     def nucleus_size(self, mass: float) -> int:
         """How many of the likeliest tokens it takes to reach `mass`."""
-        running = self.weights[self.order].cumsum()
-        return int(running.searchsorted(mass * _ROUNDING * running[-1])) + 1
+        return _nucleus_size(self.weights[self.order], mass)
 
     def temperature(self, temperature: float) -> Distribution:
-        if temperature == 0:
-            return self.top_k(1)
-        if temperature == 1:
-            return self
-        return self._in_order((self.weights / (self._heaviest() or 1.0)) ** (1 / temperature))
+        return self.sampled(temperature=temperature)
 
     def min_p(self, ratio: float) -> Distribution:
         """Keep the tokens that are at least `ratio` times as likely as the likeliest."""
-        if ratio == 0:
-            return self
-        return self._in_order(self.weights * (self.weights >= ratio * _ROUNDING * self._heaviest()))
+        return self.sampled(min_p=ratio)
 
     def top_k(self, k: int) -> Distribution:
         """Keep the `k` likeliest tokens; 0 keeps all."""
-        if k == 0 or k >= len(self.weights):
-            return self
-        weights = self.weights.copy()
-        weights[self.order[k:]] = 0
-        return self._in_order(weights)
+        return self.sampled(top_k=k)
 
     def top_p(self, mass: float) -> Distribution:
         """Keep the fewest likeliest tokens that reach `mass`."""
-        return self if mass >= 1 else self.top_k(self.nucleus_size(mass))
+        return self.sampled(top_p=mass)
 
-    def best_of(self, draws: int, by: Ranks | None = None) -> Distribution:
+    def sampled(
+        self, temperature: float = 1, min_p: float = 0, top_k: int = 0, top_p: float = 1
+    ) -> Distribution:
+        """The four above, in that order. Each cut keeps a prefix of the ranking, so one pass does all."""
+        order = self.order[: 1 if temperature == 0 else top_k or None]
+        ranked = self.weights[order]
+        ranked /= ranked[0] or 1.0
+        if temperature not in (0, 1):
+            ranked **= 1 / temperature
+        kept = np.count_nonzero(ranked >= min_p * _ROUNDING) if min_p else len(ranked)
+        if top_p < 1 and kept > 1:
+            kept = _nucleus_size(ranked[:kept], top_p)
+        weights = np.zeros(len(self.weights))
+        weights[order[:kept]] = ranked[:kept]
+        return Distribution(self.tokens, weights, self._order)
+
+    def best_of(self, draws: int) -> Distribution:
         """The distribution of the best of `draws` draws: F(i)^n − F(i−1)^n, with F summed from the worst.
 
-        `by` lists the indices from best to worst. By default the heaviest is the best.
+        The best is the one that the model ranks highest, whatever the weights are now.
         """
-        rising = (self.order if by is None else by)[::-1]
-        running = self.weights[rising].cumsum()
-        at_most = (running / (running[-1] or 1.0)) ** draws
-        weights = np.empty_like(at_most)
-        weights[rising] = at_most
-        weights[rising[1:]] -= at_most[:-1]
+        if np.count_nonzero(self.weights) < 2:
+            return self
+        at_most = self.weights[::-1].cumsum()[::-1]
+        at_most = (at_most / at_most[0]) ** float(draws)
+        weights = at_most.copy()
+        weights[:-1] -= at_most[1:]
         return Distribution(self.tokens, weights)
 
     def scale(self, where: Callable[[Token], bool], factor: float) -> Distribution:
@@ -104,12 +109,23 @@ class Distribution:
     def without(self, *tokens: Token) -> Distribution:
         return self.scale(frozenset(tokens).__contains__, 0.0)
 
-    def _heaviest(self) -> float:
-        return float(self.weights[self.order[0]])
 
-    def _in_order(self, weights: Floats) -> Distribution:
-        """New weights that rank the tokens as the present ones do, which saves a sort."""
-        return Distribution(self.tokens, weights, self._order)
+def total(weights: Floats) -> float:
+    """For a window's few values, numpy's own sum spends most of its time getting started."""
+    return float(sum(weights.tolist()) if len(weights) <= 128 else weights.sum())
+
+
+@functools.lru_cache(maxsize=64)
+def in_rank_order(size: int) -> Ranks:
+    """The order of weights that already fall."""
+    order = np.arange(size)
+    order.flags.writeable = False
+    return order
+
+
+def _nucleus_size(ranked: Floats, mass: float) -> int:
+    running = ranked.cumsum()
+    return int(running.searchsorted(mass * _ROUNDING * running[-1])) + 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,13 +140,13 @@ class Sampling:
 
     def changed(self) -> set[str]:
         """The names of the settings that have an effect."""
-        names = {field.name for field in fields(self) if getattr(self, field.name) != field.default}
+        names = {name for name in SETTINGS if getattr(self, name) != getattr(NEUTRAL, name)}
         return names - {"min_p", "top_k", "top_p"} if self.temperature == 0 else names
 
     def apply(self, distribution: Distribution) -> Distribution:
         """All but the penalty, which needs logits and the context."""
-        tempered = distribution.temperature(self.temperature)
-        return tempered.min_p(self.min_p).top_k(self.top_k).top_p(self.top_p)
+        return distribution.sampled(self.temperature, self.min_p, self.top_k, self.top_p)
 
 
 NEUTRAL = Sampling()
+SETTINGS = frozenset(field.name for field in fields(Sampling))

@@ -33,8 +33,7 @@ class Reader:
         self._position = final
 
         for channel, span in transcript.visible(finished).items():
-            start = max(span.start, self._offsets[channel])
-            if start < span.stop:
+            if span and (start := max(span.start, self._offsets[channel])) < span.stop:
                 self._offsets[channel] = span.stop
                 if text := self._decoders[channel].decode(transcript.text[start : span.stop]):
                     yield channel, text

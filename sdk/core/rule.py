@@ -104,7 +104,7 @@ class Rule(Settings, Generic[State]):
 
     @property
     def draft_hint(self) -> Sampling | None:
-        """The temperature and top-k that come closest to this rule. It affects cost, never the output."""
+        """The settings that come closest to this rule. It affects cost, never the output."""
         return self.native
 
     def start(self) -> State | None:

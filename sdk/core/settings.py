@@ -26,9 +26,9 @@ class Settings:
     """Mixin for a dataclass: a field of the wrong type or out of range raises `ConfigError`."""
 
     def __post_init__(self) -> None:
-        for name, annotation in _checked_fields(cast(Any, type(self))).items():
-            value = checked(f"{self.title()}: {name}", getattr(self, name), annotation)
-            object.__setattr__(self, name, value)
+        for name, (annotation, default) in _checked_fields(cast(Any, type(self))).items():
+            if (value := getattr(self, name)) is not default:
+                object.__setattr__(self, name, checked(f"{self.title()}: {name}", value, annotation))
 
     @classmethod
     def title(cls) -> str:
@@ -77,12 +77,17 @@ def _choices(annotation: Any) -> list[Any]:
 
 
 @functools.cache
-def _checked_fields(cls: type[Settings]) -> dict[str, Any]:
+def _checked_fields(cls: type[Settings]) -> dict[str, tuple[Any, Any]]:
+    """The annotation and the default of each field that holds plain data."""
     try:
         annotations = typing.get_type_hints(cls, include_extras=True)
     except NameError:  # a user's class may name types that only a type checker imports
         annotations = {name: field.type for name, field in cls.fields().items()}
-    return {name: annotations[name] for name in cls.fields() if _is_data(annotations[name])}
+    return {
+        name: (annotations[name], it.default)
+        for name, it in cls.fields().items()
+        if _is_data(annotations[name])
+    }
 
 
 def _is_data(annotation: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forkpoint.core.distribution import NEUTRAL, Distribution, Sampling
+from forkpoint.core.distribution import NEUTRAL, Distribution, Sampling, in_rank_order, total
 from forkpoint.core.fidelity import Code
 from forkpoint.core.rng import Floats
 from forkpoint.core.tail import Tail
@@ -77,7 +77,7 @@ class Step:
 
     def __post_init__(self) -> None:
         self.probabilities = np.exp(self.logprobs)
-        rest = 1.0 - float(self.probabilities.sum())
+        rest = 1.0 - total(self.probabilities)
         self.unlisted_mass = rest if rest > _ROUNDING_MASS and len(self.tokens) < self.vocabulary else 0.0
 
     @property
@@ -100,7 +100,7 @@ class Step:
         if self.unlisted_mass:
             last_rank = max(min(ranks, self.vocabulary), len(weights) + 1)
             weights = np.concatenate((weights, self._fit_tail().probabilities(last_rank)))
-        return Distribution(self.tokens, weights, np.arange(len(weights)))
+        return Distribution(self.tokens, weights, in_rank_order(len(weights)))
 
     def draft_probabilities(self) -> Floats | None:
         """q over the window, where it follows exactly from the listed logprobs."""
@@ -111,7 +111,7 @@ class Step:
             return self.probabilities
         if self.unlisted_mass and sampling.temperature > 0 and not 0 < sampling.top_k <= len(self.tokens):
             return None
-        listed = Distribution(self.tokens, self.probabilities, np.arange(len(self.tokens)))
+        listed = Distribution(self.tokens, self.probabilities, in_rank_order(len(self.tokens)))
         return sampling.apply(listed).probabilities
 
     def draft_logprob(self) -> float | None:
@@ -140,8 +140,8 @@ class Step:
         return self._tail
 
     def _estimate_moments(self) -> tuple[float, float]:
-        weighted = self.probabilities * self.logprobs
-        first, second = -float(weighted.sum()), float(weighted @ self.logprobs)
+        first = -float(self.probabilities.dot(self.logprobs))
+        second = float((self.probabilities * self.logprobs).dot(self.logprobs))
         if self.unlisted_mass:
             tail = self._fit_tail()
             first += self.unlisted_mass * tail.surprisal_mean

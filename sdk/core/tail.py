@@ -9,6 +9,7 @@ That is a truncated exponential, so nothing here costs in proportion to the voca
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -37,15 +38,19 @@ class Tail(NamedTuple):
             log_area, mean, variance = _truncated_exponential(exponent - 1, width)
             mean += start
             error = (1 - exponent) * start + log_area - target
-            if abs(error) < 1e-4 or (exponent == 0 and error < 0):  # no tail is flatter than flat
+            if abs(error) < 1e-3 or (exponent == 0 and error < 0):  # no tail is flatter than flat
                 break
             exponent = max(0.0, exponent + error / mean)
         return cls(listed, last_logprob, exponent, exponent * mean - last_logprob, exponent**2 * variance)
 
     def probabilities(self, last_rank: int) -> Floats:
         """Estimates for the ranks after the listed ones, up to `last_rank`."""
-        ratios = np.arange(self.listed + 1, last_rank + 1) / self.listed
-        return math.exp(self.last_logprob) * ratios**-self.exponent
+        return math.exp(self.last_logprob) * _rank_ratios(self.listed, last_rank) ** -self.exponent
+
+
+@functools.lru_cache(maxsize=64)
+def _rank_ratios(listed: int, last_rank: int) -> Floats:
+    return np.arange(listed + 1, last_rank + 1) / listed
 
 
 def _truncated_exponential(rate: float, width: float) -> tuple[float, float, float]:

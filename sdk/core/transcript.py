@@ -27,6 +27,8 @@ class Transcript:
         self.prompt_ids = prompt_ids
         self._stops = [stop.encode() for stop in stops]
         self._starts_thinking = thinking
+        self._is_plain = False
+        """Whether final text has ruled out an inline thinking block."""
 
     def append(self, kept: Kept) -> None:
         before = len(self.text)
@@ -53,19 +55,27 @@ class Transcript:
         if finished:
             return self._split(len(self.text) if self.stopped_at is None else self.stopped_at, True)
         spans = self._split(self.offsets[self.final], False)
-        answer = spans["answer"]
-        held = max((self._overlap(stop, answer) for stop in self._stops), default=0)
-        return {**spans, "answer": range(answer.start, answer.stop - held)}
+        if self._stops:
+            answer = spans["answer"]
+            held = max(self._overlap(stop, answer) for stop in self._stops)
+            spans["answer"] = range(answer.start, answer.stop - held)
+        return spans
 
     def _split(self, end: int, finished: bool) -> dict[Channel, range]:
         """Part `text[:end]` into an inline thinking block, less its tags, and the answer."""
+        if self._is_plain:
+            return {"reasoning": range(0), "answer": range(end)}
         start, nothing = 0, range(end, end)
         if not self._starts_thinking:
             head = bytes(self.text[: min(end, _LEADING_SPACE + len(_OPEN))])
             opening = head.lstrip()
             if not opening.startswith(_OPEN):
-                undecided = not finished and len(head) == end and _OPEN.startswith(opening)
-                return {"reasoning": range(0), "answer": nothing if undecided else range(end)}
+                undecided = len(head) == end and _OPEN.startswith(opening)
+                self._is_plain = not undecided and end <= self.offsets[self.final]
+                return {
+                    "reasoning": range(0),
+                    "answer": nothing if undecided and not finished else range(end),
+                }
             start = head.index(_OPEN) + len(_OPEN)
 
         close = self.text.find(_CLOSE, start, end)

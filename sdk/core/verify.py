@@ -12,11 +12,12 @@ from forkpoint.core.step import Step
 
 def draw(target: Floats, step: Step, rng: Rng) -> int:
     """A rank that follows `target`, and that is the draft's as often as possible."""
+    x = step.draft.rank if step.draft else None
+    if x is not None and target[x] == 1:  # a common step, which needs neither q nor a draw
+        return x
     q = step.draft_probabilities()
-    if step.draft is None or q is None:
+    if q is None:
         return rng.pick(target)  # exact too, and agrees with a draft less often
-
-    x = step.draft.rank
     if x is not None and accepts(target[x], q[x], rng):
         return x
     residual = np.maximum(target - q, 0.0)

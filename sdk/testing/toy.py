@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.backend import ALL, ALL_SETTINGS, Ask, Backend, Capabilities, Cursor, Needs
-from forkpoint.core.distribution import NEUTRAL, Distribution, Sampling
+from forkpoint.core.backend import ALL, Ask, Backend, Capabilities, Cursor, Needs
+from forkpoint.core.distribution import NEUTRAL, SETTINGS, Distribution, Sampling
 from forkpoint.core.drafts import DraftCursor
 from forkpoint.core.ledger import Ledger
 from forkpoint.core.prompt import Prompt
@@ -80,7 +80,7 @@ class ToyBackend(Backend):
     model: str = "toy"
 
     async def capabilities(self, needs: Needs) -> Capabilities:
-        settings = ALL_SETTINGS - {"repetition_penalty"}  # it has no logits
+        settings = SETTINGS - {"repetition_penalty"}  # it has no logits
         return Capabilities(self.window, attention=self.attention is not None, settings=settings)
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:

@@ -54,7 +54,7 @@ class Creative(Rule[Memory]):
     @property
     def draft_hint(self) -> Sampling:
         # A server cannot be told to skip its favourite. A hot draft at least picks it less often.
-        return Sampling(temperature=2 * self.temperature, top_k=min(self.top_k or 20, 20))
+        return Sampling(temperature=1.5 * self.temperature, top_k=self.top_k)
 
     def start(self) -> Memory:
         return Memory()

@@ -4,10 +4,8 @@ The entropy H and varentropy V of the model's raw distribution pick one of five 
 layer's attention tunes it, where the backend has attention; elsewhere those signals are 0.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
-
-import numpy as np
 
 from forkpoint.core.backend import Needs
 from forkpoint.core.distribution import Distribution, Sampling
@@ -66,7 +64,8 @@ class Entropy(Rule[None]):
 
     @property
     def draft_hint(self) -> Sampling:
-        return Sampling(temperature=0.9 * self.temperature, top_k=self.top_k)
+        # Exact for about a third of all steps, and the best single compromise for the rest.
+        return replace(self.sampling("explore", 0, _NO_ATTENTION), top_k=self.top_k)
 
     def regime(self, entropy: float, varentropy: float) -> Regime:
         if entropy < self.low_entropy and varentropy < self.low_varentropy:
@@ -119,9 +118,7 @@ class Entropy(Rule[None]):
         regime = self.regime(step.entropy, step.varentropy)
         attention = (self.attention and step.attention) or _NO_ATTENTION
         shaped = self.sampling(regime, step.entropy + step.varentropy, attention).apply(distribution)
-        if regime == "adaptive":  # of several draws, keep the one that the model likes best
-            return shaped.best_of(self.draws, by=np.arange(len(shaped.weights)))
-        return shaped
+        return shaped.best_of(self.draws) if regime == "adaptive" else shaped
 
     def _just_clarified(self, run: Run[None]) -> bool:
         return run.text.endswith(self.clarify.encode()) and run.tokens[-1].origin == "inserted"

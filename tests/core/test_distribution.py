@@ -37,7 +37,7 @@ def test_reshaping(reshape, expected):
 
 
 def test_best_of_five():
-    assert distribution(0.2, 0.3, 0.5).best_of(5).probabilities == pytest.approx([0.00032, 0.03093, 0.96875])
+    assert distribution(0.5, 0.3, 0.2).best_of(5).probabilities == pytest.approx([0.96875, 0.03093, 0.00032])
 
 
 def test_entropy_of_a_whole_window_is_exact():

@@ -69,6 +69,8 @@ class Dialect(Settings):
     stream_usage: bool = True
     cache_key_field: str | None = None
     cache_key_header: str | None = None
+    keeps_slot: bool = False
+    """Ask for the slot that served the draft before, which has the prompt in its cache."""
     body: dict[str, Any] = field(default_factory=dict)
     """Sent with every draft request."""
     tiktoken: bool = False

@@ -28,6 +28,7 @@ LLAMACPP = Dialect(
         **_NO_PENALTIES,
     },
     same_order=True,
+    keeps_slot=True,
 )
 
 VLLM = Dialect(

@@ -59,30 +59,33 @@ def read_token(
 
 def to_step(entry: Entry, token: Token, exchange: Exchange, channel: Channel = "answer") -> Step:
     """The step at which the server drafted `token`, which is the entry's with its bytes settled."""
-    tokens, logprobs = entry.candidates, np.array(entry.logprobs, dtype=np.float64)  # None becomes NaN
-    if len(tokens) and not (logprobs[-1] > IMPOSSIBLE and (logprobs[:-1] >= logprobs[1:]).all()):
-        order = (-logprobs).argsort(kind="stable")
-        order = order[logprobs[order] > IMPOSSIBLE]
-        # vLLM puts the drafted token first whatever its rank. Last of all, it may not belong here.
-        if len(order) == exchange.ranks > 1 and order[-1] == 0:
-            order = order[:-1]
-        tokens, logprobs = [tokens[index] for index in order], logprobs[order]
-    if len(tokens) > exchange.ranks:
-        tokens, logprobs = tokens[: exchange.ranks], logprobs[: exchange.ranks]
-
+    tokens, listed = _window(entry, exchange.ranks)
     logprob = entry.logprob if entry.logprob is not None and entry.logprob > IMPOSSIBLE else None
     rank = None
     if entry.token.resumable or entry.token.id is not None:
         rank = tokens.index(entry.token) if entry.token in tokens else None
     elif logprob is not None:  # parts of characters can look alike, so their logprob tells them apart
-        rank = next((i for i, it in enumerate(tokens) if it == entry.token and logprobs[i] == logprob), None)
-    if rank is None and logprob is not None and len(tokens) and logprob > logprobs[-1] + 1e-3:
+        rank = next((i for i, it in enumerate(tokens) if it == entry.token and listed[i] == logprob), None)
+    if rank is None and logprob is not None and len(tokens) and logprob > listed[-1] + 1e-3:
         # Likely enough to be listed, yet not: llama.cpp gives a whole character its last token's window.
         return piece(token, "split_character", exchange, channel)
     if logprob is None and rank is not None:
-        logprob = float(logprobs[rank])
+        logprob = listed[rank]
     draft = Draft(token, logprob, rank, exchange.known_sampling)
-    return Step(tokens, logprobs, draft, channel, exchange.dialect.vocabulary)
+    return Step(tokens, np.array(listed), draft, channel, exchange.dialect.vocabulary)
+
+
+def _window(entry: Entry, ranks: int) -> tuple[Sequence[Token], Sequence[float]]:
+    """The candidates that have a value, in falling order, and no more than were asked for."""
+    tokens, logprobs = entry.candidates, [IMPOSSIBLE if it is None else it for it in entry.logprobs]
+    if logprobs and not (logprobs == sorted(logprobs, reverse=True) and logprobs[-1] > IMPOSSIBLE):
+        order = [index for index, logprob in enumerate(logprobs) if logprob > IMPOSSIBLE]
+        order.sort(key=logprobs.__getitem__, reverse=True)
+        # vLLM puts the drafted token first whatever its rank. Last of all, it may not belong here.
+        if len(order) == ranks > 1 and order[-1] == 0:
+            order.pop()
+        tokens, logprobs = [tokens[index] for index in order], [logprobs[index] for index in order]
+    return tokens[:ranks], logprobs[:ranks]
 
 
 def piece(token: Token, why: Code, exchange: Exchange, channel: Channel = "answer") -> Step:
@@ -108,6 +111,11 @@ class Aligner:
 
     def feed(self, text: str, entries: Sequence[Entry], reasoning: str = "") -> list[list[Step]]:
         self._exchange.drafted += len(entries) or bool(text or reasoning)
+        if len(entries) == 1 and text and not (self._entries or reasoning):  # nearly every chunk
+            token = entries[0].token
+            if token.bytes == text.encode(errors="ignore"):
+                self._channel = "answer"
+                return [[to_step(entries[0], token, self._exchange)]]
         self._entries += entries
         if not (text or reasoning):
             return []
@@ -150,7 +158,8 @@ class Aligner:
 
     def _cut(self, data: bytes) -> list[tuple[list[Entry], bytes]]:
         """Split the waiting entries into runs, each with the bytes of `data` that it stands for."""
-        entries, runs, at = self._entries, [], 0
+        entries, at = self._entries, 0
+        runs: list[tuple[list[Entry], bytes]] = []
         start = 0
         while start < len(entries) and at < len(data):
             token, end = entries[start].token, start + 1

@@ -44,6 +44,7 @@ class _Chunk(msgspec.Struct, gc=False):
     completion_probabilities: list[_Drafted] = []
     tokens_predicted: int = 0
     stop_type: str | None = None
+    id_slot: int | None = None
     timings: _Timings | None = None
     error: Any = None
 
@@ -113,9 +114,11 @@ class LlamaCppRoute(Route):
             "seed": exchange.seed,
             "stream": True,
             "timings_per_token": True,  # the only way that an aborted stream reports cache hits
-            "response_fields": ["stop_type", "tokens_predicted", "timings"],
+            "response_fields": ["stop_type", "tokens_predicted", "timings", "id_slot"],
             **exchange.dialect.sampler_fields(exchange.sampling),
         }
+        if exchange.slot is not None:
+            body["id_slot"] = exchange.slot
         if exchange.window_only:
             body.update(self._force_end())
         async with aclosing(self.events(self._url, body, exchange)) as events:
@@ -128,6 +131,7 @@ class LlamaCppRoute(Route):
                 exchange.cached_tokens = chunk.timings.cache_n if chunk.timings else exchange.cached_tokens
                 if chunk.stop_type:
                     exchange.finish = "length" if chunk.stop_type == "limit" else "stop"
+                    exchange.slot = chunk.id_slot
                 for drafted in chunk.completion_probabilities:
                     yield (
                         await self._spell(drafted, hidden, exchange)

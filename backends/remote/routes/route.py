@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -34,7 +35,7 @@ class Context:
     cache_key: str = ""
 
 
-@dataclass(slots=True)
+@dataclass
 class Exchange:
     """One draft request, and what its reply has said so far."""
 
@@ -48,13 +49,15 @@ class Exchange:
     output: Sequence[Token] = ()
     channels: Sequence[Channel] = ()
     window_only: bool = False
+    slot: int | None = None
+    """The server's slot to ask for, and then the one that it named."""
 
     drafted: int = 0
     finish: Finish | None = None
     prompt_tokens: int | None = None
     cached_tokens: int = 0
 
-    @property
+    @functools.cached_property
     def known_sampling(self) -> Sampling | None:
         """The settings, if nothing else can have shaped the draft."""
         sure = self.dialect.known_sampler and not self.context.prompt.extra_body

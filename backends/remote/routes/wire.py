@@ -25,6 +25,7 @@ _FINISHES: dict[str, Finish] = {
     "content_filter": "content_filter",
 }
 _PASSING_FINISHES = ("abort", "error", "insufficient_system_resource")
+_KNOWN_TOKENS = 1 << 17
 _NULL = msgspec.Raw(b"null")
 
 
@@ -154,12 +155,27 @@ def read_finish(url: str, reason: str) -> Finish:
 
 
 def listed_entries(content: Sequence[Drafted], end_tokens: tuple[str, ...]) -> list[Entry]:
-    read = _token_reader(end_tokens)
+    known = _known_tokens(end_tokens)
+
+    def learn(listed: Listed) -> Token:
+        try:
+            given = bytes(msgspec.json.decode(listed.bytes, type=list[int] | None) or ())
+        except ValueError:
+            given = None
+        token = read_token(listed.token, end_tokens, given)
+        if (
+            token.bytes == listed.token.encode(errors="ignore")
+            and token.resumable
+            and len(known) < _KNOWN_TOKENS
+        ):
+            known[listed.token] = token  # its text says it all
+        return token
+
     return [
         Entry(
-            read(drafted.token, bytes(drafted.bytes)),
+            known.get(drafted.token) or learn(drafted),
             drafted.logprob,
-            [read(listed.token, bytes(listed.bytes)) for listed in drafted.top_logprobs or ()],
+            [known.get(listed.token) or learn(listed) for listed in drafted.top_logprobs or ()],
             [listed.logprob for listed in drafted.top_logprobs or ()],
         )
         for drafted in content
@@ -167,16 +183,8 @@ def listed_entries(content: Sequence[Drafted], end_tokens: tuple[str, ...]) -> l
 
 
 @functools.cache
-def _token_reader(end_tokens: tuple[str, ...]) -> Callable[[str, bytes], Token]:
-    @functools.lru_cache(maxsize=1 << 16)
-    def read(text: str, byte_list: bytes) -> Token:
-        try:
-            given = bytes(msgspec.json.decode(byte_list, type=list[int] | None) or ())
-        except ValueError:
-            given = None
-        return read_token(text, end_tokens, given)
-
-    return read
+def _known_tokens(end_tokens: tuple[str, ...]) -> dict[str, Token]:
+    return {}
 
 
 def _entries(

@@ -99,7 +99,7 @@ async def main(url, arguments):
     def record(name, value, **bar):
         results.append([name, f"{value:.2f}", verdict(value, **bar) if bar else ""])
 
-    fixed = {f"drafts of {length}": entropy(draft_length=length) for length in (1, 4, 16, arguments.tokens)}
+    fixed = {f"drafts of {length}": entropy(draft_length=length) for length in (1, 8, 24, arguments.tokens)}
     near = await compare("No delay", url, {"entropy": entropy(), **fixed, PLAIN: None}, ENGLISH, arguments)
     best = max(speed(near[name]) for name in fixed)
     record("entropy, no delay, against the best fixed length", speed(near["entropy"]) / best, least=0.9)

@@ -41,7 +41,7 @@ class Engine:
         if model.layout:
             limit = settings.cache_tokens or _default_cache_tokens(model.layout)
             # On a GPU a launch costs more than masked-out work, so far more sequences share an arena.
-            self.cache = Cache(model.layout, limit, spare=8192 if on_cuda else 1024)
+            self.cache = Cache(model.layout, limit, spare=8192 if on_cuda else 512)
             self.context = min(self.context, limit)
 
     @torch.inference_mode()

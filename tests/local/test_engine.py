@@ -248,6 +248,16 @@ async def test_without_packed_products_it_runs_plain(local, monkeypatch):
     assert_teacher_forced(tiny_model(), await llm.generate(raw="a", max_tokens=5))
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_weights_are_narrowed_only_where_that_loses_nothing(stored):
+    model = tiny_model("qwen2").to(stored).float()
+    expected = fresh_logprobs(model, [1, 2, 3])
+    kernels.speed_up(model)
+    narrowed = isinstance(model.lm_head, kernels.NarrowLinear)
+    assert narrowed == (stored == torch.bfloat16 and kernels._works(kernels.NarrowLinear, torch.float32))
+    assert (fresh_logprobs(model, [1, 2, 3]) - expected).abs().max() < 5e-5
+
+
 async def test_the_context_ends_a_sample_and_refuses_a_prompt(local):
     llm, _, _ = await local()
     sample = (await llm.generate(raw="p" * 508, strategy=NO_END)).samples[0]

@@ -1,6 +1,6 @@
 """Draft and verify on a real llama.cpp: speed, requests and waste.
 
-    python -m benchmarks.remote [--seeds 3] [--tokens 100]
+    python -m benchmarks.remote [--only near far tls requests] [--seeds 3] [--tokens 100]
 
 The variants of a table take turns on each prompt and seed, so that noise falls on all alike.
 """
@@ -46,7 +46,7 @@ async def plain_stream(http, url, prompt, seed, tokens):
     return {"requests": 1, "prompt_tokens": usage["prompt_tokens"], "kept_tokens": usage["completion_tokens"]}
 
 
-async def compare(title, url, variants, prompts, arguments):
+async def compare(title, url, variants, prompts, arguments, seeds=None):
     """`variants` maps a name to a strategy and settings. Returns each one's totals."""
     totals = {name: Counter() for name in variants}
     async with AsyncExitStack() as stack:
@@ -57,7 +57,7 @@ async def compare(title, url, variants, prompts, arguments):
                 clients[name] = await stack.enter_async_context(fp.connect(url, **variant))
                 await clients[name].generate("Warm up: 你好", prefill="你好，", max_tokens=8)
 
-        for seed in range(arguments.seeds):
+        for seed in range(seeds or arguments.seeds):
             for prompt, prefill in prompts:
                 names = list(variants)
                 for name in names[seed % len(names) :] + names[: seed % len(names)]:
@@ -93,52 +93,55 @@ def entropy(**settings):
     return {"strategy": "entropy", **settings}
 
 
-async def main(url, arguments):
-    results = []
-
-    def record(name, value, **bar):
-        results.append([name, f"{value:.2f}", verdict(value, **bar) if bar else ""])
-
+async def near(url, arguments):
     fixed = {f"drafts of {length}": entropy(draft_length=length) for length in (1, 8, 24, arguments.tokens)}
-    near = await compare("No delay", url, {"entropy": entropy(), **fixed, PLAIN: None}, ENGLISH, arguments)
-    best = max(speed(near[name]) for name in fixed)
-    record("entropy, no delay, against the best fixed length", speed(near["entropy"]) / best, least=0.9)
-    record("entropy, requests per 100 kept tokens", per_100(near["entropy"]), most=15)
+    got = await compare("No delay", url, {"entropy": entropy(), **fixed, PLAIN: None}, ENGLISH, arguments)
+    best = max(speed(got[name]) for name in fixed)
+    yield row("entropy, no delay, against the best fixed length", speed(got["entropy"]) / best, least=0.9)
+    yield row("entropy, requests per 100 kept tokens", per_100(got["entropy"]), most=15)
 
-    async with delayed(url, 0.1) as far_url:
+
+async def far(url, arguments):
+    async with delayed(url, 0.1) as relay:
         variants = {"entropy": entropy(), "drafts of 1": entropy(draft_length=1), PLAIN: None}
-        far = await compare("100 ms round trip", far_url, variants, ENGLISH, arguments)
-    record(
-        "entropy, 100 ms, against one token a request",
-        speed(far["entropy"]) / speed(far["drafts of 1"]),
-        least=2.5,
-    )
-    record("entropy, 100 ms, against the plain stream", speed(far["entropy"]) / speed(far[PLAIN]), least=0.6)
+        got = await compare("100 ms round trip", relay, variants, ENGLISH, arguments)
+    ours, stepping, plain = map(speed, got.values())
+    yield row("entropy, 100 ms, against one token a request", ours / stepping, least=2.5)
+    yield row("entropy, 100 ms, against the plain stream", ours / plain, least=0.6)
 
-    async with delayed(url, 0.1, handshake_trips=2) as tls_url:
-        variants = {"entropy": entropy(), PLAIN: None}
-        tls = await compare(
-            "100 ms, and two more round trips to connect", tls_url, variants, ENGLISH, arguments
-        )
-    record("the same, where connecting costs what TLS does", speed(tls["entropy"]) / speed(tls[PLAIN]))
 
-    english = await compare(
-        "English", url, {it: {"strategy": it} for it in ("creative", "sample", "greedy")}, ENGLISH, arguments
-    )
-    chinese = await compare(
-        "Chinese", url, {it: {"strategy": it} for it in ("entropy", "sample", "greedy")}, CHINESE, arguments
-    )
-    record("creative, requests per 100 kept tokens", per_100(english["creative"]), most=70)
-    record("entropy in Chinese, requests per 100 kept tokens", per_100(chinese["entropy"]), most=35)
-    plain = [script[name] for script in (english, chinese) for name in ("sample", "greedy")]
-    record(
-        "sample and greedy, requests a sample", max(it["requests"] / it["samples"] for it in plain), most=1
-    )
-    report(hardware(), results)
+async def tls(url, arguments):
+    async with delayed(url, 0.1, handshake_trips=2) as relay:
+        title = "100 ms round trip, and two more to connect, as over TLS"
+        got = await compare(title, relay, {"entropy": entropy(), PLAIN: None}, ENGLISH, arguments, seeds=1)
+    yield row("the same, where connecting costs two round trips", speed(got["entropy"]) / speed(got[PLAIN]))
+
+
+async def requests(url, arguments):
+    got = await compare("English", url, {"creative": {"strategy": "creative"}}, ENGLISH, arguments)
+    yield row("creative, requests per 100 kept tokens", per_100(got["creative"]), most=70)
+    got = await compare("Chinese", url, {"entropy": entropy()}, CHINESE, arguments)
+    yield row("entropy in Chinese, requests per 100 kept tokens", per_100(got["entropy"]), most=35)
+    plain = {name: {"strategy": name} for name in ("sample", "greedy")}
+    got = await compare("Both scripts", url, plain, ENGLISH + CHINESE, arguments, seeds=1)
+    most = max(it["requests"] / it["samples"] for it in got.values())
+    yield row("sample and greedy, requests a sample", most, most=1)
+
+
+def row(name, value, **bar):
+    return [name, f"{value:.2f}", verdict(value, **bar) if bar else ""]
+
+
+PARTS = {part.__name__: part for part in (near, far, tls, requests)}
+
+
+async def main(url, arguments):
+    report(hardware(), [line for name in arguments.only async for line in PARTS[name](url, arguments)])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=100)
     options = parser.parse_args()

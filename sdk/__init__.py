@@ -18,7 +18,7 @@ from forkpoint.core.fidelity import Fidelity
 from forkpoint.core.ledger import Usage
 from forkpoint.core.result import Chunk, Result, Sample
 from forkpoint.core.rule import Force, Rewind, Rule, Run, Stop
-from forkpoint.core.search import Search
+from forkpoint.core.search import Search, finish_all
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token
 from forkpoint.stream import Stream
@@ -54,5 +54,6 @@ __all__ = [
     "Usage",
     "connect",
     "connect_blocking",
+    "finish_all",
     "strategies",
 ]

@@ -71,7 +71,7 @@ def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any], 
         return LocalBackend(**settings)
 
     settings = {**profile.settings, **_model_variable(), **arguments}
-    key = api_key or variable("FORKPOINT_API_KEY") or _profile_key(profile)
+    key = api_key or _key_variable(profile.backend) or _profile_key(profile)
     if scheme in ("http", "https"):
         from forkpoint.backends.remote import RemoteBackend
 
@@ -85,6 +85,13 @@ def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any], 
 
 def _model_variable() -> dict[str, str]:
     return {"model": model} if (model := variable("FORKPOINT_MODEL")) else {}
+
+
+def _key_variable(url: str) -> str | None:
+    """Beside a FORKPOINT_BACKEND that is a URL, the key belongs to that server and goes to no other."""
+    meant_for = variable("FORKPOINT_BACKEND") or ""
+    elsewhere = "://" in meant_for and meant_for.lower().split("/")[:3] != url.lower().split("/")[:3]
+    return None if elsewhere else variable("FORKPOINT_API_KEY")
 
 
 def _profile_key(profile: Profile) -> str | None:

@@ -218,3 +218,10 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(fp.ConfigError, match=r'pip install "\.\[local\]"'):
         fp.connect("local:m")
+
+
+def test_the_key_variable_stays_with_the_server_that_it_was_set_for(monkeypatch):
+    monkeypatch.setenv("FORKPOINT_BACKEND", "http://127.0.0.1:1/v1")
+    monkeypatch.setenv("FORKPOINT_API_KEY", "for-one")
+    assert key_of(fp.connect()) == key_of(fp.connect("http://127.0.0.1:1")) == "for-one"
+    assert fp.connect("http://127.0.0.1:2/v1").backend._endpoint.address.headers == {}

@@ -6,8 +6,9 @@ import asyncio
 import importlib.util
 import itertools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from forkpoint.backends.local.job import Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
@@ -23,6 +24,8 @@ from forkpoint.core.tokens import Token
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
+
+T = TypeVar("T")
 
 _LEAST_RANKS = 128  # costs nothing here, and leaves room for exclusions before a top-k
 _SHARED_ROOT = -1
@@ -61,7 +64,7 @@ class LocalBackend(Backend):
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         scheduler = await self._scheduler()
         engine = scheduler.engine
-        text, ids = await asyncio.to_thread(_encode_prompt, engine, prompt)
+        text, ids = await self._with_tokenizer(lambda: _encode_prompt(engine, prompt))
         if prompt.token_ids is not None:
             ids += [token.id for token in await self.tokenize(prompt.prefill) if token.id is not None]
         if len(ids) >= engine.context:
@@ -77,7 +80,7 @@ class LocalBackend(Backend):
         model = (await self._scheduler()).engine.model
 
         async def encode(text: str) -> list[Token]:
-            ids = await asyncio.to_thread(model.tokenizer.encode, text, add_special_tokens=False)
+            ids = await self._with_tokenizer(lambda: model.tokenizer.encode(text, add_special_tokens=False))
             return [model.tokens[id] for id in ids]
 
         return await continuation(text, encode)
@@ -90,12 +93,17 @@ class LocalBackend(Backend):
     async def aclose(self) -> None:
         if scheduler := self._scheduler.value:
             await scheduler.aclose()
-        thread = self._thread
+        for thread in (self._thread, self._tokenizer_thread):
+            thread.shutdown(wait=False)
         self._reset()
-        await asyncio.to_thread(thread.shutdown)
+
+    async def _with_tokenizer(self, work: Callable[[], T]) -> T:
+        """On a thread of its own: a tokenizer is not safe to share, and must not wait for a forward pass."""
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, work)
 
     def _reset(self) -> None:
         self._thread = ThreadPoolExecutor(1, "forkpoint-model")
+        self._tokenizer_thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")
         self._scheduler: Once[Scheduler] = Once(self._load)
 
     async def _load(self) -> Scheduler:

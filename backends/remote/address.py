@@ -89,8 +89,12 @@ class Address:
 
     def authorize(self, api_key: str | None, headers: Mapping[str, str], choice: Choice) -> None:
         """Add the user's key and headers. A vendor's variable serves only that vendor's host, over TLS."""
-        vendor = for_host(self.host)
-        if not (api_key or self.fresh_headers) and vendor and self.base.startswith("https:"):
+        vendor = choice.over(for_host(self.host) or choice.named or Dialect())
+        if (
+            not (api_key or self.fresh_headers)
+            and vendor.serves(self.host)
+            and self.base.startswith("https:")
+        ):
             api_key = os.environ.get(vendor.key_variable or "")
         if api_key and api_key.strip():
             header = choice.over(choice.named or self.vendor or Dialect()).key_header.lower()

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Self
 
 from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.routes.entries import sealed
 from forkpoint.backends.remote.routes.route import Context, Exchange
 from forkpoint.backends.remote.server import Server
 from forkpoint.core.backend import ALL, Ask, Needs, Node
@@ -22,6 +23,19 @@ from forkpoint.core.tokens import Token
 Groups = AsyncGenerator[list[Step], None]
 
 _COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
+_SHAPING_FIELDS = {
+    "logit_bias",
+    "presence_penalty",
+    "frequency_penalty",
+    "bad_words",
+    "allowed_token_ids",
+    "min_tokens",
+    "ignore_eos",
+    "grammar",
+    "json_schema",
+    "response_format",
+    "structured_outputs",
+}
 _WIDEST_GUESS = 64  # ranks for a rule that names no number
 
 
@@ -32,6 +46,7 @@ class RemoteCursor(DraftCursor):
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
+        self._resumes_reasoning = server.route.resumes_reasoning(context.prompt)
 
     def fork(self) -> Self:
         twin = super().fork()
@@ -72,7 +87,11 @@ class RemoteCursor(DraftCursor):
         if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:
             raise Halt("length")
         if self.position > len(exchange.output) and not await self._can_resume():
-            raise Halt("length" if exchange.length >= length else "budget")
+            if self._fixed_length and not ask.binding:
+                raise CapabilityError(
+                    "The draft ended inside reasoning, which cannot be resumed. Unset draft_length."
+                )
+            raise Halt("budget")
 
     async def _begin(self, ask: Ask, length: int) -> tuple[Exchange, Groups, list[Step] | None]:
         """Open a stream and read its first group, retrying until that works."""
@@ -117,7 +136,8 @@ class RemoteCursor(DraftCursor):
                 if exchange.finish is None:
                     raise Transient(f"The stream from {self._route.base} ended before its finish reason.")
             except BackendError as error:
-                refused = error.status is not None and not exchange.drafted
+                stale = isinstance(error, Transient) and error.wait == 0
+                refused = (stale or error.status is not None) and not exchange.drafted
                 raise
             finally:
                 endpoint.token_rate.give_back(max(0, wanted - exchange.drafted))
@@ -125,7 +145,9 @@ class RemoteCursor(DraftCursor):
                     prompt_tokens + exchange.length,
                     0 if refused else self._prompt_tokens(exchange),
                 )
-                self.ledger.close_request(booked, billed, exchange.cached_tokens, exchange.drafted)
+                self.ledger.close_request(
+                    booked, billed, exchange.cached_tokens, exchange.drafted, exchange.unseen
+                )
 
     def _prompt_tokens(self, exchange: Exchange) -> int:
         context = self._context
@@ -136,6 +158,8 @@ class RemoteCursor(DraftCursor):
 
     def _exchange(self, ask: Ask, length: int) -> Exchange:
         dialect, context = self._server.dialect, self._context
+        if ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
+            length = ask.limit  # the reply may open with reasoning, which a second request could not finish
         if dialect.context and context.counted:
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:
@@ -171,9 +195,7 @@ class RemoteCursor(DraftCursor):
     async def _can_resume(self) -> bool:
         await self._server.verify(Needs(prefill=True))  # plain sampling has had no need to ask
         in_reasoning = self.channels[-1:] == ["reasoning"]
-        return self._server.continues and (
-            not in_reasoning or self._route.resumes_reasoning(self._context.prompt)
-        )
+        return self._server.continues and (not in_reasoning or self._resumes_reasoning)
 
     def _ranks(self, ask: Ask) -> int:
         return min(
@@ -196,6 +218,10 @@ class RemoteCursor(DraftCursor):
     def _hinted(self, ask: Ask, ranks: int) -> Sampling:
         """The draft nearest to the rules' hint that leaves logprobs raw, and q known where it can be."""
         dialect, hint = self._server.dialect, ask.sampling or NEUTRAL
+        for name in sorted(_SHAPING_FIELDS & self._context.prompt.extra_body.keys()):
+            self.ledger.note(
+                "ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw."
+            )
         if dialect.logprobs == "processed" or "temperature" not in dialect.samplers:
             return NEUTRAL
         if not (dialect.known_sampler and "top_k" in dialect.samplers):
@@ -215,6 +241,8 @@ class RemoteCursor(DraftCursor):
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
         """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
+        if step.channel == "reasoning" and not self._resumes_reasoning:
+            step = sealed(step, "unsteered_reasoning")
         if exchange.window_only:
             return step.without_draft() if step.tokens else step
         sampling = exchange.sampling

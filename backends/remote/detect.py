@@ -63,8 +63,8 @@ async def _list_models(endpoint: Endpoint, required: bool) -> list[_Model]:
         try:
             models = (await endpoint.call(f"{base}/models", _Models)).data or []
         except BackendError as error:
-            if not endpoint.reached or error.status == 401:
-                raise
+            if not endpoint.reached or error.status not in (None, 400, 403, 404, 405):
+                raise  # a server that is only busy must not be taken for a generic one
             failure = failure or error
         else:
             address.base = base

@@ -128,11 +128,14 @@ class Branch:
         if action and await self._force(action, step, excluded):
             return None
 
+        if ask.binding and not excluded and step.draft is None:  # a remembered window
+            step = await self.cursor.fetch(ask)
+            excluded = self._ensemble.excluded(step)
         if ask.binding and not excluded:
-            step = step if step.draft else await self.cursor.fetch(ask)
             return self._keep(self._chooser.as_drafted(step), step)
         if ask.binding:
             step = await self._widen(step, ask)
+            excluded |= self._ensemble.excluded(step)
 
         choice = self._chooser.steer(step, excluded)
         if choice == "dead end":

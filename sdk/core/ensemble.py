@@ -44,7 +44,7 @@ class Ensemble:
     def excluded(self, step: Step) -> set[Token]:
         tokens = set(self._forbidden.get(len(self._transcript.kept), ()))
         for rule, run in self._using["exclude"]:
-            tokens.update(rule.exclude(step, run))
+            tokens.update(rule.exclude(step.with_draft_listed(), run))
         return tokens
 
     def force(self, step: Step) -> Force | Stop | None:

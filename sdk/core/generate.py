@@ -33,10 +33,11 @@ async def generate(
 ) -> Result:
     n = options.n or strategy.search.default_n
     ledger = _open_ledger(options, n)
-    rules, stops = strategy.search.rules_for(strategy.rules), options.stops
+    search, stops = strategy.search, options.stops
     try:
         async with asyncio.timeout_at(ledger.deadline):
             offered = await _check(backend, prompt, strategy, options)
+            rules = search.rules_for(strategy.rules) if search.runs_on(offered) else strategy.rules
             Plan.fit(rules, offered, ledger)
             cursor = await backend.open(prompt, ledger)
     except TimeoutError:
@@ -46,7 +47,6 @@ async def generate(
     transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
     root = Branch(call, cursor, transcript, rules, rng)
     try:
-        search = strategy.search
         branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
     except ForkpointError as error:
         error.partial = _result(backend, root, [b for _, b in sorted(call.published.items())] or [root])

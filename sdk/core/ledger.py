@@ -66,6 +66,8 @@ class Ledger:
     billed_tokens: int = 0
     """Prompt and drafted tokens, counting an open request at its full length."""
     produced_tokens: int = 0
+    unseen_tokens: int = 0
+    """Billed but never shown one by one: hidden reasoning, or several tokens in a chunk without logprobs."""
     rewinds: int = 0
     steered_steps: int = 0
     lost_mass: float = 0.0
@@ -93,12 +95,15 @@ class Ledger:
         self.billed_tokens += prompt_tokens + length
         return length
 
-    def close_request(self, booked: int, prompt_tokens: int, cached_tokens: int, drafted: int) -> None:
+    def close_request(
+        self, booked: int, prompt_tokens: int, cached_tokens: int, drafted: int, unseen: int = 0
+    ) -> None:
         """Replace the `booked` tokens with what the request turned out to cost."""
-        self.billed_tokens += prompt_tokens + drafted - booked
+        self.billed_tokens += prompt_tokens + drafted + unseen - booked
         self.prompt_tokens += prompt_tokens
         self.cached_tokens += cached_tokens
         self.produced_tokens += drafted
+        self.unseen_tokens += unseen
 
     def usage(self, kept_tokens: int, distinct_tokens: int) -> Usage:
         """`distinct_tokens` counts a prefix that several samples share once."""
@@ -106,7 +111,7 @@ class Ledger:
             requests=self.requests,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
-            kept_tokens=kept_tokens,
+            kept_tokens=kept_tokens + self.unseen_tokens,
             discarded_tokens=max(0, self.produced_tokens - distinct_tokens),
             rewinds=self.rewinds,
             estimated=self.estimated,

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from forkpoint.core.backend import Capabilities, Needs
+from forkpoint.core.backend import ALL, Capabilities, Needs
 from forkpoint.core.distribution import NEUTRAL, Sampling
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.ledger import Ledger
@@ -42,7 +42,8 @@ class Plan:
         if native is None:
             return cls._verified(rules)
         others = [rule for rule in rules if not rule.uses("reshape")]
-        return cls(native, True, _needs(others), _needs(rules).ranks)
+        # With no rule to reshape, the target is the model's whole distribution.
+        return cls(native, True, _needs(others), _needs(rules).ranks if reshaping else ALL)
 
     @classmethod
     def fit(cls, rules: Sequence[AnyRule], offered: Capabilities, ledger: Ledger) -> Plan:

@@ -130,6 +130,14 @@ class Step:
     def logprob_of(self, token: Token) -> float | None:
         return float(self.logprobs[self.tokens.index(token)]) if token in self.tokens else None
 
+    def with_draft_listed(self) -> Step:
+        """A draft from beyond the window goes at its end, so that an exclusion can see it."""
+        draft = self.draft
+        if draft is None or draft.rank is not None or not self.tokens:
+            return self
+        logprob = self.logprobs[-1] if draft.logprob is None else draft.logprob
+        return replace(self, tokens=[*self.tokens, draft.token], logprobs=np.append(self.logprobs, logprob))
+
     def without_draft(self) -> Step:
         return replace(self, draft=None, moments=None if self.estimated else self.moments)
 

@@ -107,6 +107,7 @@ class Diverse(Search):
     def _independent(self, branch: Branch, n: int, reason: str) -> list[Branch]:
         branch.call.ledger.note("fallback", f"diverse drew independent samples. {reason}".strip())
         # The narrow default for the rest would make independent samples all alike.
-        default = self.rules_for(())[0]
-        rules = [Sample(temperature=self.temperature) if rule == default else rule for rule in branch.rules]
+        rules = [rule for rule in branch.rules if rule not in self.rules_for(())]
+        if not any(rule.uses("reshape") for rule in rules):
+            rules.append(Sample(temperature=self.temperature))
         return [branch.fork(rules) for _ in range(n)]

@@ -283,3 +283,16 @@ async def test_a_borrowed_model_stays_fit_for_its_owner():
     torch.optim.SGD(model.parameters(), lr=0.5).step()
     assert_teacher_forced(model.eval(), await fp.connect(backend).generate(raw="prompt", max_tokens=3))
     await backend.aclose()
+
+
+@pytest.mark.parametrize("beside", [[], ["sample"], [{"name": "sample", "temperature": 3}]])
+async def test_an_exclusion_holds_beyond_the_ranks_that_it_names(local, beside):
+    class EvenOnly(fp.Rule):
+        needs = fp.Needs(ranks=1, prefill=True)
+
+        def exclude(self, step, run):
+            return [token for token in step.tokens if token.id % 2]
+
+    llm, _, _ = await local()
+    result = await llm.generate(raw="a", strategy=[EvenOnly(), *beside], n=8, max_tokens=10, seed=0)
+    assert {token.id % 2 for sample in result.samples for token in sample.tokens} == {0}

@@ -313,3 +313,37 @@ async def test_the_space_before_a_character_that_was_cut_off_is_not_a_token(serv
     server, llm = await serve(lambda _: replies.pop(0), draft_length=2, **UNPROBED)
     assert (await llm.generate("x", strategy=["entropy", "greedy"])).text == "a 😊"
     assert server.bodies[1]["messages"][-1]["content"] == "a"
+
+
+async def test_long_reasoning_is_read_to_its_end_before_steering_begins(serve):
+    def handler(request):
+        thoughts = [chunk(entries=[entry("t")], reasoning_content="t")] * 200
+        events = [*thoughts, chunk("4", [entry("4", 0.0)])][: request.body["max_tokens"]]
+        return streamed(*events, chunk(finish="stop" if len(events) > 200 else "length"))
+
+    _, llm = await serve(handler, **UNPROBED)
+    result = await llm.generate("x", strategy="entropy")
+    assert (result.samples[0].reasoning, result.text) == ("t" * 200, "4")
+    assert "unsteered_reasoning" in result.fidelity.codes
+
+    _, llm = await serve(handler, draft_length=8, **UNPROBED)
+    with pytest.raises(fp.CapabilityError, match="Unset draft_length"):
+        await llm.generate("x", strategy="entropy")
+
+
+async def test_usage_counts_tokens_not_chunks(serve):
+    usage = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 9}}
+    _, llm = await serve(
+        lambda _: streamed(chunk("Several tokens at once"), chunk(finish="stop"), usage), **UNPROBED
+    )
+    counted = (await llm.generate("x")).usage
+    assert (counted.kept_tokens, counted.discarded_tokens) == (9, 0)
+
+
+async def test_a_server_side_constraint_that_steering_would_undo_is_noted(serve):
+    _, llm = await serve(Simulated(WORDS), **UNPROBED)
+    assert (await llm.generate("x", extra_body={"logit_bias": {}})).fidelity.exact
+    assert (
+        "ignored_setting"
+        in (await llm.generate("x", strategy="entropy", extra_body={"logit_bias": {}})).fidelity.codes
+    )

@@ -109,6 +109,13 @@ async def test_the_servers_draws_follow_the_q_that_verification_assumes(llm):
     assert all(sum(it.id == id for it in tokens) / 300 == pytest.approx(p, abs=0.09) for id, p in q.items())
 
 
+async def test_drafts_stay_in_the_slot_that_has_their_cache(llm):
+    result = await llm.generate("Describe a harbour at dawn.", strategy="creative", max_tokens=20, seed=0)
+    uncached = result.usage.prompt_tokens - result.usage.cached_tokens
+    assert result.usage.requests > 5
+    assert uncached <= len(result.prompt_ids) + 3 * result.usage.requests
+
+
 async def test_a_prompt_that_is_too_long(llm):
     with pytest.raises(fp.ContextLengthError, match="context of 2048") as caught:
         await llm.generate("word " * 3000)

@@ -77,7 +77,7 @@ async def test_without_logprobs_it_falls_back_and_warns_once(caplog):
         result = await llm.generate("x", strategy="diverse", max_tokens=6, seed=0)
         await llm.generate("x", strategy="diverse", max_tokens=1)
     assert len({sample.text for sample in result.samples}) > 4
-    assert "fallback" in result.fidelity.codes
+    assert result.fidelity.codes == ("fallback",)
     assert len(caplog.records) == 1
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatch
 from typing import Any, get_args
 
 from forkpoint.backends.remote.dialects.dialect import Dialect, Sampler
@@ -16,7 +15,7 @@ DIALECTS = {dialect.name: dialect for dialect in (*SERVERS, *HOSTED)}
 
 
 def for_host(host: str) -> Dialect | None:
-    return next((dialect for dialect in HOSTED if any(fnmatch(host, it) for it in dialect.hosts)), None)
+    return next((dialect for dialect in HOSTED if dialect.serves(host)), None)
 
 
 @dataclass(frozen=True, slots=True)

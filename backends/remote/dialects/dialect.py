@@ -1,6 +1,7 @@
 """A server's quirks, as data. The defaults describe an unknown OpenAI-style server."""
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from typing import Any, Literal
 
 from forkpoint.backends.templates import END_TOKENS
@@ -80,6 +81,9 @@ class Dialect(Settings):
     @classmethod
     def title(cls) -> str:
         return "dialect"
+
+    def serves(self, host: str) -> bool:
+        return any(fnmatch(host, pattern) for pattern in self.hosts)
 
     def sampler_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Every setting is sent, neutral ones too, since most servers truncate by default."""

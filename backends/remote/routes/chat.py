@@ -8,7 +8,7 @@ from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import Transient
-from forkpoint.backends.remote.routes.entries import piece, sealed
+from forkpoint.backends.remote.routes.entries import piece
 from forkpoint.backends.remote.routes.route import Context, Exchange, Route, refuse_token_ids
 from forkpoint.backends.remote.routes.wire import openai_fields, openai_stream
 from forkpoint.core.errors import BackendError, CapabilityError
@@ -57,12 +57,9 @@ class ChatRoute(Route):
                 url = self.root + dialect.prefill_path if dialect.prefill_path else url
         body.update(openai_fields(exchange, self.model, integer_logprobs=dialect.logprobs_as_integer))
 
-        steers_reasoning = dialect.prefill and self.resumes_reasoning(prompt)
         async with aclosing(openai_stream(self, url, {"messages": messages, **body}, exchange)) as groups:
             async for group in groups:
-                if group[0].channel == "reasoning" and not steers_reasoning:
-                    yield [sealed(step, "unsteered_reasoning") for step in group]
-                elif group := lead.skip(group):
+                if group := lead.skip(group):
                     yield group
 
 
@@ -77,10 +74,10 @@ class _Lead:
         # A model that is asked for an opening cannot be held to the spaces before it.
         repeated = self.sent.lstrip() if not dialect.prefill else self.sent if dialect.echoes_prefill else ""
         self.required = repeated.encode()
-        self._started = False
+        self._started, self._thinking = False, exchange.context.prompt.leaves_thinking_open(None)
 
     def skip(self, group: list[Step]) -> list[Step]:
-        if not (self.required or self.trimmed):
+        if not (self.required or self.trimmed) or (group[0].channel == "reasoning" and not self._thinking):
             return group
         drafted = data = b"".join(step.draft.token.bytes for step in group if step.draft)
         if self.required:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -63,6 +63,8 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 class LlamaCppRoute(Route):
     prefill = "ids"
+    # It hangs up after a streamed reply without saying so, and the next request there would be lost.
+    stream_headers: ClassVar[Mapping[str, str]] = {"connection": "close"}
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         super().__init__(endpoint, model)

@@ -53,6 +53,7 @@ class Exchange:
     """The server's slot to ask for, and then the one that it named."""
 
     drafted: int = 0
+    unseen: int = 0
     finish: Finish | None = None
     prompt_tokens: int | None = None
     cached_tokens: int = 0
@@ -73,6 +74,7 @@ class Exchange:
 
 class Route(ABC):
     prefill: ClassVar[Literal["ids", "text"]] = "text"
+    stream_headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.endpoint, self.model = endpoint, model
@@ -105,7 +107,9 @@ class Route(ABC):
         extra = merged(dialect.body, context.prompt.extra_body)
         _refuse_overlap(body, extra)
         keyed = {dialect.cache_key_field: context.cache_key} if dialect.cache_key_field else {}
-        headers = {dialect.cache_key_header: context.cache_key} if dialect.cache_key_header else {}
+        headers = dict(self.stream_headers)
+        if dialect.cache_key_header:
+            headers[dialect.cache_key_header] = context.cache_key
         whole = merged({**keyed, **extra}, body)
         try:
             async with aclosing(

@@ -1,8 +1,8 @@
 """SGLang's native route, the only one of its routes with ids in the top list."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -34,7 +34,7 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 class SGLangRoute(TokenIdRoute):
-    detokenize_fields = {"skip_special_tokens": False}  # noqa: RUF012
+    detokenize_fields: ClassVar[Mapping[str, Any]] = {"skip_special_tokens": False}
 
     async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         url = f"{self.root}/generate"

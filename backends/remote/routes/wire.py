@@ -142,7 +142,7 @@ async def openai_stream(
             if choice.finish_reason:
                 exchange.finish = read_finish(url, choice.finish_reason)
     rest = aligner.close()
-    exchange.drafted = max(exchange.drafted, billed)  # hidden reasoning is billed too
+    exchange.unseen = max(0, billed - exchange.drafted)
     for group in rest:
         yield group
 

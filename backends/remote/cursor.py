@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from itertools import pairwise
 from typing import Self
 
+from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.entries import sealed
 from forkpoint.backends.remote.routes.route import Context, Exchange
@@ -17,25 +17,11 @@ from forkpoint.core.distribution import NEUTRAL, Sampling
 from forkpoint.core.drafts import DraftCursor
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError
 from forkpoint.core.ledger import Halt, Ledger
-from forkpoint.core.step import Draft, Step
+from forkpoint.core.step import Step
 from forkpoint.core.tokens import Token
 
 Groups = AsyncGenerator[list[Step], None]
 
-_COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
-_SHAPING_FIELDS = {
-    "logit_bias",
-    "presence_penalty",
-    "frequency_penalty",
-    "bad_words",
-    "allowed_token_ids",
-    "min_tokens",
-    "ignore_eos",
-    "grammar",
-    "json_schema",
-    "response_format",
-    "structured_outputs",
-}
 _WIDEST_GUESS = 64  # ranks for a rule that names no number
 
 
@@ -141,12 +127,12 @@ class RemoteCursor(DraftCursor):
                 raise
             finally:
                 endpoint.token_rate.give_back(max(0, wanted - exchange.drafted))
-                booked, billed = (
-                    prompt_tokens + exchange.length,
-                    0 if refused else self._prompt_tokens(exchange),
-                )
                 self.ledger.close_request(
-                    booked, billed, exchange.cached_tokens, exchange.drafted, exchange.unseen
+                    booked=prompt_tokens + exchange.length,
+                    prompt_tokens=0 if refused else self._prompt_tokens(exchange),
+                    cached_tokens=exchange.cached_tokens,
+                    drafted=exchange.drafted,
+                    unseen=exchange.unseen,
                 )
 
     def _prompt_tokens(self, exchange: Exchange) -> int:
@@ -171,13 +157,12 @@ class RemoteCursor(DraftCursor):
             # A rejected draft holds its slot for a moment, and the next would start cold in another.
             # Only a finished reply names its slot, so the first draft is a single token.
             slot, length = (self._previous.slot, length) if self._previous else (None, 1)
-        ranks = self._ranks(ask)
         return Exchange(
             dialect=dialect,
             context=context,
             ledger=self.ledger,
-            sampling=self._bound(ask.sampling) if ask.sampling and ask.binding else self._hinted(ask, ranks),
-            ranks=ranks,
+            sampling=self._sampling(ask),
+            ranks=self._ranks(ask),
             length=length,
             seed=ask.rng.seed(),
             output=self.tokens.copy(),
@@ -198,46 +183,14 @@ class RemoteCursor(DraftCursor):
         return self._server.continues and (not in_reasoning or self._resumes_reasoning)
 
     def _ranks(self, ask: Ask) -> int:
-        return min(
-            _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1), self._server.dialect.max_logprobs
-        )
+        wanted = _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1)
+        return min(wanted, self._server.dialect.max_logprobs)
 
-    def _bound(self, sampling: Sampling) -> Sampling:
-        """Settings that the server must follow, with a note wherever it may not."""
-        dialect, note = self._server.dialect, self.ledger.note
-        if not dialect.known_sampler:
-            note("unknown_sampler")
-        if dialect.may_reorder(sampling):
-            note("sampler_order")
-        for name, most in (("temperature", dialect.max_temperature), ("top_k", dialect.max_top_k)):
-            if most is not None and getattr(sampling, name) > most:
-                note("ignored_setting", f"The endpoint caps {name} at {most:g}, so that was used.")
-                sampling = replace(sampling, **{name: most})  # type: ignore[arg-type]
-        return sampling
-
-    def _hinted(self, ask: Ask, ranks: int) -> Sampling:
-        """The draft nearest to the rules' hint that leaves logprobs raw, and q known where it can be."""
-        dialect, hint = self._server.dialect, ask.sampling or NEUTRAL
-        for name in sorted(_SHAPING_FIELDS & self._context.prompt.extra_body.keys()):
-            self.ledger.note(
-                "ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw."
-            )
-        if dialect.logprobs == "processed" or "temperature" not in dialect.samplers:
-            return NEUTRAL
-        if not (dialect.known_sampler and "top_k" in dialect.samplers):
-            # An independent draw from a sharp target agrees most often with the likeliest token.
-            return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
-
-        draft = replace(
-            hint, repetition_penalty=1.0, top_k=min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
-        )
-        if dialect.may_reorder(draft) or draft.changed() - dialect.samplers.keys():
-            draft = Sampling(temperature=_COOLING * draft.temperature, top_k=draft.top_k)
-        if dialect.logprobs == "tempered" and draft.temperature > 0:
-            return replace(draft, temperature=1.0)
-        return replace(
-            draft, temperature=min(draft.temperature, dialect.max_temperature or draft.temperature)
-        )
+    def _sampling(self, ask: Ask) -> Sampling:
+        if ask.sampling and ask.binding:
+            return samplers.binding(ask.sampling, self._server.dialect, self.ledger)
+        samplers.note_server_side_shaping(self._context.prompt.extra_body, self.ledger)
+        return samplers.for_draft(ask.sampling or NEUTRAL, self._server.dialect, self._ranks(ask))
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
         """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
@@ -245,20 +198,11 @@ class RemoteCursor(DraftCursor):
             step = sealed(step, "unsteered_reasoning")
         if exchange.window_only:
             return step.without_draft() if step.tokens else step
-        sampling = exchange.sampling
-        if step.draft is None or self._server.dialect.reports_raw(sampling):
+        if exchange.dialect.reports_raw(exchange.sampling):
             return step
         if ask.ranks:
-            self.ledger.note(
-                "no_logprobs", "The server reports logprobs after its samplers, not the model's."
-            )
-        as_drawn = self._server.dialect.logprobs == "processed" or not sampling.changed() & {
-            "top_k",
-            "top_p",
-            "min_p",
-        }
-        behavior = step.draft.logprob if as_drawn else None
-        return Step(draft=Draft(step.draft.token, behavior_logprob=behavior), channel=step.channel)
+            self.ledger.note("no_logprobs", "The server's logprobs come after its samplers.")
+        return samplers.as_behavior(step, exchange.sampling, exchange.dialect)
 
     def _remember(self, group: list[Step]) -> None:
         node = self.node

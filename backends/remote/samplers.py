@@ -1,0 +1,70 @@
+"""Which sampler settings to send to a server, and what its logprobs mean under them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.step import Draft, Step
+
+_COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
+_CUTS = {"top_k", "top_p", "min_p"}
+_SHAPING_FIELDS = {
+    "logit_bias",
+    "presence_penalty",
+    "frequency_penalty",
+    "bad_words",
+    "allowed_token_ids",
+    "min_tokens",
+    "ignore_eos",
+    "grammar",
+    "json_schema",
+    "response_format",
+    "structured_outputs",
+}
+
+
+def binding(sampling: Sampling, dialect: Dialect, ledger: Ledger) -> Sampling:
+    """Settings that the server must follow, with a note wherever it may not."""
+    if not dialect.known_sampler:
+        ledger.note("unknown_sampler")
+    if dialect.may_reorder(sampling):
+        ledger.note("sampler_order")
+    caps: dict[str, Any] = {"temperature": dialect.max_temperature, "top_k": dialect.max_top_k}
+    for name, most in caps.items():
+        if most is not None and getattr(sampling, name) > most:
+            ledger.note("ignored_setting", f"The endpoint caps {name} at {most:g}, so that was used.")
+            sampling = replace(sampling, **{name: most})
+    return sampling
+
+
+def for_draft(hint: Sampling, dialect: Dialect, ranks: int) -> Sampling:
+    """The settings nearest to `hint` that leave logprobs raw, and q known where it can be."""
+    if dialect.logprobs == "processed" or "temperature" not in dialect.samplers:
+        return NEUTRAL
+    if not (dialect.known_sampler and "top_k" in dialect.samplers):
+        # An independent draw from a sharp target agrees most often with the likeliest token.
+        return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
+
+    top_k = min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
+    draft = replace(hint, repetition_penalty=1.0, top_k=top_k)
+    if dialect.may_reorder(draft) or draft.changed() - dialect.samplers.keys():
+        draft = Sampling(temperature=_COOLING * draft.temperature, top_k=top_k)
+    if dialect.logprobs == "tempered" and draft.temperature > 0:
+        return replace(draft, temperature=1.0)
+    return replace(draft, temperature=min(draft.temperature, dialect.max_temperature or draft.temperature))
+
+
+def note_server_side_shaping(extra_body: Mapping[str, Any], ledger: Ledger) -> None:
+    for name in sorted(_SHAPING_FIELDS & extra_body.keys()):
+        ledger.note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
+
+
+def as_behavior(step: Step, sampling: Sampling, dialect: Dialect) -> Step:
+    """A step whose logprobs came after the samplers, stripped of all that would pass for the model's own."""
+    assert step.draft is not None
+    as_drawn = dialect.logprobs == "processed" or not sampling.changed() & _CUTS
+    behavior = step.draft.logprob if as_drawn else None
+    return Step(draft=Draft(step.draft.token, behavior_logprob=behavior), channel=step.channel)

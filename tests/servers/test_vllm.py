@@ -62,9 +62,9 @@ async def test_diverse_continues_the_prefill(llm):
 
 
 async def test_rejected_drafts_go_on_from_ids(llm):
-    result = await llm.generate(seed=0, **CALLS["creative"])
+    result = await llm.generate(seed=0, **CALLS["rejections"])
     assert result.usage.requests > 1
-    assert result.fidelity.codes == ("lost_mass",)
+    assert result.text == "The capital of France is Paris."
 
 
 async def test_its_error_shape(llm):

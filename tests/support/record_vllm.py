@@ -26,7 +26,12 @@ CALLS = {
         "prefill": "Once upon a",
         "max_tokens": 3,
     },
-    "creative": {"prompt": "Name a colour.", "strategy": "creative", "max_tokens": 3},
+    # The target is greedy and the drafts are hot, so that they get rejected.
+    "rejections": {
+        "prompt": "What is the capital of France?",
+        "strategy": ["greedy", {"name": "sample", "temperature": 2}],
+        "max_tokens": 7,
+    },
 }
 
 

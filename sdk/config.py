@@ -37,6 +37,8 @@ def variable(name: str) -> str | None:
 
 def load(path: str | os.PathLike[str] | None = None) -> Config:
     """The given file, else FORKPOINT_CONFIG, else forkpoint.toml in the working folder if there is one."""
+    if not isinstance(path, str | os.PathLike | None):
+        raise ConfigError(f"config must be the path of a TOML file, not {type(path).__name__}.")
     named = path or variable("FORKPOINT_CONFIG")
     file = Path(named or FILE_NAME).expanduser()
     if not named and not file.exists():
@@ -48,7 +50,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{file} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}. Text values need straight quotes.") from None
+        raise ConfigError(f"{file} is not valid TOML: {error}. Check the quotes and spaces there.") from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
 

@@ -185,6 +185,7 @@ async def test_bad_input_is_refused_before_any_request(serve, prompt, options, m
         ("local:m", {"dtype": "fp16"}, "dtype = 'fp16'.*'float16'"),
         ("local:m", {"strategy": "nope"}, "Unknown strategy"),
         (None, {"config": "absent.toml"}, "Cannot read the config file absent.toml"),
+        (None, {"config": 3}, "path of a TOML file"),
         (5, {}, "Cannot connect to a int"),
     ],
 )

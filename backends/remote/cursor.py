@@ -109,7 +109,7 @@ class RemoteCursor(DraftCursor):
         async with endpoint.slots:
             await endpoint.request_rate.take(1)
             await endpoint.token_rate.take(prompt_tokens + wanted)
-            exchange.length = self.ledger.open_request(prompt_tokens, wanted)
+            exchange.length = await self.ledger.open_request(prompt_tokens, wanted)
             try:
                 async with aclosing(self._route.stream(exchange)) as groups:
                     async for group in groups:

@@ -203,8 +203,10 @@ class Endpoint:
 def _encode(body: Mapping[str, Any]) -> bytes:
     try:
         return msgspec.json.encode(body)
-    except TypeError as error:
-        raise ConfigError(f"The messages and extra_body must be plain JSON data: {error}.") from None
+    except (TypeError, UnicodeEncodeError) as error:
+        raise ConfigError(
+            f"The messages and extra_body must be plain JSON data in valid Unicode: {error}."
+        ) from None
 
 
 @functools.lru_cache(maxsize=256)

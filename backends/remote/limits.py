@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 _BURST_SECONDS = 1.0  # some APIs enforce a minute's limit over windows this short
+_RECHECK_SECONDS = 0.1
 _TIKTOKEN_SECONDS = 10.0
 
 
@@ -16,7 +17,7 @@ class Rate:
 
     def __init__(self, per_minute: float | None) -> None:
         self._seconds_each = 60 / per_minute if per_minute else 0.0
-        self._paid_until = 0.0
+        self._paid_until = self._given_back = 0.0
 
     async def take(self, amount: int) -> None:
         if not self._seconds_each:
@@ -25,13 +26,20 @@ class Rate:
         start = max(self._paid_until, now - _BURST_SECONDS)
         self._paid_until = start + amount * self._seconds_each
         try:
-            await asyncio.sleep(start - now)
+            await self._wait(start - now)
         except asyncio.CancelledError:
             self.give_back(amount)
             raise
 
     def give_back(self, amount: int) -> None:
         self._paid_until -= amount * self._seconds_each
+        self._given_back += amount * self._seconds_each
+
+    async def _wait(self, seconds: float) -> None:
+        """Less whatever those ahead give back meanwhile: most replies are far shorter than their limit."""
+        due = time.monotonic() + seconds + self._given_back
+        while (left := due - self._given_back - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, _RECHECK_SECONDS))
 
 
 def estimate_tokens(text: str) -> int:

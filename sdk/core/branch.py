@@ -71,10 +71,13 @@ class Branch:
         return Branch(self.call, self.cursor.fork(), self.transcript.fork(), rules, self.rng.split(), self)
 
     async def peek(self, ranks: int) -> Step | None:
-        """The next window, without a draw. None if the branch has ended."""
-        if self.finish_reason is None:
-            async with self._working():
-                return await self.cursor.peek(Ask(ranks, self.cursor.position + 1, self.rng))
+        """The next window that the rules leave to a draw. None if the branch ends first."""
+        async with self._working():
+            while self.finish_reason is None:
+                await self._count_step()
+                step = await self.cursor.peek(Ask(ranks, self.cursor.position + 1, self.rng))
+                if not await self._obey(step, self._ensemble.excluded(step)):
+                    return step
         return None
 
     def excluded(self, step: Step) -> Collection[Token]:
@@ -122,10 +125,7 @@ class Branch:
             return self._keep(self._chooser.as_drafted(step), step)
 
         excluded = self._ensemble.excluded(step)
-        action = self._ensemble.force(step)
-        if isinstance(action, Stop):
-            return self._finish("stop")
-        if action and await self._force(action, step, excluded):
+        if await self._obey(step, excluded):
             return None
 
         if ask.binding and not excluded and step.draft is None:  # a remembered window
@@ -157,6 +157,14 @@ class Branch:
         position = self.cursor.position - 1
         self.forbid(position, [self.cursor.tokens[position]])
         self._rewind(position, by=None)
+
+    async def _obey(self, step: Step, excluded: Collection[Token]) -> bool:
+        """True if a rule settled the step without a draw."""
+        action = self._ensemble.force(step)
+        if isinstance(action, Stop):
+            self._finish("stop")
+            return True
+        return action is not None and await self._force(action, step, excluded)
 
     async def _force(self, force: Force, step: Step, excluded: Collection[Token]) -> bool:
         """False if an exclusion, an unfinished character or the backend stands in the way."""
@@ -200,7 +208,7 @@ class Branch:
         elif self.cursor.position >= self.call.max_tokens:
             self._finish("length")
         else:
-            self.transcript.final = max(self.transcript.final, self._ensemble.reach())
+            self.transcript.settle(self._ensemble.reach())
             self._stream()
 
     def _rewind(self, position: int, by: AnyRule | None) -> None:

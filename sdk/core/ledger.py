@@ -1,5 +1,6 @@
 """The books of one call: what it cost, what it may still spend, and where it fell short."""
 
+import asyncio
 import functools
 import logging
 from dataclasses import dataclass, field
@@ -71,6 +72,8 @@ class Ledger:
     rewinds: int = 0
     steered_steps: int = 0
     lost_mass: float = 0.0
+    _open_requests: int = 0
+    _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
     _notes: dict[tuple[Code, str | None], Note] = field(default_factory=dict)
 
     def note(self, code: Code, message: str | None = None) -> None:
@@ -85,13 +88,18 @@ class Ledger:
         if code in ("fallback", "no_logprobs"):
             _warn_once(note.message)
 
-    def open_request(self, prompt_tokens: int, length: int) -> int:
+    async def open_request(self, prompt_tokens: int, length: int) -> int:
         """Book a request for up to `length` tokens, and return how many the budget allows."""
-        if self.max_billed_tokens is not None:
-            length = min(length, self.max_billed_tokens - self.billed_tokens - prompt_tokens)
+        if (cap := self.max_billed_tokens) is not None:
+            # Open requests are booked at their full length, and most give much of it back.
+            while self._open_requests and self.billed_tokens + prompt_tokens + length > cap:
+                self._request_closed.clear()
+                await self._request_closed.wait()
+            length = min(length, cap - self.billed_tokens - prompt_tokens)
         if length < 1 or self.requests == self.max_requests:
             raise Halt("budget")
         self.requests += 1
+        self._open_requests += 1
         self.billed_tokens += prompt_tokens + length
         return length
 
@@ -104,6 +112,8 @@ class Ledger:
         self.cached_tokens += cached_tokens
         self.produced_tokens += drafted
         self.unseen_tokens += unseen
+        self._open_requests -= 1
+        self._request_closed.set()
 
     def usage(self, kept_tokens: int, distinct_tokens: int) -> Usage:
         """`distinct_tokens` counts a prefix that several samples share once."""

@@ -31,7 +31,7 @@ class Prompt:
         if THINK_CLOSE in self.prefill:
             return False
         template = (rendered or "").removesuffix(self.prefill)
-        return THINK_OPEN in self.prefill or template.rstrip().endswith(THINK_OPEN)
+        return self.prefill.lstrip().startswith(THINK_OPEN) or template.rstrip().endswith(THINK_OPEN)
 
 
 def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]:

@@ -9,7 +9,7 @@ from forkpoint.core.prompt import THINK_CLOSE, THINK_OPEN
 from forkpoint.core.tokens import Channel, Kept
 
 _OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
-_LEADING_SPACE = 16  # bytes of whitespace that may come before <think>
+_HEAD = 16 + len(_OPEN)  # <think> must end within this many bytes, after nothing but whitespace
 
 
 class Transcript:
@@ -38,8 +38,17 @@ class Transcript:
         elif not self.text:
             self._starts_thinking = False  # the server keeps the reasoning apart itself
         self.offsets.append(len(self.text))
-        if self._stops:
+        if self._stops and not self._may_yet_think():
             self.stopped_at = self._find_stop(before)
+
+    def settle(self, position: int) -> None:
+        """Make what lies before `position` final."""
+        # Part of a character whose bytes are not known yet: no rule has had the chance to object to it.
+        while position > self.final and not (
+            (token := self.kept[position - 1].token).bytes or token.resumable
+        ):
+            position -= 1
+        self.final = max(self.final, position)
 
     def truncate(self, position: int) -> None:
         del self.kept[position:], self.text[self.offsets[position] :], self.offsets[position + 1 :]
@@ -53,7 +62,8 @@ class Transcript:
     def visible(self, finished: bool) -> dict[Channel, range]:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
-            return self._split(len(self.text) if self.stopped_at is None else self.stopped_at, True)
+            stop = self._find_stop(0) if self._may_yet_think() else self.stopped_at
+            return self._split(len(self.text) if stop is None else stop, True)
         spans = self._split(self.offsets[self.final], False)
         if self._stops:
             answer = spans["answer"]
@@ -67,7 +77,7 @@ class Transcript:
             return {"reasoning": range(0), "answer": range(end)}
         start, nothing = 0, range(end, end)
         if not self._starts_thinking:
-            head = bytes(self.text[: min(end, _LEADING_SPACE + len(_OPEN))])
+            head = bytes(self.text[: min(end, _HEAD)])
             opening = head.lstrip()
             if not opening.startswith(_OPEN):
                 undecided = len(head) == end and _OPEN.startswith(opening)
@@ -87,7 +97,12 @@ class Transcript:
             answer += 1
         return {"reasoning": range(start, close), "answer": range(answer, end)}
 
+    def _may_yet_think(self) -> bool:
+        """Whether the text so far could be the start of a thinking block, in which no stop string counts."""
+        return not self._starts_thinking and len(self.text) <= _HEAD and _OPEN.startswith(self.text.lstrip())
+
     def _find_stop(self, new_from: int) -> int | None:
+        new_from = 0 if new_from <= _HEAD else new_from  # the head may have gone unchecked
         answer_from = self._split(len(self.text), True)["answer"].start
         found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self._stops)
         return min((at for at in found if at >= 0), default=None)

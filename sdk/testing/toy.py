@@ -100,7 +100,7 @@ class _ToyCursor(DraftCursor):
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
         text = self._prefill + b"".join(token.bytes for token in self.tokens)
         prompt_tokens, drafted = len(self.prompt_ids or ()) + self.position, 0
-        length = self.ledger.open_request(prompt_tokens, length)
+        length = await self.ledger.open_request(prompt_tokens, length)
         try:
             while drafted < length:
                 await asyncio.sleep(self._backend.token_seconds)

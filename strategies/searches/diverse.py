@@ -109,5 +109,8 @@ class Diverse(Search):
         # The narrow default for the rest would make independent samples all alike.
         rules = [rule for rule in branch.rules if rule not in self.rules_for(())]
         if not any(rule.uses("reshape") for rule in rules):
-            rules.append(Sample(temperature=self.temperature))
+            given = {name: getattr(self, name) for name in Sample.fields()}
+            rules.append(
+                Sample(**{name: value for name, value in given.items() if value != getattr(Diverse, name)})
+            )
         return [branch.fork(rules) for _ in range(n)]

@@ -119,3 +119,22 @@ async def test_closing_the_client_fails_its_calls_clearly():
     for attempt in (call, llm.generate("x")):
         with pytest.raises(fp.ForkpointError, match="closed"):
             await attempt
+
+
+@pytest.mark.parametrize(
+    ("pieces", "answer"),
+    [
+        (["\n", "<think>", "x\n", "</think>", "\n\n", "A", "\n", "B"], "A"),
+        (["\n", "A"], ""),
+        ([" ", "\n"], " "),
+    ],
+)
+async def test_a_stop_string_waits_to_see_whether_thinking_follows(pieces, answer):
+    chunks, result = await read(toy(ToyModel.script(*pieces)).stream("x", stop="\n"))
+    assert "".join(chunks) == result.text == answer
+
+
+async def test_a_prefill_that_only_mentions_thinking():
+    assert (
+        await toy(constant({"a": 1})).generate("x", prefill="The tag <think> means", max_tokens=2)
+    ).text == "aa"

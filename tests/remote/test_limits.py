@@ -1,6 +1,6 @@
-import asyncio
 import logging
 import threading
+from types import SimpleNamespace
 
 import pytest
 import tiktoken
@@ -66,22 +66,13 @@ async def test_the_default_budget_stops_a_rule_that_never_settles(serve):
 @pytest.fixture
 def waits(monkeypatch):
     """What the rate limits would have slept for, on a clock that stands still."""
-    asked, sleep = [], asyncio.sleep
+    asked = []
 
-    class Frozen:
-        monotonic = staticmethod(lambda: 1000.0)
-        CancelledError = asyncio.CancelledError
+    async def record(rate, seconds):
+        asked.append(max(0, seconds))
 
-        @staticmethod
-        def sleep(seconds):
-            asked.append(max(0, seconds))
-            return sleep(0)
-
-        def __getattr__(self, name):
-            return getattr(asyncio, name)
-
-    monkeypatch.setattr(limits, "time", Frozen())
-    monkeypatch.setattr(limits, "asyncio", Frozen())
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1000.0))
+    monkeypatch.setattr(limits.Rate, "_wait", record)
     return asked
 
 
@@ -110,3 +101,14 @@ async def test_a_tiktoken_download_that_hangs_is_left_behind(monkeypatch, caplog
     release.set()
     assert count("12345678") == 2
     assert "tiktoken did not load" in caplog.text
+
+
+async def test_a_budget_is_not_spent_by_tokens_that_were_only_booked(serve):
+    _, llm = await serve(Simulated(ToyModel.script("Hi")), **UNPROBED)
+    assert [it.text for it in (await llm.generate("x", n=4, max_billed_tokens=1000)).samples] == ["Hi"] * 4
+
+
+async def test_tokens_that_were_booked_and_not_used_hold_nobody_up(serve):
+    # Each request books more than a minute's worth.
+    _, llm = await serve(Simulated(ToyModel.script("Hi")), tokens_per_minute=900, **UNPROBED)
+    assert [it.text for it in (await llm.generate("x", n=3, deadline=30)).samples] == ["Hi"] * 3

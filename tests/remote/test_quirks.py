@@ -347,3 +347,19 @@ async def test_a_server_side_constraint_that_steering_would_undo_is_noted(serve)
         "ignored_setting"
         in (await llm.generate("x", strategy="entropy", extra_body={"logit_bias": {}})).fidelity.codes
     )
+
+
+@pytest.mark.parametrize("spelling", ["bytes", "replacement", "escape", "empty"])
+async def test_a_rule_can_undo_a_split_character(serve, spelling):
+    rows = {b"": {b"\xc3": 0.9, "x": 0.1}, b"\xc3": {b"\xa9": 1}}
+    _, llm = await serve(
+        Simulated(ToyModel(lambda text: rows.get(text, {END: 1})), spelling=spelling), **UNPROBED
+    )
+    assert (await llm.generate("x", strategy=[Avoid("é"), "greedy"], max_tokens=8)).text == "x"
+
+
+async def test_extra_body_that_cannot_be_sent(serve):
+    _, llm = await serve(Simulated(WORDS), **UNPROBED)
+    for value in ("\ud800", object()):
+        with pytest.raises(fp.ConfigError, match="plain JSON"):
+            await llm.generate("x", extra_body={"x": value})

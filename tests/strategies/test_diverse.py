@@ -4,7 +4,7 @@ import pytest
 
 from forkpoint.strategies import Diverse
 from forkpoint.testing import END, ToyBackend, ToyModel, distance, text_distribution
-from tests.support.helpers import Avoid, constant, table, toy
+from tests.support.helpers import Avoid, Insert, constant, table, toy
 
 ABC = constant({"a": 0.5, "b": 0.3, "c": 0.2})
 
@@ -84,3 +84,14 @@ async def test_without_logprobs_it_falls_back_and_warns_once(caplog):
 async def test_an_opening_that_is_rewound_later_does_not_become_a_siblings():
     got = await texts(toy(ABC), strategy=["diverse", Avoid("aa"), "greedy"], n=2, temperature=0, max_tokens=2)
     assert got == ["ca", "ba"]
+
+
+async def test_forced_text_comes_before_the_fork():
+    assert await texts(toy(ABC), strategy=["diverse", Insert("X")], n=2, temperature=0, max_tokens=2) == [
+        "Xa",
+        "Xb",
+    ]
+
+
+async def test_the_fallback_keeps_the_settings_that_were_given():
+    assert await texts(toy(ABC, window=0), strategy="diverse", n=3, top_k=1, max_tokens=6) == ["aaaaaa"] * 3

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from forkpoint import specs, targets
-from forkpoint.core.backend import Backend, Capabilities
-from forkpoint.core.errors import ConfigError, ForkpointError
+from forkpoint.core.backend import Backend
+from forkpoint.core.errors import ForkpointError
 from forkpoint.core.generate import generate
 from forkpoint.core.options import Options
 from forkpoint.core.plan import Unrunnable
@@ -127,9 +127,8 @@ class Client:
             try:
                 return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
             except Unrunnable as error:
-                error.args = (
-                    f"{error} These strategies do run here: {', '.join(_runnable(error.offered))}.",
-                )
+                runnable = [name for name, it in specs.with_defaults() if it.runs_on(error.offered)]
+                error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise
 
         def start(emit: Emit | None) -> asyncio.Task[Result]:
@@ -141,13 +140,3 @@ class Client:
             return task
 
         return start
-
-
-def _runnable(offered: Capabilities) -> Iterable[str]:
-    for name in specs.names():
-        try:
-            strategy = specs.parse(name)
-        except ConfigError:  # it has a setting without a default
-            continue
-        if not offered.lacks(strategy.plan.needs) and strategy.search.runs_on(offered):
-            yield name

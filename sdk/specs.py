@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.metadata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from forkpoint import strategies
@@ -25,6 +25,16 @@ _BUILT_IN: dict[str, type[Part]] = {
 
 def names() -> list[str]:
     return sorted({*_BUILT_IN, *plugins("forkpoint.strategies")})
+
+
+def with_defaults() -> Iterator[tuple[str, Strategy]]:
+    """Each strategy that can be built from its name alone."""
+    for name in names():
+        try:
+            strategy = parse(name)
+        except ConfigError:  # it has a setting without a default
+            continue
+        yield name, strategy
 
 
 def lookup(name: object) -> type[Part]:

@@ -11,7 +11,7 @@ from forkpoint.cli import arguments
 from forkpoint.cli.terminal import table, write
 from forkpoint.client import Client, connect
 from forkpoint.core.backend import ALL, Needs
-from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.errors import CapabilityError
 from forkpoint.core.fidelity import Note
 
 _TRIAL_TOKENS = 6
@@ -46,13 +46,9 @@ async def _examine(llm: Client) -> None:
         write(table(list(facts.items())) + "\n")
 
         rows, notes = [("strategy", "runs", "why")], list[Note]()
-        for name in specs.names():
-            try:
-                strategy = specs.parse(name)
-            except ConfigError:  # it has a setting without a default
-                continue
-            missing = offered.lacks(strategy.plan.needs | strategy.search.needs)
-            if offered.lacks(strategy.plan.needs) or not strategy.search.runs_on(offered):
+        for name, strategy in specs.with_defaults():
+            if not strategy.runs_on(offered):
+                missing = offered.lacks(strategy.plan.needs | strategy.search.needs)
                 rows.append((name, "not at all", f"no {', no '.join(missing)}"))
                 continue
             try:

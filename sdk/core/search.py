@@ -62,6 +62,9 @@ class Strategy:
     def plan(self) -> Plan:
         return Plan.ideal(self.search.rules_for(self.rules))
 
+    def runs_on(self, offered: Capabilities) -> bool:
+        return not offered.lacks(self.plan.needs) and self.search.runs_on(offered)
+
 
 async def finish_all(branches: Sequence[Branch]) -> list[Branch]:
     """Publish the branches as the samples, and run them to their ends, all at once."""

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from forkpoint.backends.calls import with_parsed_arguments
 from forkpoint.core.errors import CapabilityError, ConfigError, missing_extra
 from forkpoint.core.prompt import Prompt
 from forkpoint.core.tokens import Token
@@ -50,7 +51,11 @@ def render(tokenizer: Any, prompt: Prompt) -> str:
         return "\n".join([*lines, "assistant:"]) + prompt.prefill
     try:
         text: str = tokenizer.apply_chat_template(
-            prompt.messages, add_generation_prompt=True, tokenize=False, **prompt.chat_template_kwargs
+            with_parsed_arguments(prompt.messages),
+            tools=list(prompt.shown_tools) or None,
+            add_generation_prompt=True,
+            tokenize=False,
+            **prompt.chat_template_kwargs,
         )
     except Exception as error:  # a template can raise anything
         raise ConfigError(f"The model's chat template refused these messages: {error}") from error

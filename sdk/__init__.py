@@ -21,6 +21,7 @@ from forkpoint.core.rule import Force, Rewind, Rule, Run, Stop
 from forkpoint.core.search import Search, finish_all
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token
+from forkpoint.core.tools import ToolCall
 from forkpoint.stream import Stream
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Stop",
     "Stream",
     "Token",
+    "ToolCall",
     "Usage",
     "connect",
     "connect_blocking",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from forkpoint.backends.calls import HERMES, CallFormat, tools_into_messages
 from forkpoint.backends.local.job import Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
 from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
@@ -24,6 +25,7 @@ from forkpoint.core.tokens import Token
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
+    from forkpoint.backends.local.grammar import Constraint, Grammars
 
 T = TypeVar("T")
 
@@ -59,11 +61,16 @@ class LocalBackend(Backend):
         return f"LocalBackend({self.model!r})"
 
     async def capabilities(self, needs: Needs) -> Capabilities:
-        return Capabilities(attention=(await self._scheduler()).engine.cache is not None)
+        return Capabilities(attention=(await self._scheduler()).engine.cache is not None, tools=True)
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         scheduler = await self._scheduler()
         engine = scheduler.engine
+        call_format = engine.model.call_format
+        # Beside a schema, a call must be told from the answer by its first character.
+        if call_format is None or (prompt.format.schema and not call_format.opener.startswith(b"<")):
+            call_format = HERMES
+            prompt = tools_into_messages(prompt, ledger) if prompt.involves_tools else prompt
         text, ids = await self._with_tokenizer(lambda: _encode_prompt(engine, prompt))
         if prompt.token_ids is not None:
             ids += [token.id for token in await self.tokenize(prompt.prefill) if token.id is not None]
@@ -74,7 +81,7 @@ class LocalBackend(Backend):
         ledger.prompt_tokens += len(ids)
         # An owner may train the weights between calls, which would leave cached keys stale.
         seat = Seat(next(self._roots) if self._borrowed else _SHARED_ROOT)
-        return _LocalCursor(self, scheduler, text, ids, seat, ledger)
+        return _LocalCursor(self, scheduler, prompt, text, ids, seat, call_format, ledger)
 
     async def tokenize(self, text: str) -> list[Token]:
         model = (await self._scheduler()).engine.model
@@ -97,6 +104,18 @@ class LocalBackend(Backend):
             thread.shutdown(wait=False)
         self._reset()
 
+    async def _load_grammars(self) -> Grammars:
+        model = (await self._scheduler()).engine.model
+
+        def load() -> Grammars:
+            try:
+                from forkpoint.backends.local.grammar import Grammars
+            except ImportError as error:
+                raise missing_extra("local", "A local tool call or response_format", error) from None
+            return Grammars(model.tokenizer, model.tokens)
+
+        return await self._with_tokenizer(load)
+
     async def _with_tokenizer(self, work: Callable[[], T]) -> T:
         """On a thread of its own: a tokenizer is not safe to share, and must not wait for a forward pass."""
         return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, work)
@@ -105,6 +124,7 @@ class LocalBackend(Backend):
         self._thread = ThreadPoolExecutor(1, "forkpoint-model")
         self._tokenizer_thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")
         self._scheduler: Once[Scheduler] = Once(self._load)
+        self._grammars: Once[Grammars] = Once(self._load_grammars)
 
     async def _load(self) -> Scheduler:
         def load() -> Engine:
@@ -133,18 +153,22 @@ class _LocalCursor(Cursor):
         self,
         backend: LocalBackend,
         scheduler: Scheduler,
+        prompt: Prompt,
         text: str,
         ids: list[int],
         seat: Seat,
+        call_format: CallFormat,
         ledger: Ledger,
     ) -> None:
         super().__init__(text, tuple(ids))
         self._backend, self._scheduler, self._ledger = backend, scheduler, ledger
-        self._prompt, self._seat = ids, seat
+        self._prompt, self._ids, self._seat = prompt, ids, seat
+        self._call_format, self.call_openers = call_format, (call_format.opener,)
+        self._constraint: Constraint | None = None
         self._first_step = [True]  # shared with forks
 
     async def fetch(self, ask: Ask) -> Step:
-        ids = self._prompt + [token.id for token in self.tokens if token.id is not None]
+        ids = self._ids + [token.id for token in self.tokens if token.id is not None]
         if len(ids) >= self._scheduler.engine.context:
             raise Halt("length")
         # A draft that is only a hint would save nothing here.
@@ -152,11 +176,28 @@ class _LocalCursor(Cursor):
         if ask.binding:
             job.ranks, job.sampling, job.seed = max(ask.ranks, 1), ask.sampling, ask.rng.seed()
         first, self._first_step[0] = self._first_step[0], False
-        step = await self._scheduler.submit(job)
+        is_bound = ask.form == "call" or (ask.form == "any" and self._prompt.format.is_bound)
+        step = await (self._submit_bound(job, ask) if is_bound else self._scheduler.submit(job))
         self._ledger.produced_tokens += step.draft is not None
         if first:
-            self._ledger.cached_tokens += max(0, len(self._prompt) - job.computed)
+            self._ledger.cached_tokens += max(0, len(self._ids) - job.computed)
         return step
+
+    async def _submit_bound(self, job: Job, ask: Ask) -> Step:
+        """Draft within the grammar. Such drafts are always taken, so the grammar only ever moves on."""
+        run, prompt = self._backend._with_tokenizer, self._prompt
+        if self._constraint is None:
+            grammars = await self._backend._grammars()
+            thinking = not self.tokens and prompt.leaves_thinking_open(self.prompt_text)
+            self._constraint = await run(
+                lambda: grammars.constrain(prompt.format, self._call_format, ask.form, thinking)
+            )
+            if self._constraint.relaxed:
+                self._ledger.note(
+                    "ignored_setting", f"Part of the schema is not enforced: {self._constraint.relaxed}"
+                )
+        job.allowed = await run(self._constraint.allowed)
+        return self._constraint.take(await self._scheduler.submit(job))
 
     async def tokenize(self, text: str) -> list[Token]:
         return await self._backend.tokenize(text)

@@ -6,6 +6,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forkpoint.core.distribution import Sampling
 from forkpoint.core.step import Step
 
@@ -35,6 +38,8 @@ class Job:
     sampling: Sampling | None = None
     """How to draft a token, if one is wanted."""
     seed: int = 0
+    allowed: NDArray[np.bool_] | None = None
+    """For each id, whether the draft may be that token."""
 
     computed: int = 0
     """How many of `ids` went through the model for this job."""

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from forkpoint.backends.calls import HERMES, CallFormat
 from forkpoint.backends.local import attention
 from forkpoint.backends.local.cache import Layout
+from forkpoint.backends.local.call_format import read_call_format
 from forkpoint.backends.local.kernels import speed_up
 from forkpoint.backends.local.settings import LocalSettings
 from forkpoint.backends.local.vocabulary import read_vocabulary
@@ -52,6 +54,8 @@ class Model:
     device: torch.device
     layout: Layout | None
     """None if the architecture cannot use the cache."""
+    call_format: CallFormat | None
+    """None if the chat template has no form for tool calls that can be enforced."""
 
 
 def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
@@ -61,7 +65,10 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
     owned = isinstance(source, str)
     network = (_from_pretrained(source, settings) if owned else _twin(source)).eval()
     config, parameter = network.config.get_text_config(), next(network.parameters())
-    tokens = read_vocabulary(tokenizer, network, config.vocab_size)
+    call_format = read_call_format(tokenizer)
+    tokens = read_vocabulary(
+        tokenizer, network, config.vocab_size, HERMES.markup + (call_format or HERMES).markup
+    )
 
     layout = None
     if _packable(network):
@@ -77,7 +84,7 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
             "This %s model cannot use Forkpoint's cache, so every step recomputes the whole sequence.",
             network.config.model_type,
         )
-    return Model(network, tokenizer, tokens, _context(config), parameter.device, layout)
+    return Model(network, tokenizer, tokens, _context(config), parameter.device, layout, call_format)
 
 
 def _from_pretrained(name: str, settings: LocalSettings) -> Any:

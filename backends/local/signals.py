@@ -78,6 +78,7 @@ def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> Tensor:
             continue
         group = [jobs[row] for row in rows]
         scores = _penalised(_rows(logits, rows), group, sampling.repetition_penalty)
+        scores = _constrained(scores, group)
         if sampling.temperature == 0:
             ids = scores.argmax(-1, keepdim=True)
             behavior = scores.new_zeros(ids.shape)
@@ -98,6 +99,14 @@ def _penalised(logits: Tensor, jobs: Sequence[Job], penalty: float) -> Tensor:
     )
     values = logits.gather(1, seen)
     return logits.scatter(1, seen, torch.where(values > 0, values / penalty, values * penalty))
+
+
+def _constrained(scores: Tensor, jobs: Sequence[Job]) -> Tensor:
+    if all(job.allowed is None for job in jobs):
+        return scores
+    anything = np.ones(scores.shape[1], dtype=np.bool_)
+    allowed = np.stack([anything if job.allowed is None else job.allowed for job in jobs])
+    return scores.where(torch.from_numpy(allowed).to(scores.device), -math.inf)
 
 
 def _weights(scores: Tensor, sampling: Sampling) -> Tensor:

@@ -13,8 +13,12 @@ from forkpoint.core.tokens import Token
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def read_vocabulary(tokenizer: Any, model: Any, size: int) -> list[Token]:
-    """`size` is the width of the logits, which may be padded past the tokenizer's last id."""
+def read_vocabulary(tokenizer: Any, model: Any, size: int, markup: str = "") -> list[Token]:
+    """`size` is the width of the logits, which may be padded past the tokenizer's last id.
+
+    Special tokens have no text, except the thinking tags and those in `markup`, which must be read.
+    """
+    markup += THINK_OPEN + THINK_CLOSE
     to_bytes, added, ends = (
         _piece_reader(tokenizer),
         tokenizer.added_tokens_decoder,
@@ -25,9 +29,7 @@ def read_vocabulary(tokenizer: Any, model: Any, size: int) -> list[Token]:
     def token(id: int) -> Token:
         if id in ends:
             return Token(b"", id, "end")
-        if id not in pieces or (
-            id in added and added[id].special and pieces[id] not in (THINK_OPEN, THINK_CLOSE)
-        ):
+        if id not in pieces or (id in added and added[id].special and pieces[id] not in markup):
             return Token(b"", id, "special")
         return Token(to_bytes(pieces[id]), id)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from typing import TYPE_CHECKING, Any
 
+from forkpoint.backends.calls import tools_into_messages
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.cursor import RemoteCursor
 from forkpoint.backends.remote.dialects import Choice
@@ -52,6 +53,8 @@ class RemoteBackend(Backend):
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         server = await self._server()
+        if prompt.involves_tools and not await server.route.knows_tools():
+            prompt = tools_into_messages(prompt, ledger)
         dialect, messages = server.dialect, prompt.messages or ()
         context = await server.route.prepare(prompt, dialect, ledger)
         text = context.text or "\n".join(message["content"] for message in messages) + prompt.prefill
@@ -61,7 +64,8 @@ class RemoteBackend(Backend):
         if context.ids is None:
             exact = dialect.tiktoken and self.settings.tokens_per_minute
             count = await self._tiktoken() if exact else estimate_tokens
-            context.tokens = count(text) + _TEMPLATE_TOKENS * len(messages)
+            tools = str(prompt.shown_tools) if prompt.shown_tools and not context.text else ""
+            context.tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
         else:
             context.tokens, context.counted = len(context.ids), True
             if dialect.context and context.tokens >= dialect.context:

@@ -9,6 +9,7 @@ from typing import Self
 
 from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import sealed
 from forkpoint.backends.remote.routes.route import Context, Exchange
 from forkpoint.backends.remote.server import Server
@@ -29,6 +30,7 @@ class RemoteCursor(DraftCursor):
     def __init__(self, server: Server, context: Context, ledger: Ledger) -> None:
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
         self._server, self._route, self._context = server, server.route, context
+        self.call_openers = server.route.call_openers
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
@@ -47,7 +49,7 @@ class RemoteCursor(DraftCursor):
         return not self.is_live(ask) and len(step.tokens) >= min(self._ranks(ask), 5)
 
     async def fetch(self, ask: Ask) -> Step:
-        if not self.is_live(ask) and (step := self._rest_of_character.get(self.node)):
+        if ask.form == "prose" and not self.is_live(ask) and (step := self._rest_of_character.get(self.node)):
             self.ledger.produced_tokens += 1
             return step
         return await super().fetch(ask)
@@ -63,7 +65,7 @@ class RemoteCursor(DraftCursor):
                 try:
                     group = await anext(groups, None)
                 except Transient as error:
-                    if await self._can_resume():
+                    if await self._can_resume(ask):
                         return  # the next draft starts from the last verified token
                     message = f"{error} This endpoint cannot resume a reply; the error's `partial` has it."
                     raise BackendError(message, error.status) from None
@@ -72,7 +74,9 @@ class RemoteCursor(DraftCursor):
             raise Halt("content_filter")
         if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:
             raise Halt("length")
-        if self.position > len(exchange.output) and not await self._can_resume():
+        if self.position > len(exchange.output) and not await self._can_resume(ask):
+            if exchange.finish == "length" and ask.form != "prose" and exchange.length >= length:
+                raise Halt("length")
             if self._fixed_length and not ask.binding:
                 raise CapabilityError(
                     "The draft ended inside reasoning, which cannot be resumed. Unset draft_length."
@@ -96,7 +100,8 @@ class RemoteCursor(DraftCursor):
             raise
         except BackendError as error:
             # Plain sampling asks for logprobs unprobed, and only to record them. They may be what it refused.
-            if error.status in (400, 403, 422) and ask.binding and not ask.ranks and listed:
+            unasked = ask.binding and not ask.ranks and ask.form == "prose"
+            if error.status in (400, 403, 422) and unasked and listed:
                 await self._server.verify(Needs(ranks=1))
                 if not self._server.dialect.max_logprobs:
                     return await self._server.endpoint.retrying(attempt)
@@ -111,7 +116,9 @@ class RemoteCursor(DraftCursor):
             await endpoint.token_rate.take(prompt_tokens + wanted)
             exchange.length = await self.ledger.open_request(prompt_tokens, wanted)
             try:
-                async with aclosing(self._route.stream(exchange)) as groups:
+                is_prose = exchange.form == "prose"
+                reply = self._route.stream(exchange) if is_prose else parsed.stream(self._route, exchange)
+                async with aclosing(reply) as groups:
                     async for group in groups:
                         draft = group[-1].draft
                         if exchange.drafted >= exchange.length or (draft and draft.token.is_end):
@@ -140,17 +147,20 @@ class RemoteCursor(DraftCursor):
         if exchange.prompt_tokens and context.ids is None:
             context.tokens, context.counted = exchange.prompt_tokens - len(exchange.output), True
         self.ledger.estimated |= not context.counted
+        self.ledger.prompt_length = context.tokens
         return exchange.prompt_tokens or context.tokens + len(exchange.output)
 
     def _exchange(self, ask: Ask, length: int) -> Exchange:
         dialect, context = self._server.dialect, self._context
         if ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
             length = ask.limit  # the reply may open with reasoning, which a second request could not finish
+        elif ask.sampling and context.prompt.shown_tools and not self.call_openers:
+            length = max(1, ask.limit - self.position)  # nor could it finish a tool call
         if dialect.context and context.counted:
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:
                 raise Halt("length")
-        if not self._server.continues and (opening := self._opening()):
+        if ask.form == "prose" and not self._server.continues and (opening := self._opening()):
             length += len(opening)  # room for the model to repeat it
         slot = None
         if dialect.keeps_slot and dialect.route == "llamacpp" and ask.sampling and not ask.binding:
@@ -168,6 +178,7 @@ class RemoteCursor(DraftCursor):
             output=self.tokens.copy(),
             channels=self.channels.copy(),
             window_only=ask.sampling is None,
+            form=ask.form,
             slot=slot,
         )
 
@@ -177,12 +188,16 @@ class RemoteCursor(DraftCursor):
             raise CapabilityError(f"The strategy needs prefill. {self._server.capabilities.advice}")
         return opening
 
-    async def _can_resume(self) -> bool:
+    async def _can_resume(self, ask: Ask) -> bool:
+        if ask.form != "prose" or self.channels[-1:] == ["tool"]:
+            return False
         await self._server.verify(Needs(prefill=True))  # plain sampling has had no need to ask
         in_reasoning = self.channels[-1:] == ["reasoning"]
         return self._server.continues and (not in_reasoning or self._resumes_reasoning)
 
     def _ranks(self, ask: Ask) -> int:
+        if ask.form != "prose" and (self._context.prompt.shown_tools or not ask.ranks):
+            return 0  # llama.cpp refuses to stream logprobs beside tools
         wanted = _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1)
         return min(wanted, self._server.dialect.max_logprobs)
 
@@ -194,6 +209,8 @@ class RemoteCursor(DraftCursor):
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
         """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
+        if step.channel == "tool":
+            return step
         if step.channel == "reasoning" and not self._resumes_reasoning:
             step = sealed(step, "unsteered_reasoning")
         if exchange.window_only:

@@ -62,6 +62,8 @@ class Server:
             ranks=self.dialect.max_logprobs,
             prefill=self.route.prefill,
             settings=frozenset(self.dialect.samplers),
+            tools=True,
+            extra_body=True,
             advice=" ".join(filter(None, [*reasons, self.dialect.advice])),
         )
         if self.continues:

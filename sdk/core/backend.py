@@ -17,6 +17,12 @@ from forkpoint.core.tokens import Channel, Token
 ALL = 2**31
 """As a number of ranks: the whole vocabulary."""
 
+Form = Literal[
+    "prose",  # which the rules may steer
+    "any",  # whatever the prompt's tools and response format allow, as the backend writes it
+    "call",  # tool calls, as the backend writes them
+]
+
 _WIDEST_REMEMBERED = 1024  # a window of all logits is cheaper to compute again than to hold
 
 
@@ -45,6 +51,10 @@ class Capabilities:
     attention: bool = False
     settings: frozenset[str] = SETTINGS
     """The fields of `Sampling` that it can apply itself."""
+    tools: bool = False
+    """It takes tools and response formats."""
+    extra_body: bool = False
+    """It has a request for `extra_body` to go into."""
     advice: str = ""
     """Why something is missing, and the fix where one is known."""
 
@@ -70,6 +80,8 @@ class Ask:
     binding: bool = False
     """True: drafts are taken as they are, so follow `sampling` exactly. False: it is only a hint."""
     attention: bool = False
+    form: Form = "prose"
+    """Under any other form than prose, each draft is taken, until the reply ends or starts again."""
 
 
 class Node:
@@ -94,6 +106,9 @@ class Cursor(ABC):
     Windows are remembered across rewinds and forks. Drafts are not: each is seen at one visit by one
     cursor, or forks would be copies.
     """
+
+    call_openers: tuple[bytes, ...] = ()
+    """Text with which the model begins a tool call, where the backend shows that unparsed."""
 
     def __init__(self, prompt_text: str | None, prompt_ids: tuple[int, ...] | None) -> None:
         self.prompt_text = prompt_text

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from forkpoint.core.backend import ALL, Ask, Capabilities, Cursor
+from forkpoint.core.backend import ALL, Ask, Capabilities, Cursor, Form
 from forkpoint.core.chooser import Chooser
+from forkpoint.core.distribution import NEUTRAL, Sampling
 from forkpoint.core.ensemble import Ensemble
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import FinishReason, Halt, Ledger
-from forkpoint.core.plan import Plan
+from forkpoint.core.plan import Plan, applicable
 from forkpoint.core.reader import Reader
 from forkpoint.core.result import Chunk
 from forkpoint.core.rng import Rng
@@ -20,6 +22,7 @@ from forkpoint.core.rule import AnyRule, Force, Rewind, Stop
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token, ends_inside_character
 from forkpoint.core.transcript import Transcript
+from forkpoint.core.turn import Turn
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever
 _CHARACTER_ROOM = 8  # a server shows a character only once it is whole, so drafts run past a pause
@@ -34,6 +37,10 @@ class Call:
     max_tokens: int
     top_logprobs: int = 0
     emit: Callable[[Chunk], None] | None = None
+    turn: Turn | None = None
+    """How a reply begins that may be more than prose."""
+    unsteered: Sampling = NEUTRAL
+    """The settings for what is not prose."""
     published: dict[int, Branch] = field(default_factory=dict)
 
 
@@ -61,7 +68,9 @@ class Branch:
         )
         self._chooser = Chooser(self._ensemble, self._plan, call.ledger, rng, call.top_logprobs)
         self._steps_left = _STEPS_PER_TOKEN * (call.max_tokens + 20)
-        self._outlet: tuple[int, Reader] | None = None
+        self._turn: Turn | None = copy.copy(parent._turn if parent else call.turn)
+        self._unsteered_asks: dict[Form, Ask] = {}
+        self._reader: Reader | None = None
 
     # What a search does with a branch.
 
@@ -75,13 +84,16 @@ class Branch:
         async with self._working():
             while self.finish_reason is None:
                 await self._count_step()
+                if self._turn and self._turn.form != "prose":
+                    await self._pass_through(self._turn)
+                    continue
                 step = await self.cursor.peek(Ask(ranks, self.cursor.position + 1, self.rng))
-                if not await self._obey(step, self._ensemble.excluded(step)):
+                if not await self._obey(step, self.excluded(step)):
                     return step
         return None
 
     def excluded(self, step: Step) -> Collection[Token]:
-        return self._ensemble.excluded(step)
+        return self._ensemble.excluded(step).union(self._turn.listed_openers(step) if self._turn else ())
 
     def forbid(self, position: int, tokens: Collection[Token]) -> None:
         """Exclude `tokens` at `position`, until a rewind goes past it."""
@@ -104,16 +116,18 @@ class Branch:
             attention=plan.needs.attention and self.call.capabilities.attention,
         )
         async with self._working():
-            while self.finish_reason is None and self.cursor.position < limit:
+            # A server cannot resume what it parses itself, so only prose can pause.
+            while self.finish_reason is None and (self.cursor.position < limit or not self._is_steered):
                 await self._count_step()
-                await self._step(ask)
+                turn = self._turn
+                await (self._pass_through(turn) if turn and turn.form != "prose" else self._step(ask))
         return self
 
     def publish(self, index: int) -> None:
         """Declare this branch to be sample `index`, so that its final text streams from now on."""
-        if self._outlet is None:
+        if self._reader is None:
             self.call.published[index] = self
-            self._outlet = index, Reader()
+            self._reader = Reader(index, with_tokens=bool(self.call.top_logprobs))
             self._stream()
 
     # The loop.
@@ -121,10 +135,14 @@ class Branch:
     async def _step(self, ask: Ask) -> None:
         self._ensemble.labels.clear()
         step = await self.cursor.peek(ask)
-        if step.channel == "tool":
+        if step.channel == "tool" or not self._is_steered:
             return self._keep(self._chooser.as_drafted(step), step)
 
         excluded = self._ensemble.excluded(step)
+        if self._turn and not ask.binding and (openers := self._turn.listed_openers(step)):
+            if self._calls_now(self._turn, openers, step):
+                return self.choose(openers[0], step)
+            excluded.update(openers)
         if await self._obey(step, excluded):
             return None
 
@@ -143,6 +161,31 @@ class Branch:
                 return self._back_out()
             choice = self._chooser.despite_rules(step)
         return self._keep(choice, step) if isinstance(choice, Kept) else self.cursor.forget()
+
+    @property
+    def _is_steered(self) -> bool:
+        return self._turn is None or self._turn.is_steered
+
+    async def _pass_through(self, turn: Turn) -> None:
+        """Take the next token as the backend writes it."""
+        call, form, lead, turn.lead = self.call, turn.form, turn.lead, ""
+        for token in await self.cursor.tokenize(lead) if lead.strip() else ():
+            self._keep(self._chooser.record(token, "inserted", None, 0.0, Step()), Step())
+        if self.finish_reason:
+            return
+        if form not in self._unsteered_asks:  # a draft goes on only under the very ask that began it
+            sampling = applicable(call.unsteered, call.capabilities, call.ledger)
+            ask = Ask(call.top_logprobs, call.max_tokens, self.rng, sampling, binding=True, form=form)
+            self._unsteered_asks[form] = ask
+        self._ensemble.labels.clear()
+        step = await self.cursor.fetch(self._unsteered_asks[form])
+        self._keep(self._chooser.as_drafted(step, binding=True), step)
+
+    def _calls_now(self, turn: Turn, openers: Sequence[Token], step: Step) -> bool:
+        """Whether the model, left to itself, begins a tool call here."""
+        own = self.call.unsteered.apply(step.distribution()).probabilities
+        chance = sum(own[step.tokens.index(opener)] for opener in openers)
+        return turn.may_call(self.transcript) and self.rng.chance(chance)
 
     async def _widen(self, step: Step, ask: Ask) -> Step:
         """An exclusion takes the draw away from the backend, and so calls for the rules' own window."""
@@ -199,8 +242,10 @@ class Branch:
             self._ledger.produced_tokens += 1  # a draft was booked by its backend
         self.cursor.advance(kept.token, kept.channel)
         self.transcript.append(kept)
+        if self._turn and (start := self._turn.after_token(self.transcript)) is not None:
+            return self._rewind(start, by=None)
 
-        rule, verdict = self._ensemble.review(kept) or (None, None)
+        rule, verdict = (self._is_steered and self._ensemble.review(kept)) or (None, None)
         if isinstance(verdict, Rewind):
             self._rewind(verdict.position, by=rule)
         elif verdict or kept.token.is_end or self.transcript.stopped_at is not None:
@@ -208,8 +253,13 @@ class Branch:
         elif self.cursor.position >= self.call.max_tokens:
             self._finish("length")
         else:
-            self.transcript.settle(self._ensemble.reach())
+            self.transcript.settle(self._reach())
             self._stream()
+        return None
+
+    def _reach(self) -> int:
+        position = self._ensemble.reach() if self._is_steered else self.cursor.position
+        return self._turn.reach(self.transcript, position) if self._turn else position
 
     def _rewind(self, position: int, by: AnyRule | None) -> None:
         if by is not None and not self.transcript.final <= position < self.cursor.position:
@@ -224,7 +274,8 @@ class Branch:
         self._ensemble.rewound(position, by)
 
     def _finish(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
+        called = reason == "stop" and any(kept.tool_calls for kept in self.transcript.kept)
+        self.finish_reason = "tool_calls" if called else reason
         self._stream()
 
     async def _count_step(self) -> None:
@@ -252,7 +303,6 @@ class Branch:
             await self.cursor.release()
 
     def _stream(self) -> None:
-        if self._outlet and self.call.emit:
-            index, reader = self._outlet
-            for channel, text in reader.read(self.transcript, self.finish_reason is not None):
-                self.call.emit(Chunk(index, text) if channel == "answer" else Chunk(index, reasoning=text))
+        if self._reader and self.call.emit:
+            for chunk in self._reader.read(self.transcript, self.finish_reason is not None):
+                self.call.emit(chunk)

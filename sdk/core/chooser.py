@@ -35,10 +35,10 @@ class Chooser:
     top_logprobs: int
     _redrafts: int = 0
 
-    def as_drafted(self, step: Step) -> Kept:
+    def as_drafted(self, step: Step, binding: bool = False) -> Kept:
         draft = step.draft
         assert draft is not None, "a backend drafts when it is bound to, and whenever it has no window"
-        behavior = step.draft_logprob() if self.plan.binding else None
+        behavior = step.draft_logprob() if binding or self.plan.binding else None
         return self.record(draft.token, "sampled", draft.logprob, behavior, step)
 
     def steer(self, step: Step, excluded: Collection[Token]) -> Choice:
@@ -68,7 +68,8 @@ class Chooser:
     ) -> Kept:
         self._redrafts, shown = 0, self.top_logprobs
         top = tuple(zip(step.tokens[:shown], step.logprobs[:shown].tolist(), strict=True)) if shown else ()
-        return Kept(token, origin, logprob, behavior, step.channel, self.ensemble.labels.copy() or None, top)
+        labels = self.ensemble.labels.copy() or None
+        return Kept(token, origin, logprob, behavior, step.channel, labels, top, step.tool_calls)
 
     def _target(self, step: Step, excluded: Collection[Token]) -> Floats | None:
         """π over the window, or None if the rules leave nothing to draw."""

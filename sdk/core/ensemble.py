@@ -43,8 +43,10 @@ class Ensemble:
 
     def excluded(self, step: Step) -> set[Token]:
         tokens = set(self._forbidden.get(len(self._transcript.kept), ()))
+        if self._using["exclude"]:
+            step = step.with_draft_listed()
         for rule, run in self._using["exclude"]:
-            tokens.update(rule.exclude(step.with_draft_listed(), run))
+            tokens.update(rule.exclude(step, run))
         return tokens
 
     def force(self, step: Step) -> Force | Stop | None:

@@ -72,7 +72,7 @@ def _record(result: Result, sample: Sample) -> Experience:
         prompt_text=result.prompt_text,
         response_text=b"".join(token.bytes for token in sample.tokens).decode(errors="ignore"),
         finish_reason=sample.finish_reason,
-        truncate_status=None if sample.finish_reason == "stop" else "response_truncated",
+        truncate_status=None if sample.finish_reason in ("stop", "tool_calls") else "response_truncated",
         parent=sample.parent,
         fork_position=sample.fork_position,
     )

@@ -2,19 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from forkpoint.core.backend import Backend, Capabilities, Needs
 from forkpoint.core.branch import Branch, Call
+from forkpoint.core.distribution import NEUTRAL, Sampling
 from forkpoint.core.errors import BackendError, CapabilityError, ForkpointError
 from forkpoint.core.ledger import Ledger
 from forkpoint.core.options import Options
 from forkpoint.core.plan import Plan
 from forkpoint.core.prompt import Prompt
-from forkpoint.core.reader import sample_tokens
+from forkpoint.core.reader import TokenReader
 from forkpoint.core.result import Chunk, Result, Sample
 from forkpoint.core.rng import Rng
-from forkpoint.core.search import Strategy
+from forkpoint.core.search import Independent, Strategy
+from forkpoint.core.tools import join_calls
 from forkpoint.core.transcript import Transcript
+from forkpoint.core.turn import Turn
 
 # Default budgets, per sample. They are well above what any built-in strategy spends on an ordinary
 # prompt, and are there so that no rule can run up a bill without end.
@@ -32,7 +37,10 @@ async def generate(
     emit: Callable[[Chunk], None] | None = None,
 ) -> Result:
     n = options.n or strategy.search.default_n
-    ledger = _open_ledger(options, n)
+    ledger = _open_ledger(options, strategy.search.breadth(n))
+    unsteered = _unsteered(strategy, options)
+    if prompt.format.is_bound:
+        strategy = _without_steering(strategy, ledger)
     search, stops = strategy.search, options.stops
     try:
         async with asyncio.timeout_at(ledger.deadline):
@@ -43,7 +51,10 @@ async def generate(
     except TimeoutError:
         raise BackendError("The deadline passed before the backend was ready. Allow more time.") from None
 
-    call = Call(offered, ledger, options.max_tokens, options.top_logprobs, emit)
+    call = Call(offered, ledger, options.max_tokens, options.top_logprobs, emit, unsteered=unsteered)
+    if not prompt.format.is_prose:
+        steered = not strategy.only_samples or bool(options.top_logprobs)
+        call.turn = Turn.begin(prompt.format, cursor.call_openers, steered, bool(prompt.prefill))
     transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
     root = Branch(call, cursor, transcript, rules, rng)
     try:
@@ -54,6 +65,21 @@ async def generate(
     for index, branch in enumerate(branches):
         branch.publish(index)
     return _result(backend, root, branches)
+
+
+def _unsteered(strategy: Strategy, options: Options) -> Sampling:
+    """Tool calls and typed output are drawn with the plain settings that the caller gave, if any."""
+    native = next((rule.native for rule in reversed(strategy.rules) if rule.native), None)
+    values: dict[str, Any] = dict(options.base_values)
+    return native or replace(NEUTRAL, **values)
+
+
+def _without_steering(strategy: Strategy, ledger: Ledger) -> Strategy:
+    """For a reply that cannot be prose. A search that only compares whole replies stays."""
+    if strategy.search.needs == Needs():
+        return Strategy(strategy.search, ())
+    ledger.note("fallback", f"{strategy.search.title()} works on prose, so plain samples were drawn instead.")
+    return Strategy(Independent(), ())
 
 
 def _open_ledger(options: Options, n: int) -> Ledger:
@@ -76,6 +102,8 @@ async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: 
     if offered.ranks and plan.sampling.changed() - offered.settings:
         offered = await backend.capabilities(needs | Needs(prefill=True))  # to apply them here instead
 
+    if not (prompt.format.is_prose or offered.tools):
+        raise CapabilityError("This backend takes no tools and no response_format. Leave them out.")
     if prompt.prefill and offered.prefill == "none":
         raise CapabilityError(f"This backend does not continue a prefill. {offered.advice}")
     if options.top_logprobs > offered.ranks:
@@ -94,6 +122,7 @@ def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Resul
         model=backend.model,
         prompt_text=root.cursor.prompt_text,
         prompt_ids=root.cursor.prompt_ids,
+        prompt_length=len(root.cursor.prompt_ids or ()) or root.call.ledger.prompt_length,
     )
 
 
@@ -105,9 +134,10 @@ def _sample(branch: Branch, siblings: Sequence[Branch]) -> Sample:
     return Sample(
         text=inline["answer"].decode(errors="ignore"),
         finish_reason=branch.finish_reason or "error",
-        tokens=tuple(sample_tokens(transcript)),
+        tokens=tuple(TokenReader().read(transcript, spans, len(transcript.kept))),
         reasoning=(apart + inline["reasoning"]).decode(errors="ignore"),
         rewinds=branch.rewinds,
         parent=siblings.index(branch.parent) if branch.parent in siblings else None,
         fork_position=branch.fork_position,
+        tool_calls=join_calls(part for kept in transcript.kept for part in kept.tool_calls),
     )

@@ -11,6 +11,7 @@ from forkpoint.core.fidelity import EXPLANATIONS, Code, Fidelity, Note
 
 FinishReason = Literal[
     "stop",  # end-of-text, a stop string, or a rule's Stop
+    "tool_calls",
     "length",  # max_tokens, or a full context
     "budget",  # max_requests, max_billed_tokens, or the cap on steps
     "deadline",
@@ -61,6 +62,8 @@ class Ledger:
     """On the event loop's clock."""
 
     requests: int = 0
+    prompt_length: int = 0
+    """Of the prompt alone, as the backend last counted it."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     estimated: bool = False

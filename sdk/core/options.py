@@ -9,6 +9,7 @@ from msgspec import Meta
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.prompt import Message, Prompt, parse_messages, require_unicode
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability, Settings, Text
+from forkpoint.core.tools import ReplyFormat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,11 @@ class Options(Settings):
     token_ids: Annotated[tuple[Natural, ...], Meta(min_length=1)] | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    tools: tuple[dict[str, Any], ...] = ()
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Any = None
 
     max_requests: Count | None = None
     max_billed_tokens: Count | None = None
@@ -63,11 +69,19 @@ class Options(Settings):
                     "system= needs a chat prompt. With raw= or token_ids=, write it into those."
                 )
             messages.insert(0, {"role": "system", "content": require_unicode(self.system, "system")})
+        format = ReplyFormat.parse(
+            self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
+        )
+        if messages is None and not format.is_prose:
+            raise ConfigError("Tools and response_format need a chat prompt, not raw= or token_ids=.")
+        if format.is_bound and (prefill or self.prefill):
+            raise ConfigError("A required tool call or a response_format cannot follow a prefill. Drop one.")
         return Prompt(
             messages=messages,
             raw=self.raw and require_unicode(self.raw, "raw"),
             token_ids=self.token_ids,
             prefill=prefill or require_unicode(self.prefill, "prefill"),
+            format=format,
             chat_template_kwargs=self.chat_template_kwargs,
             extra_body=self.extra_body,
         )

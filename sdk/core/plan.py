@@ -62,16 +62,21 @@ class Plan:
         verified = cls._verified(rules)
         if unsupported != {"repetition_penalty"} and not offered.lacks(verified.needs):
             return verified
-        for name in sorted(unsupported):
-            ledger.note("ignored_setting", f"The backend cannot apply {name}, so it was left out.")
-        neutral = {name: getattr(NEUTRAL, name) for name in unsupported}
-        return replace(plan, sampling=replace(plan.sampling, **neutral))
+        return replace(plan, sampling=applicable(plan.sampling, offered, ledger))
 
     @classmethod
     def _verified(cls, rules: Sequence[AnyRule]) -> Plan:
         hint = next((rule.draft_hint for rule in reversed(rules) if rule.draft_hint), _DEFAULT_HINT)
         needs = _needs(rules) | Needs(ranks=1, prefill=True)
         return cls(hint, False, needs, needs.ranks)
+
+
+def applicable(sampling: Sampling, offered: Capabilities, ledger: Ledger) -> Sampling:
+    """`sampling` less the settings that the backend cannot apply, each of which is noted."""
+    unsupported = sorted(sampling.changed() - offered.settings)
+    for name in unsupported:
+        ledger.note("ignored_setting", f"The backend cannot apply {name}, so it was left out.")
+    return replace(sampling, **{name: getattr(NEUTRAL, name) for name in unsupported})
 
 
 def _needs(rules: Sequence[AnyRule]) -> Needs:

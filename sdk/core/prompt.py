@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.tools import Json, ReplyFormat
 
 Message = Mapping[str, Any]
 
@@ -23,8 +24,21 @@ class Prompt:
     raw: str | None = None
     token_ids: Sequence[int] | None = None
     prefill: str = ""
+    format: ReplyFormat = field(default_factory=ReplyFormat)
+    tools_in_messages: bool = False
+    """The tools have been written into the messages, so a template must not be given them."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def shown_tools(self) -> Sequence[Json]:
+        """The tools to give to a chat template."""
+        return () if self.tools_in_messages or self.format.choice == "none" else self.format.tools
+
+    @property
+    def involves_tools(self) -> bool:
+        earlier = any(it["role"] == "tool" or it.get("tool_calls") for it in self.messages or ())
+        return earlier or self.format.choice != "none"
 
     def leaves_thinking_open(self, rendered: str | None) -> bool:
         """Whether the output starts inside a thinking block, opened by the prefill or the template."""
@@ -68,6 +82,7 @@ def _checked(message: object, where: str) -> Message:
     if message["role"] not in _ROLES:
         raise unknown(f"role in {where}:", message["role"], _ROLES)
 
+    _check_calls(message.get("tool_calls") or [], where)
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
@@ -79,7 +94,20 @@ def _checked(message: object, where: str) -> Message:
     return {**message, "role": role, "content": require_unicode(content, where)}
 
 
+def _check_calls(calls: object, where: str) -> None:
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str(), "arguments": str()}}:
+                continue
+        raise ConfigError(
+            f"Each tool call in {where} needs a function with a name, and arguments as JSON text."
+        )
+
+
 def _text_of(part: object, where: str) -> str:
     if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
-    raise ConfigError(f'{where} has a part that is not text. Use only {{"type": "text", "text": ...}} parts.')
+    raise ConfigError(
+        f"{where} has a part that is not text, and images, audio and files are not supported. "
+        'Use only {"type": "text", "text": ...} parts.'
+    )

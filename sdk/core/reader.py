@@ -6,9 +6,9 @@ The tokens keep them.
 
 import codecs
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from forkpoint.core.result import SampleToken
+from forkpoint.core.result import Chunk, SampleToken, spelling
 from forkpoint.core.tokens import Channel
 from forkpoint.core.transcript import Transcript
 
@@ -18,44 +18,75 @@ def _decoders() -> dict[Channel, codecs.IncrementalDecoder]:
 
 
 class Reader:
-    """Hands out each piece of final text once."""
+    """Hands out each piece of final output once."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int, with_tokens: bool) -> None:
+        self._index = index
+        self._tokens = TokenReader() if with_tokens else None
         self._decoders = _decoders()
         self._position = 0
         self._offsets: dict[Channel, int] = defaultdict(int)
 
-    def read(self, transcript: Transcript, finished: bool) -> Iterator[tuple[Channel, str]]:
+    def read(self, transcript: Transcript, finished: bool) -> Iterator[Chunk]:
         final = len(transcript.kept) if finished else transcript.final
-        for kept in transcript.kept[self._position : final]:
-            if kept.channel != "answer" and (text := self._decoders[kept.channel].decode(kept.token.bytes)):
-                yield kept.channel, text
-        self._position = final
+        settled, self._position = transcript.kept[self._position : final], final
+        for kept in settled:
+            if kept.channel == "reasoning" and (text := self._decoders["reasoning"].decode(kept.token.bytes)):
+                yield Chunk(self._index, reasoning=text)
 
-        for channel, span in transcript.visible(finished).items():
+        spans = transcript.visible(finished)
+        for channel, span in spans.items():
             if span and (start := max(span.start, self._offsets[channel])) < span.stop:
                 self._offsets[channel] = span.stop
-                if text := self._decoders[channel].decode(transcript.text[start : span.stop]):
-                    yield channel, text
+                text = self._decoders[channel].decode(transcript.text[start : span.stop])
+                if text and channel == "reasoning":
+                    yield Chunk(self._index, reasoning=text)
+                elif text:
+                    yield Chunk(self._index, text, tokens=self._whole_tokens(transcript, spans, finished))
+
+        for kept in settled:
+            if kept.tool_calls:
+                yield Chunk(self._index, tool_calls=kept.tool_calls)
+
+    def _whole_tokens(
+        self, transcript: Transcript, spans: Mapping[Channel, range], finished: bool
+    ) -> tuple[SampleToken, ...]:
+        if self._tokens is None:
+            return ()
+        shown = transcript.position_of(spans["answer"].stop)
+        until = self._position if finished else min(self._position, shown)
+        tokens = [it for it in self._tokens.read(transcript, spans, until) if it.channel == "answer"]
+        return tuple(spelling(tokens) if finished else tokens)
 
 
-def sample_tokens(transcript: Transcript) -> Iterator[SampleToken]:
+class TokenReader:
     """Each token with its share of the text. A character belongs to the token that completes it."""
-    spans, decoders = transcript.visible(finished=True), _decoders()
-    answer_from = spans["answer"].start
-    for kept, start, end in zip(transcript.kept, transcript.offsets, transcript.offsets[1:], strict=False):
-        channel, shown = kept.channel, kept.token.bytes
-        if channel == "answer":
-            channel = "reasoning" if start < answer_from >= end else "answer"
-            shown = bytes(transcript.text[max(start, spans[channel].start) : min(end, spans[channel].stop)])
-        yield SampleToken(
-            text=decoders[channel].decode(shown),
-            bytes=kept.token.bytes,
-            id=kept.token.id,
-            logprob=kept.logprob,
-            behavior_logprob=kept.behavior_logprob,
-            origin=kept.origin,
-            channel=channel,
-            labels=kept.labels or {},
-            top_logprobs=kept.top_logprobs,
-        )
+
+    def __init__(self) -> None:
+        self._decoders = _decoders()
+        self._position = 0
+
+    def read(
+        self, transcript: Transcript, spans: Mapping[Channel, range], until: int
+    ) -> Iterator[SampleToken]:
+        answer_from = spans["answer"].start
+        for position in range(self._position, until):
+            kept, start, end = transcript.kept[position], *transcript.offsets[position : position + 2]
+            channel, shown = kept.channel, kept.token.bytes
+            if channel == "answer":
+                channel = "reasoning" if start < answer_from >= end else "answer"
+                shown = bytes(
+                    transcript.text[max(start, spans[channel].start) : min(end, spans[channel].stop)]
+                )
+            self._position += 1
+            yield SampleToken(
+                text=self._decoders[channel].decode(shown),
+                bytes=kept.token.bytes,
+                id=kept.token.id,
+                logprob=kept.logprob,
+                behavior_logprob=kept.behavior_logprob,
+                origin=kept.origin,
+                channel=channel,
+                labels=kept.labels or {},
+                top_logprobs=kept.top_logprobs,
+            )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from forkpoint.core.backend import ALL
 from forkpoint.core.fidelity import Fidelity
 from forkpoint.core.ledger import FinishReason, Usage
 from forkpoint.core.tokens import Channel, Origin, Token
+from forkpoint.core.tools import ToolCall
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletion
@@ -19,11 +21,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Final text of sample `index`. Reasoning comes in chunks of its own, whose `text` is empty."""
+    """Final text of sample `index`. Reasoning and tool calls come in chunks of their own, without text."""
 
     index: int
     text: str = ""
     reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tokens: tuple[SampleToken, ...] = ()
+    """Those that `text` completes, if the call asked for `top_logprobs`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +59,16 @@ class Sample:
     """The index of the sample that this one branched from, if that is in the result."""
     fork_position: int = 0
     """How many tokens it had when it branched off."""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    def to_message(self) -> dict[str, Any]:
+        """The assistant message, to send back in the next turn."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message.update(content=self.text or None, tool_calls=[it.to_openai() for it in self.tool_calls])
+        return message
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +80,7 @@ class Result:
     prompt_text: str | None = field(default=None, repr=False)
     """With the chat template and the prefill, where the backend knows it."""
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
+    prompt_length: int = field(default=0, repr=False)
 
     @property
     def text(self) -> str:
@@ -73,12 +89,22 @@ class Result:
 
     def to_chat_completion(self, *, token_ids: bool = False) -> ChatCompletion:
         """One choice per sample. `token_ids` adds `prompt_token_ids` and each choice's `token_ids`."""
-        from forkpoint.core.completion import to_chat_completion
+        from openai.types.chat import ChatCompletion
 
-        return to_chat_completion(self, token_ids)
+        from forkpoint.core.completion import completion
+
+        return ChatCompletion.model_validate(completion(self, ALL, token_ids))
 
     def to_experiences(self) -> list[Experience]:
         """One training record per sample. Raises `CapabilityError` without token ids or logprobs."""
         from forkpoint.core.experience import to_experiences
 
         return to_experiences(self)
+
+
+def spelling(tokens: Iterable[SampleToken]) -> list[SampleToken]:
+    """The tokens that spell the answer: no reasoning, calls, stop text or end-of-text."""
+    shown = [token for token in tokens if token.channel == "answer"]
+    while shown and not shown[-1].text:
+        shown.pop()
+    return shown

@@ -30,6 +30,10 @@ class Search(Settings, ABC):
     def runs_on(self, offered: Capabilities) -> bool:
         return not offered.lacks(self.needs)
 
+    def breadth(self, n: int) -> int:
+        """How many branches it may run to return `n`. Budgets and limits go by this."""
+        return n
+
     async def fall_back(self, root: Branch, n: int) -> Sequence[Branch]:
         """Called instead of `run` on a backend that it does not run on."""
         offered = root.call.capabilities
@@ -61,6 +65,12 @@ class Strategy:
     @property
     def plan(self) -> Plan:
         return Plan.ideal(self.search.rules_for(self.rules))
+
+    @property
+    def only_samples(self) -> bool:
+        """Whether it leaves every token to the backend, and reads none on the way."""
+        acts = any(rule.uses(hook) for rule in self.rules for hook in ("exclude", "force", "review"))
+        return self.plan.binding and not acts and self.search.needs == Needs()
 
     def runs_on(self, offered: Capabilities) -> bool:
         return not offered.lacks(self.plan.needs) and self.search.runs_on(offered)

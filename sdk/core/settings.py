@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 import typing
-from collections.abc import Mapping
-from typing import Annotated, Any, Self, cast
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Self, cast
 
 import msgspec
 import numpy as np
@@ -24,6 +24,9 @@ Text = Annotated[str, Meta(min_length=1)]
 
 class Settings:
     """Mixin for a dataclass: a field of the wrong type or out of range raises `ConfigError`."""
+
+    plain_text: ClassVar[Collection[str]] = ()
+    """The settings whose text is never a path, pattern or code. An HTTP request may set no other to text."""
 
     def __post_init__(self) -> None:
         for name, (annotation, default) in _checked_fields(cast(Any, type(self))).items():

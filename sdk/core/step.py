@@ -14,6 +14,7 @@ from forkpoint.core.fidelity import Code
 from forkpoint.core.rng import Floats
 from forkpoint.core.tail import Tail
 from forkpoint.core.tokens import Channel, Token
+from forkpoint.core.tools import ToolCall
 
 TYPICAL_VOCABULARY = 128_000
 """For a server that does not state its own. The tail depends on it only logarithmically."""
@@ -68,6 +69,8 @@ class Step:
     """logit − logprob, if the backend sees logits."""
     withheld: Code = "no_logprobs"
     """Why there is no window, if there is none."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The parts of calls that the draft spells."""
 
     estimated: bool = field(default=False, init=False)
     """Whether someone has read an entropy that rests on the tail."""

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from forkpoint.core.tools import ToolCall
+
 Channel = Literal["answer", "reasoning", "tool"]
 
 Origin = Literal[
@@ -44,6 +46,7 @@ class Kept(msgspec.Struct, frozen=True, gc=False):
     channel: Channel = "answer"
     labels: Mapping[str, str] | None = None
     top_logprobs: tuple[tuple[Token, float], ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 def is_whole(data: bytes) -> bool:

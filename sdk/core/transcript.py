@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 from collections.abc import Sequence
 
@@ -59,6 +60,15 @@ class Transcript:
         twin.kept, twin.text, twin.offsets = self.kept.copy(), self.text.copy(), self.offsets.copy()
         return twin
 
+    def position_of(self, offset: int) -> int:
+        """The position of the token that holds this byte of `text`."""
+        return bisect.bisect_right(self.offsets, offset) - 1
+
+    @property
+    def answer_start(self) -> int:
+        """Where in `text` the answer begins, which is its end while a thinking block is open."""
+        return self._split(len(self.text), True)["answer"].start
+
     def visible(self, finished: bool) -> dict[Channel, range]:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
@@ -67,7 +77,7 @@ class Transcript:
         spans = self._split(self.offsets[self.final], False)
         if self._stops:
             answer = spans["answer"]
-            held = max(self._overlap(stop, answer) for stop in self._stops)
+            held = max(self.overlap(stop, answer) for stop in self._stops)
             spans["answer"] = range(answer.start, answer.stop - held)
         return spans
 
@@ -90,7 +100,7 @@ class Transcript:
 
         close = self.text.find(_CLOSE, start, end)
         if close < 0:
-            held = 0 if finished else self._overlap(_CLOSE, range(start, end))
+            held = 0 if finished else self.overlap(_CLOSE, range(start, end))
             return {"reasoning": range(start, end - held), "answer": nothing}
         answer = close + len(_CLOSE)
         while answer < end and self.text[answer] == ord("\n"):
@@ -103,11 +113,11 @@ class Transcript:
 
     def _find_stop(self, new_from: int) -> int | None:
         new_from = 0 if new_from <= _HEAD else new_from  # the head may have gone unchecked
-        answer_from = self._split(len(self.text), True)["answer"].start
+        answer_from = self.answer_start
         found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self._stops)
         return min((at for at in found if at >= 0), default=None)
 
-    def _overlap(self, marker: bytes, span: range) -> int:
+    def overlap(self, marker: bytes, span: range) -> int:
         """The length of the longest end of `span` that could grow into `marker`."""
         for length in range(min(len(marker) - 1, len(span)), 0, -1):
             if self.text.endswith(marker[:length], span.start, span.stop):

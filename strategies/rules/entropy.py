@@ -23,6 +23,7 @@ class Entropy(Rule[None]):
     """Greedy when the model is sure, and hotter the more it is in doubt."""
 
     name = "entropy"
+    plain_text = ("clarify",)
 
     temperature: NonNegative = 0.666
     top_p: Mass = 0.90

@@ -57,7 +57,7 @@ class Diverse(Search):
         """n branches that differ as early as they can."""
         step = await branch.peek(self.candidates)
         if step is None:  # a stop string, max_tokens or the budget has ended it
-            if n > 1 and branch.finish_reason in ("stop", "length"):
+            if n > 1 and branch.finish_reason in ("stop", "length", "tool_calls"):
                 branch.call.ledger.note("fallback", "The output ended before all the samples could differ.")
             return [branch.fork() for _ in range(n)]
         forks = self._open(branch, step, n)

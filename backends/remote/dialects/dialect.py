@@ -63,6 +63,12 @@ class Dialect(Settings):
     max_temperature: Positive | None = None
     seed_field: str | None = "seed"
 
+    # Tools and typed output.
+    tool_choice: Literal["named", "required", "ignored"] = "named"
+    """The most that it obeys. Where it ignores the choice, a required call is asked for by JSON schema."""
+    json_object: bool = True
+    """False if it enforces JSON only when given a schema."""
+
     # The rest of a request.
     max_tokens_field: str = "max_tokens"
     least_max_tokens: Count = 1

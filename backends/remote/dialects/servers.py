@@ -29,6 +29,8 @@ LLAMACPP = Dialect(
     },
     same_order=True,
     keeps_slot=True,
+    tool_choice="required",
+    json_object=False,
 )
 
 VLLM = Dialect(
@@ -62,6 +64,7 @@ OLLAMA = Dialect(
     logprobs_certain=True,
     samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
     known_sampler=True,
+    tool_choice="ignored",
     advice="Leave the dialect's route at 'ollama', or give the model a template that leaves a final "
     "assistant message open.",
 )

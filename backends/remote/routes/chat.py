@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.entries import piece
-from forkpoint.backends.remote.routes.route import Context, Exchange, Route, refuse_token_ids
-from forkpoint.backends.remote.routes.wire import openai_fields, openai_stream
+from forkpoint.backends.remote.routes.parsed import choice_fields
+from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_token_ids, template_fields
+from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Code
 from forkpoint.core.ledger import Ledger
@@ -21,7 +21,9 @@ from forkpoint.core.tokens import Token
 _LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
 
 
-class ChatRoute(Route):
+class ChatRoute(OpenAIRoute):
+    call_openers = ()  # the server parses them
+
     async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
         refuse_token_ids(prompt)
         if prompt.messages is None:
@@ -36,9 +38,7 @@ class ChatRoute(Route):
     async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         dialect, prompt = exchange.dialect, exchange.context.prompt
         url, messages = f"{self.base}/chat/completions", list(prompt.messages or ())
-        body: dict[str, Any] = {}
-        if prompt.chat_template_kwargs:
-            body["chat_template_kwargs"] = prompt.chat_template_kwargs
+        body = template_fields(prompt) | choice_fields(prompt, dialect, required=False)
 
         final = _final_message(exchange)
         lead = _Lead(final["content"] if final else "", exchange)

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.routes.route import Context, Exchange, Route, refuse_token_ids
-from forkpoint.backends.remote.routes.wire import openai_fields, openai_stream
+from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_token_ids
+from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.backends.templates import load_tokenizer, render
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import Ledger
@@ -14,7 +14,7 @@ from forkpoint.core.prompt import Prompt
 from forkpoint.core.step import Step
 
 
-class CompletionsRoute(Route):
+class CompletionsRoute(OpenAIRoute):
     _tokenizer: Any = None
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:

@@ -17,10 +17,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.core.fidelity import Code
 from forkpoint.core.step import Draft, Step
 from forkpoint.core.tokens import Channel, Token, ends_inside_character, is_whole
+from forkpoint.core.tools import ToolCall
 
 IMPOSSIBLE = -9000.0
 """Servers write −9999, −99999 or the lowest float for "no value". Anything below this is that."""
@@ -46,7 +48,7 @@ def read_token(
     """A token from its text and perhaps its bytes. Part of a character has its true bytes or none."""
     if text in end_tokens:
         return Token(b"", id, "end")
-    if _SPECIAL.fullmatch(text):
+    if _SPECIAL.fullmatch(text) and text.encode() not in OPENERS:
         return Token(b"", id, "special", resumable=id is not None)
     data = given or text.encode(errors="replace")
     if (escaped := _ESCAPED.fullmatch(text)) and is_whole(data):
@@ -91,6 +93,10 @@ def _window(entry: Entry, ranks: int) -> tuple[Sequence[Token], Sequence[float]]
 def piece(token: Token, why: Code, exchange: Exchange, channel: Channel = "answer") -> Step:
     """A step that has only its text."""
     return Step(draft=Draft(token, sampling=exchange.known_sampling), channel=channel, withheld=why)
+
+
+def call_step(text: bytes, parts: Sequence[ToolCall]) -> Step:
+    return Step(draft=Draft(Token(text)), channel="tool", tool_calls=tuple(parts))
 
 
 def sealed(step: Step, why: Code) -> Step:
@@ -141,6 +147,12 @@ class Aligner:
             groups.append(self._group(run, covered, "reasoning" if offset < len(thought) else "answer"))
             offset += len(covered)
         return groups
+
+    def feed_calls(self, parts: Sequence[ToolCall]) -> list[Step]:
+        """Entries that still wait for their text were the call's own markup."""
+        self._entries, self._held = [], b""
+        self._exchange.drafted += 1
+        return [call_step("".join(part.arguments for part in parts).encode(errors="ignore"), parts)]
 
     def close(self) -> list[list[Step]]:
         """What is left once the reply has finished."""

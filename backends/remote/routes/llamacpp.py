@@ -8,10 +8,12 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from forkpoint.backends.calls import TRIAL_NAME, TRIAL_TOOL
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.routes.entries import Entry, piece, sealed, to_step
-from forkpoint.backends.remote.routes.route import Context, Exchange, Route
+from forkpoint.backends.remote.routes.route import Context, Exchange, template_fields
+from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
 from forkpoint.core.errors import BackendError
 from forkpoint.core.ledger import Ledger
@@ -61,7 +63,7 @@ class _Pieces(msgspec.Struct):
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
-class LlamaCppRoute(Route):
+class LlamaCppRoute(OpenAIRoute):
     prefill = "ids"
     # It hangs up after a streamed reply without saying so, and the next request there would be lost.
     stream_headers: ClassVar[Mapping[str, str]] = {"connection": "close"}
@@ -72,6 +74,7 @@ class LlamaCppRoute(Route):
         self._end_ids: list[int] = []
         self._tokens: dict[int, Token] = {}
         self._partial_tokens = Once(self._fetch_partial_tokens)
+        self._knows_tools = Once(self._learn_about_tools)
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         # /props names one end-of-text token of several. ignore_eos bans them all, and reports the bans.
@@ -81,6 +84,19 @@ class LlamaCppRoute(Route):
         if not self._end_ids:
             raise BackendError("llama.cpp named no end-of-text token. Upgrade it, or use dialect='generic'.")
         return {}
+
+    async def knows_tools(self) -> bool:
+        return await self._knows_tools()
+
+    async def _learn_about_tools(self) -> bool:
+        # The server shows no text for a control token, and some models open a call with one.
+        body = {"content": b"\n".join(self.call_openers).decode(), "with_pieces": True}
+        for it in (await self._post("tokenize", _Pieces, body)).tokens:
+            if isinstance(it.piece, str) and it.piece.encode() in self.call_openers:
+                self._tokens[it.id] = Token(it.piece.encode(), it.id)
+        # It drops tools without a word where the template has no place for them.
+        trial = {"messages": [{"role": "user", "content": "Hello"}], "tools": [TRIAL_TOOL]}
+        return TRIAL_NAME in (await self._post("apply-template", dict[str, str], trial))["prompt"]
 
     async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
         if prompt.token_ids is not None:
@@ -93,7 +109,7 @@ class LlamaCppRoute(Route):
             )
         text = prompt.raw
         if text is None:
-            body = {"messages": prompt.messages, "chat_template_kwargs": prompt.chat_template_kwargs}
+            body = {"messages": prompt.messages, **template_fields(prompt)}
             text = (await self._post("apply-template", dict[str, str], body))["prompt"]
         text += prompt.prefill
         encoded = await self._post("tokenize", dict[str, list[int]], {"content": text, "add_special": True})
@@ -173,8 +189,8 @@ class LlamaCppRoute(Route):
         return {"n_predict": 1, "logit_bias": [[self._end_ids[0], 1000]], "temperature": 0}
 
     def _learn(self, listed: _Listed) -> Token:
-        token = self._tokens[listed.id] = self._new_token(listed.id, bytes(_BYTES.decode(listed.bytes)))
-        return token
+        token = self._new_token(listed.id, bytes(_BYTES.decode(listed.bytes)))
+        return self._tokens.setdefault(listed.id, token)
 
     def _new_token(self, id: int, data: bytes) -> Token:
         if id in self._end_ids:

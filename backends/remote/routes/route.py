@@ -9,15 +9,18 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.faults import Transient
+from forkpoint.core.backend import Form
 from forkpoint.core.distribution import Sampling
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Prompt
+from forkpoint.core.prompt import Message, Prompt
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Channel, Token
+from forkpoint.core.tools import Json
 
 Finish = Literal["stop", "length", "content_filter"]
 
@@ -49,6 +52,7 @@ class Exchange:
     output: Sequence[Token] = ()
     channels: Sequence[Channel] = ()
     window_only: bool = False
+    form: Form = "prose"
     slot: int | None = None
     """The server's slot to ask for, and then the one that it named."""
 
@@ -72,9 +76,21 @@ class Exchange:
         return b"".join(pieces).decode(errors="ignore")
 
 
+@dataclass(frozen=True, slots=True)
+class ChatTurn:
+    """A turn for the server to write and parse by itself."""
+
+    messages: Sequence[Message]
+    fields: Mapping[str, Any]
+    """The rest, in OpenAI's terms."""
+    schema: Json | None = None
+    """The one in `fields`, if any."""
+
+
 class Route(ABC):
     prefill: ClassVar[Literal["ids", "text"]] = "text"
     stream_headers: ClassVar[Mapping[str, str]] = {}
+    call_openers: ClassVar[tuple[bytes, ...]] = OPENERS
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.endpoint, self.model = endpoint, model
@@ -90,6 +106,14 @@ class Route(ABC):
     @abstractmethod
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         """The draft, in groups of steps that each end on a whole character."""
+
+    @abstractmethod
+    def chat(self, request: ChatTurn, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        """A reply that the server parses into prose, reasoning and tool calls."""
+
+    async def knows_tools(self) -> bool:
+        """Whether the model's chat template shows it tools and their results."""
+        return True
 
     async def tokenize(self, text: str) -> list[Token]:
         """Without token ids, inserted text is a single piece."""
@@ -122,6 +146,12 @@ class Route(ABC):
                 raise
 
 
+def template_fields(prompt: Prompt) -> dict[str, Any]:
+    """What a server's chat template takes besides the messages."""
+    fields = {"tools": prompt.shown_tools, "chat_template_kwargs": prompt.chat_template_kwargs}
+    return {name: value for name, value in fields.items() if value}
+
+
 def refuse_token_ids(prompt: Prompt) -> None:
     if prompt.token_ids is not None:
         raise CapabilityError(
@@ -133,5 +163,5 @@ def _refuse_overlap(ours: Mapping[str, Any], extra: Mapping[str, Any]) -> None:
     for name, value in extra.items():
         if isinstance(value, Mapping) and isinstance(ours.get(name), Mapping):
             _refuse_overlap(ours[name], value)
-        elif name in ours or name in ("n", "stop"):
+        elif name in ours or name in ("n", "stop", "tools"):
             raise ConfigError(f"extra_body cannot set {name!r}, which Forkpoint manages. Use its own option.")

@@ -9,7 +9,8 @@ import msgspec
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import read_token
-from forkpoint.backends.remote.routes.route import Context, Route
+from forkpoint.backends.remote.routes.route import Context, template_fields
+from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
 from forkpoint.core.errors import BackendError
 from forkpoint.core.ledger import Ledger
@@ -32,7 +33,7 @@ class _Decoded(msgspec.Struct):
     text: str = ""  # SGLang
 
 
-class TokenIdRoute(Route):
+class TokenIdRoute(OpenAIRoute):
     prefill = "ids"
     detokenize_fields: ClassVar[Mapping[str, Any]] = {}
 
@@ -62,10 +63,7 @@ class TokenIdRoute(Route):
             text = prompt.raw + prompt.prefill
             return Context(prompt, text, tuple((await self._encode({"prompt": text})).tokens))
         if ids is None:
-            body: dict[str, Any] = {"messages": prompt.messages}
-            if prompt.chat_template_kwargs:
-                body["chat_template_kwargs"] = prompt.chat_template_kwargs
-            ids = (await self._encode(body)).tokens
+            ids = (await self._encode({"messages": prompt.messages, **template_fields(prompt)})).tokens
         # Apart from the messages, because a template may trim the prefill.
         ids = (*ids, *(token.id for token in await self.tokenize(prompt.prefill) if token.id is not None))
         known = [self._texts[id] if id < len(self._texts) else "\ufffd" for id in ids]

@@ -11,13 +11,15 @@ import msgspec
 
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
-from forkpoint.backends.remote.routes.route import Exchange, Finish, Route
-from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
+from forkpoint.core.errors import BackendError
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Token
+from forkpoint.core.tools import ToolCall, new_call_id
 
 _FINISHES: dict[str, Finish] = {
     "stop": "stop",
+    "tool_calls": "stop",
     "eos": "stop",
     "end_turn": "stop",
     "length": "length",
@@ -48,12 +50,24 @@ class _Logprobs(msgspec.Struct, gc=False):
     top_logprobs: list[dict[str, float] | None] | dict[str, float] | None = None
 
 
+class _Function(msgspec.Struct, gc=False):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class CallDelta(msgspec.Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: _Function = msgspec.field(default_factory=_Function)
+    extra_content: dict[str, Any] | None = None
+
+
 class _Delta(msgspec.Struct, gc=False):
     content: str | list[dict[str, Any]] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[CallDelta] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -87,6 +101,15 @@ class _Chunk(msgspec.Struct, gc=False):
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
+class OpenAIRoute(Route):
+    """A route of a server that has OpenAI's chat route too."""
+
+    def chat(self, request: ChatTurn, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        body = openai_fields(exchange, self.model, integer_logprobs=exchange.dialect.logprobs_as_integer)
+        body.update(request.fields, messages=request.messages)
+        return openai_stream(self, f"{self.base}/chat/completions", body, exchange)
+
+
 def openai_fields(exchange: Exchange, model: str, *, integer_logprobs: bool) -> dict[str, Any]:
     """All of a request but its prompt. `n` is never sent: servers ignore it, refuse it or cap it."""
     dialect = exchange.dialect
@@ -117,7 +140,7 @@ async def openai_stream(
     """`token_of` reads a token's name, where that is not its text."""
     aligner, end_tokens = Aligner(exchange), exchange.dialect.end_tokens
     token_of = token_of or (lambda text: read_token(text, end_tokens))
-    billed = 0
+    billed, calls = 0, CallParts()
     async with aclosing(route.events(url, body, exchange)) as events:
         async for event in events:
             chunk = route.endpoint.decode(url, _CHUNK, event)
@@ -135,16 +158,42 @@ async def openai_stream(
             if choice.error:
                 raise route.endpoint.error(url, msgspec.json.encode(choice.error))
             text, reasoning = _texts(choice)
-            for group in aligner.feed(
-                text, _entries(choice, text or reasoning, end_tokens, token_of), reasoning
-            ):
-                yield group
+            deltas = delta.tool_calls if (delta := choice.delta or choice.message) else None
+            if text or reasoning or not deltas:
+                entries = _entries(choice, text or reasoning, end_tokens, token_of)
+                for group in aligner.feed(text, entries, reasoning):
+                    yield group
+            if deltas:
+                yield aligner.feed_calls(calls.read(deltas))
             if choice.finish_reason:
                 exchange.finish = read_finish(url, choice.finish_reason)
     rest = aligner.close()
     exchange.unseen = max(0, billed - exchange.drafted)
     for group in rest:
         yield group
+
+
+class CallParts:
+    """Numbers the calls of one reply. Servers leave out the index or the id, or repeat the name."""
+
+    def __init__(self) -> None:
+        self._ids: list[str] = []
+        self._latest: dict[int | None, int] = {}
+
+    def read(self, deltas: Sequence[CallDelta]) -> list[ToolCall]:
+        return [self._part(delta) for delta in deltas]
+
+    def _part(self, delta: CallDelta) -> ToolCall:
+        name, arguments = delta.function.name or "", delta.function.arguments
+        if not isinstance(arguments, str | None):
+            arguments = msgspec.json.encode(arguments).decode()
+        index = self._latest.get(delta.index)
+        is_new = name and (delta.id not in self._ids if delta.id else delta.index is None)
+        if index is not None and not is_new:
+            return ToolCall(index, arguments=arguments or "")
+        index = self._latest[delta.index] = len(self._ids)
+        self._ids.append(delta.id or new_call_id())
+        return ToolCall(index, self._ids[index], name, arguments or "", delta.extra_content)
 
 
 def read_finish(url: str, reason: str) -> Finish:
@@ -216,8 +265,6 @@ def _texts(choice: _Choice) -> tuple[str, str]:
     delta = choice.delta or choice.message
     if choice.text is not None or delta is None:
         return choice.text or "", ""
-    if delta.tool_calls:
-        raise CapabilityError("The server answered with a tool call. Take the tools out of extra_body.")
     if isinstance(delta.content, list):  # Mistral's reasoning models
         thoughts = (thought for part in delta.content for thought in part.get("thinking", ()))
         return "".join(it.get("text", "") for it in delta.content), "".join(

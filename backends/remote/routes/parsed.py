@@ -1,0 +1,120 @@
+"""Tool calls and typed output. The server's chat route writes, enforces and parses them."""
+
+import json
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from forkpoint.backends.calls import HERMES, CallReader
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.routes.entries import call_step
+from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route, template_fields
+from forkpoint.core.errors import CapabilityError
+from forkpoint.core.prompt import THINK_CLOSE, Message, Prompt
+from forkpoint.core.step import Step
+from forkpoint.core.tools import Json, ReplyFormat
+
+
+async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+    prompt, required = exchange.context.prompt, exchange.form == "call"
+    by_schema = required and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
+    reader = CallReader(prompt.format.parameters, HERMES.between)
+    text, called = bytearray(), False
+    async with aclosing(route.chat(_request(exchange, by_schema), exchange)) as groups:
+        async for group in groups:
+            draft = group[-1].draft
+            data = b"".join(step.draft.token.bytes for step in group if step.draft)
+            if draft and draft.token.is_end:
+                _require_obedience(route, prompt.format, required, called, text)
+            elif group[0].channel == "answer" and by_schema:
+                group = [call_step(data, reader.feed(data))]
+            elif group[0].channel == "answer":
+                text += data
+            called |= bool(group[0].tool_calls)
+            yield group
+
+
+def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str, Any]:
+    reply, fields = prompt.format, dict[str, Any]()
+    if not prompt.shown_tools:
+        return fields
+    if reply.parallel is not None:
+        fields["parallel_tool_calls"] = reply.parallel
+    if required and reply.named and dialect.tool_choice == "named":
+        fields["tool_choice"] = {"type": "function", "function": {"name": reply.named}}
+    elif required:
+        fields.update(tool_choice="required", tools=reply.callable)
+    return fields
+
+
+def _request(exchange: Exchange, by_schema: bool) -> ChatTurn:
+    prompt, dialect, required = exchange.context.prompt, exchange.dialect, exchange.form == "call"
+    fields = template_fields(prompt) | choice_fields(prompt, dialect, required and not by_schema)
+    schema = _call_schema(prompt.format) if by_schema else None if required else prompt.format.schema
+    if schema is not None:
+        as_given = not by_schema and (
+            dialect.json_object or "json_schema" in (prompt.format.response_format or ())
+        )
+        spelled = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        fields["response_format"] = prompt.format.response_format if as_given else spelled
+    return ChatTurn(_messages(exchange), fields, schema)
+
+
+def _messages(exchange: Exchange) -> Sequence[Message]:
+    """No server parses a call that follows a prefill, so prose before one goes back as a turn of its own."""
+    prompt = exchange.context.prompt
+    messages, written = prompt.messages or (), prompt.prefill + exchange.output_text()
+    if written.strip():
+        exchange.ledger.note("resumed_call")
+    if not (prose := written.rpartition(THINK_CLOSE)[2].strip()):
+        return messages
+    nudge = {"role": "user", "content": "Go on: make that tool call."}
+    return [*messages, {"role": "assistant", "content": prose}, nudge]
+
+
+def _call_schema(reply: ReplyFormat) -> Json:
+    """One call to any callable tool. Each tool's definitions move to the top, under its own prefix."""
+    calls, definitions = [], dict[str, Any]()
+    for index, (name, parameters) in enumerate(reply.parameters.items()):
+        schema = _renamed_references(parameters, f"tool{index}_")
+        for key in ("$defs", "definitions"):
+            definitions |= {f"tool{index}_{it}": inner for it, inner in schema.pop(key, {}).items()}
+        properties = {"name": {"const": name}, "arguments": schema}
+        calls.append(
+            {
+                "type": "object",
+                "properties": properties,
+                "required": [*properties],
+                "additionalProperties": False,
+            }
+        )
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _renamed_references(schema: Any, prefix: str) -> Any:
+    if isinstance(schema, list):
+        return [_renamed_references(it, prefix) for it in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    renamed = {key: _renamed_references(value, prefix) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str):
+        renamed["$ref"] = f"#/$defs/{prefix}{target.rpartition('/')[2]}"
+    return renamed
+
+
+def _require_obedience(
+    route: Route, reply: ReplyFormat, required: bool, called: bool, text: bytearray
+) -> None:
+    """Some servers take these fields and then ignore them."""
+    if required and not called:
+        raise CapabilityError(
+            f"{route.base} made no tool call although one was required. If it can enforce a JSON schema, "
+            "set dialect={'tool_choice': 'ignored'}."
+        )
+    if reply.schema is not None and not called:
+        try:
+            json.loads(text.rpartition(THINK_CLOSE.encode())[2])
+        except (ValueError, RecursionError):
+            raise CapabilityError(
+                f"{route.base} ignored response_format: its reply is not JSON. Ask for a tool call instead."
+            ) from None

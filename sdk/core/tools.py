@@ -1,0 +1,146 @@
+"""Tools and typed output: what a reply may hold besides prose, in OpenAI's terms."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from forkpoint.core.errors import ConfigError, unknown
+
+Json = Mapping[str, Any]
+
+_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_TOOL_EXAMPLE = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call. In a stream it comes in parts, of which only the first has `id` and `name`."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    """JSON text."""
+    extra_content: Json | None = None
+    """What a vendor attaches to a call, and wants back with its result."""
+
+    def to_openai(self) -> dict[str, Any]:
+        if not self.id:
+            return {"function": {"arguments": self.arguments}}
+        function = {"name": self.name, "arguments": self.arguments}
+        extra = {"extra_content": self.extra_content} if self.extra_content else {}
+        return {"id": self.id, "type": "function", "function": function, **extra}
+
+
+def new_call_id() -> str:
+    return uuid.uuid4().hex[-9:]  # Mistral's templates take nine letters or digits, and no other form
+
+
+def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    calls: dict[int, list[ToolCall]] = {}
+    for part in parts:
+        calls.setdefault(part.index, []).append(part)
+    return tuple(replace(call[0], arguments="".join(it.arguments for it in call)) for call in calls.values())
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyFormat:
+    tools: Sequence[Json] = ()
+    choice: Literal["auto", "none", "required"] = "none"
+    named: str | None = None
+    """The one tool that must be called."""
+    parallel: bool | None = None
+    response_format: Json | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        tools: Sequence[Json],
+        tool_choice: str | Json | None,
+        parallel: bool | None,
+        response_format: Any,
+    ) -> ReplyFormat:
+        names = [_tool_name(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
+        if len(set(names)) < len(names):
+            raise ConfigError("Two tools have the same name. Rename one.")
+        choice: Any = "auto" if tool_choice is None else tool_choice
+        named = None
+        if choice not in ("auto", "none", "required"):
+            choice, named = "required", _chosen_name(choice)
+            if named not in names:
+                raise unknown("tool_choice", named, ["auto", "none", "required", *names])
+        if choice == "required" and not tools:
+            raise ConfigError("tool_choice is 'required', but there are no tools. Give some.")
+        return cls(tools, choice if tools else "none", named, parallel, _checked_format(response_format))
+
+    @property
+    def callable(self) -> Sequence[Json]:
+        """The tools that this reply may call."""
+        if self.choice == "none":
+            return ()
+        return [tool for tool in self.tools if self.named in (None, tool["function"]["name"])]
+
+    @property
+    def parameters(self) -> dict[str, Json]:
+        """The schema of each callable tool. A function fails on an argument that it does not name."""
+        schemas = {it["function"]["name"]: it["function"].get("parameters") or {} for it in self.callable}
+        return {name: {"type": "object", "additionalProperties": False, **it} for name, it in schemas.items()}
+
+    @property
+    def schema(self) -> Json | None:
+        if self.response_format is None:
+            return None
+        return self.response_format.get("json_schema", {}).get("schema") or {"type": "object"}
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether the reply cannot be prose."""
+        return self.choice == "required" or self.response_format is not None
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether the reply can only be prose."""
+        return self.choice == "none" and self.response_format is None
+
+
+def _tool_name(tool: Json, where: str) -> str:
+    function = tool.get("function")
+    if tool.get("type") != "function" or not isinstance(function, Mapping):
+        raise ConfigError(f"{where} must be a function tool, like {_TOOL_EXAMPLE}.")
+    name = function.get("name")
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ConfigError(f"{where} needs a name of up to 128 letters, digits, dots, dashes or underscores.")
+    if not isinstance(function.get("parameters"), Mapping | None):
+        raise ConfigError(f"The parameters of {where} must be a JSON schema, as a mapping.")
+    return name
+
+
+def _chosen_name(choice: str | Json) -> str:
+    match choice:
+        case str(name) | {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise ConfigError(
+        "tool_choice must be 'auto', 'none', 'required', or "
+        '{"type": "function", "function": {"name": ...}}.'
+    )
+
+
+def _checked_format(given: Any) -> Json | None:
+    if isinstance(given, type) and hasattr(given, "model_json_schema"):  # a pydantic model
+        described = {"name": given.__name__, "schema": given.model_json_schema()}
+        return {"type": "json_schema", "json_schema": described}
+    match given:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "json_object"}
+        case {"type": "json_schema", "json_schema": {"schema": Mapping()} as described}:
+            return {"type": "json_schema", "json_schema": {"name": "reply", **described}}
+    raise ConfigError(
+        'response_format must be {"type": "json_object"}, a pydantic model, or '
+        '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}.'
+    )

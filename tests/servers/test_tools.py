@@ -1,0 +1,100 @@
+"""Tools and typed output on real servers, and on the real local model."""
+
+import json
+
+import pytest
+
+import forkpoint as fp
+from forkpoint.backends.local import LocalBackend
+from tests.support import real_servers
+from tests.support.agents import CITY_FORMAT, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
+from tests.support.helpers import Avoid, Insert
+
+CITIES = [{"city": "Paris"}, {"city": "Oslo"}]
+NESTED = {
+    "type": "function",
+    "function": {
+        "name": "book",
+        "parameters": {
+            "type": "object",
+            "properties": {"to": {"$ref": "#/$defs/City"}},
+            "required": ["to"],
+            "$defs": {"City": WEATHER["function"]["parameters"]},
+        },
+    },
+}
+# The test model was not trained on tools, but it does copy a pattern.
+PRIMED = [*(message for _ in range(4) for message in after_call()), *QUESTION]
+
+
+@pytest.fixture(scope="module")
+def tool_llama_url(llama_url):
+    with real_servers.llama_server("--chat-template-file", TOOL_TEMPLATE) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def local_backend():
+    return LocalBackend(real_servers.MODEL)
+
+
+@pytest.fixture(params=["llama.cpp", "ollama", "local"])
+async def llm(request):
+    """Each with a template that has no place for tools."""
+    fixture = {"llama.cpp": "llama_url", "ollama": "ollama_url", "local": "local_backend"}[request.param]
+    model = "closing" if request.param == "ollama" else None
+    async with fp.connect(request.getfixturevalue(fixture), model=model) as client:
+        yield client
+
+
+async def test_a_required_call(llm):
+    result = await llm.generate(
+        QUESTION, strategy="creative", tools=[WEATHER, NESTED], tool_choice="book", temperature=0
+    )
+    (call,) = result.samples[0].tool_calls
+    assert (call.name, result.text, result.samples[0].finish_reason) == ("book", "", "tool_calls")
+    assert json.loads(call.arguments)["to"] in CITIES
+    assert "emulated_tools" in result.fidelity.codes
+
+
+async def test_typed_output(llm):
+    result = await llm.generate(QUESTION, strategy=Avoid("city"), response_format=CITY_FORMAT, temperature=0)
+    assert json.loads(result.text) in CITIES
+    result = await llm.generate(
+        QUESTION, response_format={"type": "json_object"}, max_tokens=4, temperature=0
+    )
+    assert result.text.startswith("{")
+
+
+async def test_a_call_that_begins_in_steered_text_is_finished_by_the_backend(llm):
+    options = {"tools": [WEATHER], "parallel_tool_calls": False, "prefill": "I will look", "temperature": 0}
+    result = await llm.generate(QUESTION, strategy=Insert(" now.\n<tool_call>"), **options)
+    assert result.text == " now.\n"
+    assert json.loads(result.samples[0].tool_calls[0].arguments) in CITIES
+
+
+async def test_a_rule_holds_in_the_answer_with_tools_attached(llm):
+    options = {"tools": [WEATHER], "max_tokens": 16, "temperature": 0}
+    plain = await llm.generate(after_call("It is sunny."), **options)
+    word = max(plain.text.split(), key=len)
+    assert word not in (await llm.generate(after_call("It is sunny."), strategy=Avoid(word), **options)).text
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+async def test_llamacpp_parses_a_call_in_its_templates_own_form(tool_llama_url, choice):
+    async with fp.connect(tool_llama_url) as llm:
+        options = {"tools": [WEATHER], "tool_choice": choice, "parallel_tool_calls": False, "temperature": 0}
+        result = await llm.generate(PRIMED, strategy=["creative", Avoid("Paris")], max_tokens=64, **options)
+    (call,) = result.samples[0].tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
+    assert (result.usage.requests, result.fidelity.exact) == (1, True)
+
+
+async def test_llamacpp_steers_prose_under_a_template_with_tools(tool_llama_url):
+    async with fp.connect(tool_llama_url) as llm:
+        options = {"tools": [WEATHER], "max_tokens": 24, "temperature": 0}
+        assert "Paris" in (await llm.generate(QUESTION, **options)).text
+        result = await llm.generate(QUESTION, strategy=Avoid("Paris"), **options)
+    assert "Paris" not in result.text
+    assert "You can call these tools" in result.prompt_text
+    assert len(result.to_experiences()[0].logprobs) == len(result.samples[0].tokens) > 3

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
-import threading
-from collections.abc import Coroutine, Iterator
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from forkpoint.client import Client, Keywords, PromptArgument, connect
-from forkpoint.core.errors import ForkpointError
 from forkpoint.core.result import Chunk, Result
+from forkpoint.loop_thread import LoopThread
 from forkpoint.stream import Stream
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    import httpx2
+    from openai import AsyncOpenAI, OpenAI
 
 
 def connect_blocking(target: Any = None, **settings: Any) -> BlockingClient:
@@ -23,24 +23,41 @@ def connect_blocking(target: Any = None, **settings: Any) -> BlockingClient:
 class BlockingClient:
     def __init__(self, client: Client) -> None:
         self.client = client
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="forkpoint-loop", daemon=True)
-        self._thread.start()
+        self._thread = LoopThread()
 
     def generate(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Result:
-        return self._wait(self.client.generate(prompt, **keywords))
+        return self._thread.wait(self.client.generate(prompt, **keywords))
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> BlockingStream:
-        return BlockingStream(self, self.client.stream(prompt, **keywords))
+        return BlockingStream(self._thread, self.client.stream(prompt, **keywords))
+
+    def openai(self) -> OpenAI:
+        """A real blocking OpenAI client that this one answers, in this process."""
+        from forkpoint.openai_api import transport
+
+        return transport.openai_client(self.http_client())
+
+    def http_client(self) -> httpx2.Client:
+        """The HTTP client beneath `openai()`, for frameworks that build their own."""
+        from forkpoint.openai_api import transport
+
+        return transport.http_client(self.client, self._thread)
+
+    def async_openai(self) -> AsyncOpenAI:
+        """For frameworks that want both kinds. It can be used from any event loop."""
+        from forkpoint.openai_api import transport
+
+        return transport.async_openai_client(self.async_http_client())
+
+    def async_http_client(self) -> httpx2.AsyncClient:
+        from forkpoint.openai_api import transport
+
+        return transport.async_http_client(self.client, self._thread)
 
     def close(self) -> None:
-        if self._loop.is_closed():
-            return
-        self._wait(self.client.aclose())
-        self._wait(self._loop.shutdown_asyncgens())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        if not self._thread.closed:
+            self._thread.wait(self.client.aclose())
+            self._thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -48,22 +65,12 @@ class BlockingClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
-            work.close()
-            raise ForkpointError("This client is closed. Make a new one with connect_blocking().")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # on Ctrl-C
-
 
 class BlockingStream:
     """Iterate over it once. Leaving the loop early stops the generation."""
 
-    def __init__(self, client: BlockingClient, stream: Stream) -> None:
-        self._client, self._stream = client, stream
+    def __init__(self, thread: LoopThread, stream: Stream) -> None:
+        self._thread, self._stream = thread, stream
 
     @property
     def result(self) -> Result:
@@ -73,10 +80,10 @@ class BlockingStream:
         async def read() -> Chunk | None:
             return await anext(self._stream, None)
 
-        while chunk := self._client._wait(read()):
+        while chunk := self._thread.wait(read()):
             try:
                 yield chunk
             except GeneratorExit:
-                if not self._client._loop.is_closed():
-                    asyncio.run_coroutine_threadsafe(self._stream.aclose(), self._client._loop)
+                if not self._thread.closed:
+                    self._thread.start(self._stream.aclose())
                 raise

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from forkpoint import specs, targets
+from forkpoint.config import Profile, load
 from forkpoint.core.backend import Backend
-from forkpoint.core.errors import ForkpointError
+from forkpoint.core.errors import ForkpointError, unknown
 from forkpoint.core.generate import generate
 from forkpoint.core.options import Options
 from forkpoint.core.plan import Unrunnable
@@ -19,6 +21,7 @@ from forkpoint.core.rng import Rng
 from forkpoint.stream import Emit, Stream
 
 if TYPE_CHECKING:
+    import httpx2
     from openai import AsyncOpenAI
 
 PromptArgument = str | Iterable[Message] | None
@@ -44,6 +47,10 @@ class Keywords(TypedDict, total=False):
     token_ids: Sequence[int] | None
     chat_template_kwargs: Mapping[str, Any] | None
     extra_body: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    response_format: Mapping[str, Any] | type | None
     max_requests: int | None
     max_billed_tokens: int | None
     deadline: float | None
@@ -64,10 +71,12 @@ def connect(
     With no target it takes FORKPOINT_BACKEND, then the config's default, then a small local model.
     Nothing is sent or loaded until the first call. `settings` go to the backend.
     """
-    backend, from_profile = targets.resolve(
-        target, api_key, config, {"model": model, "dialect": dialect, **settings}
+    found = targets.resolve(target, api_key, config, {"model": model, "dialect": dialect, **settings})
+    client = Client(
+        found.backend, found.strategy if strategy is None else strategy, found.backend is not target
     )
-    return Client(backend, from_profile if strategy is None else strategy, owns_backend=backend is not target)
+    client._config, client._source = config, found.source
+    return client
 
 
 class Client:
@@ -81,6 +90,9 @@ class Client:
         self._owns_backend = owns_backend
         self._running: set[asyncio.Task[Result]] = set()
         self._closed = False
+        self._config: str | os.PathLike[str] | None = None
+        self._source: Profile | None = None
+        self._siblings: dict[str, Client] = {}
 
     def __repr__(self) -> str:
         return f"Client({self.backend!r})"
@@ -100,9 +112,42 @@ class Client:
         """As `generate`, but yields text as soon as no rewind can take it back."""
         return Stream(self._prepare(prompt, keywords))
 
+    def openai(self) -> AsyncOpenAI:
+        """A real `AsyncOpenAI` that this client answers, in this process."""
+        from forkpoint.openai_api import transport  # it is built on this module, and loads openai
+
+        return transport.async_openai_client(self.http_client())
+
+    def http_client(self) -> httpx2.AsyncClient:
+        """The HTTP client beneath `openai()`, for frameworks that build their own."""
+        from forkpoint.openai_api import transport
+
+        return transport.async_http_client(self)
+
+    @functools.cached_property
+    def profiles(self) -> Mapping[str, Profile]:
+        """Those of the config file, as it was when first asked."""
+        return load(self._config).profiles
+
+    def profile(self, name: str) -> Client:
+        """A client for that profile, which closes with this one. Alike backends are shared."""
+        if name not in self.profiles:
+            raise unknown("profile", name, self.profiles)
+        if name not in self._siblings:
+            profile = self.profiles[name]
+            twin = next(
+                (it for it in (self, *self._siblings.values()) if profile.has_backend_of(it._source)), None
+            )
+            sibling = Client(twin.backend if twin else targets.build(profile), profile.strategy, twin is None)
+            sibling._source, sibling._closed = profile, self._closed
+            self._siblings[name] = sibling
+        return self._siblings[name]
+
     async def aclose(self) -> None:
         """Stop running calls and free the backend, unless it was passed in as an object."""
         self._closed = True
+        for sibling in reversed(list(self._siblings.values())):  # those that share a backend before its owner
+            await sibling.aclose()
         if running := [task for task in self._running if task.cancel()]:
             await asyncio.wait(running)
         if self._owns_backend:

@@ -6,7 +6,7 @@ import codecs
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ class Profile:
     strategy: Any = None
     api_key_env: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def has_backend_of(self, other: Profile | None) -> bool:
+        return other is not None and replace(other, strategy=self.strategy) == self
 
 
 @dataclass(frozen=True, slots=True)

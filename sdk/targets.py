@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from forkpoint import config, specs
@@ -16,24 +17,31 @@ from forkpoint.core.errors import ConfigError, unknown
 _FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, or a profile of forkpoint.toml."
 
 
+@dataclass(frozen=True, slots=True)
+class Target:
+    backend: Backend
+    strategy: specs.Spec | None = None
+    source: Profile | None = None
+    """The profile that describes the backend, unless an argument or a variable has changed it."""
+
+
 def resolve(
     target: object,
     api_key: str | None,
     config_path: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
-) -> tuple[Backend, specs.Spec | None]:
-    """The backend, and the profile's strategy if it has one."""
+) -> Target:
     settings = {name: value for name, value in settings.items() if value is not None}
     if api_key is not None and not isinstance(api_key, str):
         raise ConfigError(f"api_key must be a string, not {type(api_key).__name__}.")
     if isinstance(target, Backend):
         if settings or api_key:
             raise ConfigError("A backend object is already set up. Give the settings to its constructor.")
-        return target, None
+        return Target(target)
     if "openai" in sys.modules and isinstance(target, sys.modules["openai"].AsyncOpenAI):
         from forkpoint.backends.remote import RemoteBackend
 
-        return RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}), None
+        return Target(RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}))
     if not isinstance(target, str | None):
         raise ConfigError(f"Cannot connect to a {type(target).__name__}. {_FORMS} An AsyncOpenAI works too.")
 
@@ -41,7 +49,11 @@ def resolve(
     # A URL needs no file, so a broken one that merely lies in the folder must not get in its way.
     file = config.load(config_path) if config_path or not name or ":" not in name else Config()
     profile = _profile(name or file.default, file)
-    return _build(profile, api_key, settings, from_file=profile in file.profiles.values()), profile.strategy
+    # A model in a `local:` target is an argument, unless the target came from the file.
+    if profile in file.profiles.values() or not _local_model(profile):
+        settings = {**_model_variable(), **settings}
+    key = api_key or _key_variable(profile.backend)
+    return Target(build(profile, key, settings), profile.strategy, None if key or settings else profile)
 
 
 def _profile(name: str | None, file: Config) -> Profile:
@@ -58,20 +70,17 @@ def _profile(name: str | None, file: Config) -> Profile:
     raise ConfigError(f"{unknown('profile', name, file.profiles)} {_FORMS}{hint}")
 
 
-def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any], from_file: bool) -> Backend:
+def build(
+    profile: Profile, api_key: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> Backend:
     scheme, _, rest = profile.backend.partition(":")
-    scheme = scheme.lower()
+    scheme, settings = scheme.lower(), {**profile.settings, **_local_model(profile), **(overrides or {})}
     if scheme == "local":
-        from forkpoint.backends.local import DEFAULT_MODEL, LocalBackend
+        from forkpoint.backends.local import LocalBackend
 
-        named = {"model": rest.strip()} if rest.strip() else {}
-        # A model in the target is an argument, unless the target came from the file.
-        layers = (named, _model_variable()) if from_file else (_model_variable(), named)
-        settings = {"model": DEFAULT_MODEL, **profile.settings, **layers[0], **layers[1], **arguments}
         return LocalBackend(**settings)
 
-    settings = {**profile.settings, **_model_variable(), **arguments}
-    key = api_key or _key_variable(profile.backend) or _profile_key(profile)
+    key = api_key or _profile_key(profile)
     if scheme in ("http", "https"):
         from forkpoint.backends.remote import RemoteBackend
 
@@ -81,6 +90,11 @@ def _build(profile: Profile, api_key: str | None, arguments: Mapping[str, Any], 
         return backend
     # What follows the colon is not repeated: it may be a password.
     raise ConfigError(f"Unknown kind of backend {scheme + ':'!r:.40}. {_FORMS}")
+
+
+def _local_model(profile: Profile) -> dict[str, str]:
+    scheme, _, rest = profile.backend.partition(":")
+    return {"model": rest.strip()} if scheme.lower() == "local" and rest.strip() else {}
 
 
 def _model_variable() -> dict[str, str]:

@@ -15,7 +15,10 @@ from forkpoint.backends.remote.dialects import DIALECTS
 from forkpoint.client import Keywords
 from forkpoint.core.fidelity import EXPLANATIONS, Code
 from forkpoint.core.options import Options
+from forkpoint.openai_api import Limits
+from forkpoint.openai_api.request import ChatRequest
 
+_UNLISTED_FIELDS = {"modalities", "continue_final_message", "add_generation_prompt"}  # only ever no-ops
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -49,6 +52,7 @@ def test_profiles_load(monkeypatch):
         ("fidelity.md", get_args(Code)),
         ("usage.md", Keywords.__annotations__),
         ("endpoints.md", [*DIALECTS, *RemoteSettings.fields()]),
+        ("agents.md", [*Limits.fields(), *set(ChatRequest.__struct_fields__) - _UNLISTED_FIELDS]),
         ("local.md", LocalSettings.fields()),
         ("records.md", fp.Experience.__annotations__),
     ],

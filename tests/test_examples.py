@@ -1,10 +1,15 @@
+import asyncio
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from forkpoint.testing import ToyModel
+from tests.support.agents import served
+from tests.support.helpers import toy
 from tests.support.real_servers import MODEL
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -18,7 +23,7 @@ def run(name, backend):
 
 
 def test_every_example_is_run_here():
-    assert all(path.name in Path(__file__).read_text() for path in EXAMPLES.glob("*.py"))
+    assert all(path.name in Path(__file__).read_text() for path in EXAMPLES.rglob("*.py"))
 
 
 def test_three_strategies():
@@ -37,3 +42,24 @@ def test_own_rule(llama_url):
     output = run("own_rule.py", llama_url)
     assert len(output.split()) > 3
     assert "e" not in output.lower()
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("openai_client.py", "'requests': "),
+        ("pydantic_ai_agent.py", "mood='(happy|sad)'"),
+        ("agents_sdk.py", r"\w"),
+        ("langchain_chat.py", r"\w"),
+    ],
+)
+def test_agents(llama_url, name, pattern):
+    assert re.search(pattern, run(f"agents/{name}", llama_url))
+
+
+async def test_curl(monkeypatch):
+    async with served(toy(ToyModel.script("Wet."))) as url:
+        monkeypatch.setenv("FORKPOINT_URL", url)
+        assert b'"content":"Wet."' in await asyncio.to_thread(
+            subprocess.check_output, EXAMPLES / "agents/curl.sh"
+        )

@@ -11,6 +11,13 @@ from forkpoint.core.errors import ConfigError
 
 TARGET_HELP = "A base URL, local:MODEL, or a profile of forkpoint.toml."
 
+Target = Annotated[str | None, typer.Option(help=TARGET_HELP)]
+Strategy = Annotated[
+    list[str] | None, typer.Option(help="Names joined by commas, or JSON or inline TOML. May be repeated.")
+]
+EmulatePrefill = Annotated[
+    bool, typer.Option("--emulate-prefill", help="Ask for an opening where there is no prefill.")
+]
 Model = Annotated[str | None, typer.Option(help="The model's name, if the server has several.")]
 Dialect = Annotated[str | None, typer.Option(help="A dialect's name, or a JSON or TOML table of its fields.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="The config file, instead of ./forkpoint.toml.")]
@@ -30,6 +37,14 @@ def structured(text: str | None, option: str) -> Any:
                 f"{option} is neither JSON ({not_json}) nor inline TOML. "
                 """Write it like '{"name": "entropy", "top_k": 20}'."""
             ) from None
+
+
+def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
+    """Settings that are each written NAME=VALUE."""
+    try:
+        return tomllib.loads("\n".join(given or ()))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{option} takes NAME=VALUE, with a number, true or false: {error}.") from None
 
 
 def strategy_spec(given: list[str] | None) -> list[Any] | None:

@@ -21,11 +21,8 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="Read from standard input if left out, or '-'.")
     ] = None,
-    backend: Annotated[str | None, typer.Option(help=arguments.TARGET_HELP)] = None,
-    strategy: Annotated[
-        list[str] | None,
-        typer.Option(help="Names joined by commas, or JSON or inline TOML. May be repeated."),
-    ] = None,
+    backend: arguments.Target = None,
+    strategy: arguments.Strategy = None,
     n: Annotated[int | None, typer.Option("-n", help="How many samples.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="For each sample; 1024 by default.")] = None,
     seed: int | None = None,
@@ -42,9 +39,7 @@ def generate(
     deadline: Annotated[float | None, typer.Option(help="In seconds.")] = None,
     model: arguments.Model = None,
     dialect: arguments.Dialect = None,
-    emulate_prefill: Annotated[
-        bool, typer.Option("--emulate-prefill", help="Ask for an opening where there is no prefill.")
-    ] = False,
+    emulate_prefill: arguments.EmulatePrefill = False,
     config: arguments.ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
 ) -> None:

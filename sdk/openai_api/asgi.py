@@ -1,0 +1,137 @@
+"""The way in from a socket: an ASGI app that decides who may ask, and notices when they leave."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import ipaddress
+import re
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from forkpoint.client import Client
+from forkpoint.openai_api.api import Api, Head, json_reply, log
+from forkpoint.openai_api.errors import Refusal
+from forkpoint.openai_api.guard import Limits
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+
+def make_app(
+    llm: Client, *, key: str | None = None, limits: Limits | None = None, log_prompts: bool = False
+) -> App:
+    """Without a `key` it answers only to loopback names. It closes `llm` when its server shuts down."""
+    limits = limits or Limits()
+    return App(llm, Api(llm, limits, log_prompts), limits, key.encode() if key else None)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True, repr=False)
+class App:
+    llm: Client
+    api: Api
+    limits: Limits
+    key: bytes | None
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+        elif scope["type"] == "http":
+            await self._serve(scope, receive, send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self.llm.aclose()
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
+        headers, path = dict(scope["headers"]), scope["path"].removeprefix(scope.get("root_path", ""))
+        if path == "/health":
+            return await _send_whole(send, *json_reply({"status": "ok"}))
+        if refusal := self._turn_away(headers):
+            log.info("%d %s", refusal.status, refusal.code)
+            return await _send_whole(send, *json_reply(refusal.body, refusal.status))
+
+        has_body = asyncio.Event()
+
+        async def read_body() -> bytes:
+            body = await self._read(headers, receive)
+            has_body.set()
+            return body
+
+        async def answer() -> None:
+            async with aclosing(self.api.reply(scope["method"], path, read_body)) as parts:
+                async for part in parts:
+                    await send(_message(part))
+            await send({"type": "http.response.body"})
+            watching.cancel()
+
+        async def watch() -> None:
+            await has_body.wait()
+            await receive()  # after the body, the only message is that the client has left
+            answering.cancel()
+
+        async with asyncio.TaskGroup() as group:
+            answering, watching = group.create_task(answer()), group.create_task(watch())
+        return None
+
+    def _turn_away(self, headers: Mapping[bytes, bytes]) -> Refusal | None:
+        if self.key:
+            scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+            if hmac.compare_digest(given.strip(), self.key) and scheme.lower() == b"bearer":
+                return None
+            return Refusal(
+                401, "The key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", "invalid_api_key"
+            )
+        # Any web page can send requests to loopback, under its own name if it rebinds that.
+        names = [headers[name].decode("latin-1") for name in (b"host", b"origin") if name in headers]
+        if all(is_loopback(re.sub(r"^https?://|:\d+$", "", name)) for name in names):
+            return None
+        message = "Without a key this server answers only localhost. Set FORKPOINT_SERVE_KEY to serve others."
+        return Refusal(403, message, "not_local")
+
+    async def _read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
+        limits, body, more = self.limits, bytearray(), True
+        announced = int(headers.get(b"content-length", 0))
+        try:
+            async with asyncio.timeout(limits.body_seconds):
+                while more and max(announced, len(body)) <= limits.body_bytes:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise Refusal(400, "The client left before it had sent the body.")
+                    body += message.get("body", b"")
+                    more = message.get("more_body", False)
+        except TimeoutError:
+            message_text = (
+                f"The body took over this server's limit of {limits.body_seconds:g} s (body_seconds)."
+            )
+            raise Refusal(408, message_text) from None
+        if max(announced, len(body)) > limits.body_bytes:
+            raise Refusal(
+                413, f"The body is over this server's limit of {limits.body_bytes:,} bytes (body_bytes)."
+            )
+        return bytes(body)
+
+
+def _message(part: Head | bytes) -> Message:
+    if isinstance(part, bytes):
+        return {"type": "http.response.body", "body": part, "more_body": True}
+    headers = [(name.encode(), value.encode()) for name, value in part.headers.items()]
+    return {"type": "http.response.start", "status": part.status, "headers": headers}
+
+
+async def _send_whole(send: Send, head: Head, body: bytes) -> None:
+    await send(_message(head))
+    await send({"type": "http.response.body", "body": body})

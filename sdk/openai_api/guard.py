@@ -1,0 +1,113 @@
+"""The limits on a request, and what it may never ask for: a URL, a file, a regular expression or code."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from forkpoint import specs
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.settings import Count, Positive, Settings
+
+_SCHEMA_DATA = ("const", "default", "enum", "example", "examples")
+_SCHEMA_MAPS = ("$defs", "definitions", "dependentSchemas", "properties")
+_TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(Settings):
+    name: ClassVar[str] = "limits"
+
+    body_bytes: Count = 16 << 20
+    body_seconds: Positive = 60.0
+    nesting: Count = 64
+    n: Count = 256
+    """Samples, and the branches of a search."""
+    max_tokens: Count = 131_072
+    stops: Count = 64
+    phrases: Count = 20_000
+    """Texts in a request's strategy, all told."""
+    phrase_length: Count = 1_000
+    """Characters in one of those, or in a stop string."""
+    rules: Count = 16
+    max_requests: Count = 20_000
+    max_billed_tokens: Count = 50_000_000
+    queue: Count = 1_024
+    """Requests that are running or waiting for the backend."""
+    schema_patterns: bool = False
+    """Whether a JSON schema may hold regular expressions."""
+
+    def require(self, limit: str, value: int, what: str) -> None:
+        if value > (most := getattr(self, limit)):
+            raise ConfigError(f"{what} is {value:,}, over this server's limit of {most:,} ({limit}).")
+
+
+def check_nesting(document: Any, limits: Limits) -> None:
+    level = [document]
+    for _ in range(limits.nesting):
+        inner = (it.values() if isinstance(it, dict) else it for it in level)
+        level = [it for values in inner for it in values if isinstance(it, dict | list)]
+        if not level:
+            return
+    raise too_deep(limits)
+
+
+def too_deep(limits: Limits) -> ConfigError:
+    return ConfigError(f"The body is nested deeper than this server's limit of {limits.nesting} (nesting).")
+
+
+def check_strategy(spec: Any, limits: Limits) -> None:
+    """Before anything is built from it. Text is let into a setting only if its class vouches for that."""
+    parts, texts = spec if isinstance(spec, list) else [spec], list[Any]()
+    limits.require("rules", len(parts), "The number of rules")
+    for part in parts:
+        if not (isinstance(part, Mapping) and "name" in part):
+            continue
+        kind = specs.lookup(part["name"])
+        for name, field in kind.fields().items():
+            value = part.get(name)
+            if isinstance(value, int | float | None) or typing.get_origin(field.type) is typing.Literal:
+                continue
+            if name not in kind.plain_text:
+                raise ConfigError(
+                    f"A request cannot set {name} of {kind.title()} to text, since that might name a file, a "
+                    "regular expression or code. Set it in a profile, and name that as the model."
+                )
+            texts += value if isinstance(value, list) else [value]
+    limits.require("phrases", len(texts), "The number of phrases")
+    limits.require("phrase_length", max((len(str(it)) for it in texts), default=0), "A phrase's length")
+
+
+def check_schema(schema: Any, limits: Limits) -> None:
+    for keyword, value in _keywords(schema):
+        if keyword in ("$ref", "$dynamicRef") and not str(value).startswith("#"):
+            raise ConfigError("A schema's $ref must point within the schema, not to a URL or a file.")
+        if keyword in ("pattern", "patternProperties", "x-guidance") and not limits.schema_patterns:
+            raise ConfigError(
+                f"A schema has {keyword!r}, and this server takes no regular expressions. Remove it, or "
+                "start the server with --limit schema_patterns=true."
+            )
+
+
+def check_template_switches(switches: Mapping[str, Any]) -> None:
+    for name, value in switches.items():
+        if name not in _TEMPLATE_SWITCHES or not (isinstance(value, bool) or str(value).isalpha()):
+            raise ConfigError(
+                f"chat_template_kwargs takes only {', '.join(_TEMPLATE_SWITCHES)}, as a boolean or one word."
+            )
+
+
+def _keywords(schema: Any) -> Iterator[tuple[str, Any]]:
+    """A property may be called "pattern" without being one."""
+    if isinstance(schema, list):
+        for inner in schema:
+            yield from _keywords(inner)
+    elif isinstance(schema, Mapping):
+        for keyword, value in schema.items():
+            yield keyword, value
+            if keyword in _SCHEMA_MAPS and isinstance(value, Mapping):
+                yield from _keywords(list(value.values()))
+            elif keyword not in _SCHEMA_DATA:
+                yield from _keywords(value)

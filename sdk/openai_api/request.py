@@ -1,0 +1,152 @@
+"""From the body of a Chat Completions request to the keywords of `generate`."""
+
+from __future__ import annotations
+
+import codecs
+from typing import Any, Literal
+
+import msgspec
+
+from forkpoint.client import Keywords
+from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.prompt import Message
+from forkpoint.core.settings import Count
+from forkpoint.openai_api import guard
+from forkpoint.openai_api.guard import Limits
+
+DEFAULT_MAX_TOKENS = 4096  # a request without a length expects to be let finish
+_MOST_LOGPROBS = 128
+
+_FORWARDED = ("frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "verbosity")
+_WITHOUT_EFFECT = (
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+)
+_MESSAGE_FIELDS = ("role", "content", "name", "reasoning_content", "tool_call_id", "tool_calls")
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class ChatRequest(msgspec.Struct, kw_only=True):
+    messages: list[dict[str, Any]]
+    model: str = ""
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    n: Count = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: str | list[str] = []
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    modalities: list[Literal["text"]] = []
+
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[str, float] = {}
+    reasoning_effort: str = ""
+    verbosity: str = ""
+
+    # Beyond OpenAI's.
+    strategy: str | dict[str, Any] | list[Any] | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    strict: bool = False
+    max_requests: Count | None = None
+    max_billed_tokens: Count | None = None
+    deadline: float | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    # How clients of vLLM ask for what is always done here with a final assistant message.
+    continue_final_message: bool = True
+    add_generation_prompt: bool = False
+
+    @classmethod
+    def parse(cls, body: bytes, limits: Limits) -> ChatRequest:
+        try:
+            document = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+            guard.check_nesting(document, limits)
+            given = {
+                name: it for name, it in document.items() if it is not None and name not in _WITHOUT_EFFECT
+            }
+            for name in given.keys() - cls.__struct_fields__:
+                raise unknown("or unsupported field", name[:80], cls.__struct_fields__)
+            request = msgspec.convert(given, cls)
+        except RecursionError:
+            raise guard.too_deep(limits) from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ConfigError(f"The body is not a valid request in UTF-8 JSON: {error}.") from None
+        request._check(limits)
+        return request
+
+    @property
+    def prompt(self) -> list[Message]:
+        """Other fields stay behind, since a server might take one as the address of an image."""
+        return [
+            {name: it[name] for name in _MESSAGE_FIELDS if it.get(name) is not None} for it in self.messages
+        ]
+
+    @property
+    def forwarded(self) -> dict[str, Any]:
+        """What only a server behind this one can apply."""
+        return {name: value for name in _FORWARDED if (value := getattr(self, name))}
+
+    @property
+    def length(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def keywords(self, limits: Limits) -> Keywords:
+        return Keywords(
+            strategy=self.strategy,
+            n=self.n,
+            max_tokens=self.length or min(DEFAULT_MAX_TOKENS, limits.max_tokens),
+            stop=self.stop,
+            seed=self.seed,
+            strict=self.strict,
+            top_logprobs=self.top_logprobs or int(self.logprobs),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k and max(self.top_k, 0),  # -1 is a common way to say "off"
+            min_p=self.min_p,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=self.response_format,
+            chat_template_kwargs=self.chat_template_kwargs,
+            extra_body=self.forwarded,
+            max_requests=self.max_requests or limits.max_requests,
+            max_billed_tokens=self.max_billed_tokens or limits.max_billed_tokens,
+            deadline=self.deadline,
+        )
+
+    def _check(self, limits: Limits) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise ConfigError("top_logprobs needs logprobs to be true.")
+        if not 0 <= self.top_logprobs <= _MOST_LOGPROBS:
+            raise ConfigError(f"top_logprobs must be from 0 to {_MOST_LOGPROBS}.")
+        has_prefill = self.messages and self.messages[-1].get("role") == "assistant"
+        if has_prefill and (self.add_generation_prompt or not self.continue_final_message):
+            raise ConfigError("A final assistant message is always continued. Add a user message after it.")
+
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        limits.require("max_tokens", self.length or 0, "The length")
+        limits.require("max_requests", self.max_requests or 0, "max_requests")
+        limits.require("max_billed_tokens", self.max_billed_tokens or 0, "max_billed_tokens")
+        limits.require("stops", len(stops), "The number of stop strings")
+        limits.require("phrase_length", max(map(len, stops), default=0), "A stop string's length")
+        guard.check_strategy(self.strategy, limits)
+        guard.check_schema([self.tools, self.response_format], limits)
+        guard.check_template_switches(self.chat_template_kwargs)

@@ -1,0 +1,157 @@
+"""The real agent frameworks, in process and over a socket. A simulated server plays a tool-trained model."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from typing import Literal
+
+import agents
+import httpx2
+import openai
+import pydantic
+import pydantic_ai
+import pytest
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+import forkpoint as fp
+from forkpoint.backends.local import LocalBackend
+from forkpoint.backends.remote import RemoteBackend
+from forkpoint.testing import check_backend
+from tests.support.agents import ToolServer, served
+from tests.support.helpers import Avoid
+from tests.support.http_server import HttpServer
+from tests.support.real_servers import MODEL
+from tests.support.simulated import UNPROBED
+
+agents.set_tracing_disabled(True)
+
+ASK, STEERED = "What is the weather in Paris?", "It is warm in Paris."
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    city: Literal["Paris", "Oslo"]
+
+
+@pytest.fixture
+def asked():
+    return []
+
+
+@pytest.fixture
+def get_weather(asked):
+    def get_weather(city: Literal["Paris", "Oslo"]) -> str:
+        """The weather in a city."""
+        asked.append(city)
+        return "It is sunny."
+
+    return get_weather
+
+
+@pytest.fixture(params=["in process", "socket"])
+async def client(request, serve):
+    _, llm = await serve(ToolServer(), strategy=Avoid("sunny"), **UNPROBED)
+    async with AsyncExitStack() as stack:
+        if request.param == "in process":
+            yield llm.openai()
+        else:
+            url, http = await stack.enter_async_context(served(llm)), httpx2.AsyncClient()
+            yield await stack.enter_async_context(
+                openai.AsyncOpenAI(base_url=url, api_key="x", http_client=http)
+            )
+
+
+def pydantic_agent(client, **options):
+    return pydantic_ai.Agent(OpenAIChatModel("any", provider=OpenAIProvider(openai_client=client)), **options)
+
+
+def openai_agent(client, **options):
+    return agents.Agent("test", model=agents.OpenAIChatCompletionsModel("any", client), **options)
+
+
+def langchain_model(client, **options):
+    where = {"base_url": str(client.base_url), "api_key": "x", "http_async_client": client._client}
+    return ChatOpenAI(model="any", use_responses_api=False, max_retries=0, **where, **options)
+
+
+async def test_pydantic_ai(client, get_weather, asked):
+    assert (await pydantic_agent(client).run(ASK)).output == STEERED
+    assert (await pydantic_agent(client, tools=[get_weather]).run(ASK)).output == STEERED
+    async with pydantic_agent(client, tools=[get_weather]).run_stream(ASK) as run:
+        pieces = [text async for text in run.stream_text(delta=True, debounce_by=None)]
+    assert ("".join(pieces), len(pieces) > 1, asked) == (STEERED, True, ["Paris"] * 2)
+    for output in (Place, pydantic_ai.NativeOutput(Place)):
+        assert (await pydantic_agent(client, output_type=output).run(ASK)).output == Place(city="Paris")
+
+
+async def test_openai_agents(client, get_weather, asked):
+    tools = [agents.function_tool(get_weather)]
+    assert (await agents.Runner.run(openai_agent(client), ASK)).final_output == STEERED
+    assert (await agents.Runner.run(openai_agent(client, tools=tools), ASK)).final_output == STEERED
+    run = agents.Runner.run_streamed(openai_agent(client, tools=tools), ASK)
+    raw = [event.data async for event in run.stream_events() if event.type == "raw_response_event"]
+    pieces = [data.delta for data in raw if data.type == "response.output_text.delta"]
+    assert ("".join(pieces), len(pieces) > 1) == (STEERED, True)
+    typed = await agents.Runner.run(openai_agent(client, tools=tools, output_type=Place), ASK)
+    assert (typed.final_output, asked) == (Place(city="Paris"), ["Paris"] * 3)
+
+
+async def test_langchain(client, get_weather, asked):
+    model, weather = langchain_model(client), tool(get_weather)
+    assert (await model.ainvoke(ASK)).content == STEERED
+    pieces = [chunk.content async for chunk in model.astream(ASK) if chunk.content]
+    assert ("".join(pieces), len(pieces) > 1) == (STEERED, True)
+    first = await model.bind_tools([weather]).ainvoke(ASK)
+    second = await model.bind_tools([weather]).ainvoke([ASK, first, weather.invoke(first.tool_calls[0])])
+    assert (second.content, asked) == (STEERED, ["Paris"])
+    for method in ("json_schema", "function_calling"):
+        assert await model.with_structured_output(Place, method=method).ainvoke(ASK) == Place(city="Paris")
+
+
+async def test_langchain_without_await():
+    async with HttpServer(ToolServer()) as upstream:
+        with fp.connect_blocking(upstream.url, strategy=Avoid("sunny"), **UNPROBED) as llm:
+            model = langchain_model(llm.async_openai(), http_client=llm.http_client())
+            assert (await asyncio.to_thread(model.invoke, ASK)).content == STEERED
+            assert (await model.ainvoke(ASK)).content == STEERED
+
+
+@pytest.fixture(scope="module")
+def local_backend():
+    return LocalBackend(MODEL)
+
+
+async def test_a_tool_call_and_typed_output_from_the_real_local_model(local_backend, get_weather, asked):
+    client = fp.connect(local_backend, strategy="entropy").openai()
+    settings = agents.ModelSettings(tool_choice="get_weather", max_tokens=40, temperature=0)
+    agent = openai_agent(client, tools=[agents.function_tool(get_weather)], model_settings=settings)
+    assert (await agents.Runner.run(agent, ASK)).final_output
+    assert asked == ["Paris"]
+    agent = pydantic_agent(
+        client, output_type=pydantic_ai.NativeOutput(Place), model_settings={"temperature": 0}
+    )
+    assert (await agent.run(ASK)).output == Place(city="Paris")
+
+
+async def test_a_rule_holds_in_an_agents_final_answer_on_llamacpp(llama_url, get_weather, asked):
+    async def answer(strategy):
+        async with fp.connect(llama_url, strategy=strategy) as llm:
+            settings = agents.ModelSettings(tool_choice="required", max_tokens=40, temperature=0)
+            agent = openai_agent(
+                llm.openai(), tools=[agents.function_tool(get_weather)], model_settings=settings
+            )
+            return (await agents.Runner.run(agent, ASK)).final_output
+
+    assert "sunny" in await answer("sample")
+    assert "sunny" not in await answer(Avoid("sunny"))
+    assert asked == ["Paris"] * 2
+
+
+async def test_served_over_a_local_model_it_is_an_endpoint_that_keeps_the_laws(local_backend):
+    async with served(fp.connect(local_backend, strategy="sample")) as url:
+        backend = RemoteBackend(url)
+        await check_backend(backend)
+        facts = await backend.describe()
+        await backend.aclose()
+    assert (facts["logprob values"], facts["trailing whitespace"]) == ("raw", "kept")

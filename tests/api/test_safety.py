@@ -1,0 +1,224 @@
+"""What makes the server safe to leave running."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import signal
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import httpx
+import pytest
+
+import forkpoint as fp
+from forkpoint import specs
+from forkpoint.openai_api import Limits
+from tests.support.agents import QUESTION, events_of, served
+from tests.support.helpers import constant, toy
+from tests.support.http_server import HttpServer, eventually
+from tests.support.simulated import UNPROBED, Simulated, error
+
+ENDLESS = constant({"a": 1.0})
+CHAT = "/chat/completions"
+
+
+@asynccontextmanager
+async def http(llm=None, **options):
+    async with served(llm or toy(ENDLESS), **options) as url, httpx.AsyncClient(base_url=url) as client:
+        yield client
+
+
+def body(**fields):
+    return {"messages": QUESTION, "max_tokens": 2, **fields}
+
+
+def tool(schema):
+    return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@dataclass(frozen=True)
+class Plugin(fp.Rule):
+    plain_text = ("words",)
+    words: tuple[str, ...] = ()
+    path: str = ""
+
+
+@pytest.fixture(autouse=True)
+def _plugin(monkeypatch):
+    monkeypatch.setitem(specs._BUILT_IN, "plugin", Plugin)
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "fields"),
+    [
+        ("n", 256, lambda size: {"n": size}),
+        ("max_tokens", 131_072, lambda size: {"max_completion_tokens": size, "stop": "a"}),
+        ("nesting", 64, lambda size: {"metadata": nested(size - 1)}),
+        ("stops", 64, lambda size: {"stop": ["x"] * size}),
+        ("phrase_length", 1000, lambda size: {"stop": "x" * size}),
+        ("phrase_length", 1000, lambda size: {"strategy": {"name": "plugin", "words": ["x" * size]}}),
+        ("phrases", 20_000, lambda size: {"strategy": {"name": "plugin", "words": ["x"] * size}}),
+        ("rules", 16, lambda size: {"strategy": ["plugin"] * size}),
+        ("max_requests", 20_000, lambda size: {"max_requests": size}),
+        ("max_billed_tokens", 50_000_000, lambda size: {"max_billed_tokens": size}),
+    ],
+)
+async def test_a_request_passes_at_each_limit_and_fails_past_it(limit, most, fields):
+    async with http() as client:
+        at, past = [await client.post(CHAT, json=body(**fields(size))) for size in (most, most + 1)]
+    assert (at.status_code, past.status_code) == (200, 400)
+    assert f"({limit})" in past.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("limits", [Limits(max_requests=3), Limits(max_billed_tokens=20)])
+async def test_the_upstream_budget_holds_unasked(limits):
+    async with http(toy(ENDLESS, draft_length=1), limits=limits) as client:
+        reply = (await client.post(CHAT, json=body(strategy="entropy", max_tokens=50))).json()
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert 0 < reply["forkpoint"]["usage"]["requests"] <= 3
+
+
+async def test_a_body_that_is_too_large_too_deep_too_slow_or_not_json():
+    async def pieces(count, pause=0.0):
+        for _ in range(count):
+            yield b" " * 100_000
+            await asyncio.sleep(pause)
+
+    async with http(limits=Limits(body_bytes=300_000, body_seconds=0.5)) as client:
+        contents = [
+            b" " * 300_001,
+            pieces(4),
+            pieces(1, 0.8),
+            b'{"a":' * 50_000,
+            b"{",
+            b"[]",
+            b'{"a": "\xff"}',
+        ]
+        replies = [await client.post(CHAT, content=content) for content in contents]
+        assert [reply.status_code for reply in replies] == [413, 413, 408, 400, 400, 400, 400]
+        assert all(reply.json()["error"]["message"] for reply in replies)
+        assert (await client.post(CHAT, content=b"\xef\xbb\xbf" + json.dumps(body()).encode())).is_success
+        assert (await client.get(CHAT)).status_code == 405
+
+
+async def test_a_full_queue_is_a_429_until_there_is_room():
+    llm = toy(ENDLESS, token_seconds=0.05)
+    async with http(llm, limits=Limits(queue=2)) as client:
+        calls = [asyncio.create_task(client.post(CHAT, json=body(max_tokens=1000))) for _ in range(2)]
+        await eventually(lambda: len(llm._running) == 2)
+        refused = await client.post(CHAT, json=body())
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        for call in calls:
+            call.cancel()
+        await eventually(lambda: not llm._running)
+        assert (await client.post(CHAT, json=body())).is_success
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"backend": "http://127.0.0.1:1/v1"}, "unsupported field 'backend'"),
+        ({"extra_body": {"grammar": "x"}}, "unsupported field"),
+        ({"strategy": {"name": "plugin", "path": "words.txt"}}, "cannot set path"),
+        ({"strategy": "os:system"}, "Unknown strategy"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "takes only"),
+        ({"tools": tool({"properties": {"a": {"$ref": "other.json"}}})}, "within the schema"),
+        ({"tools": tool({"properties": {"enum": {"anyOf": [{"pattern": "a+"}]}}})}, "no regular expressions"),
+        ({"tools": tool({"properties": {"pattern": {"type": "string"}}})}, "takes no tools"),  # it got past
+    ],
+)
+async def test_a_request_cannot_name_a_url_a_file_a_pattern_or_code(fields, message):
+    async with http() as client:
+        reply = await client.post(CHAT, json=body(**fields))
+    assert reply.status_code == 400
+    assert message in reply.json()["error"]["message"]
+
+
+async def test_the_key_guards_everything_but_health():
+    async with http(key="sesame-open") as client:
+        for given, status in [
+            ("", 401),
+            ("Bearer sesame", 401),
+            ("Basic sesame-open", 401),
+            ("Bearer sesame-open", 200),
+        ]:
+            headers = {"authorization": given, "host": "llm.example"}
+            assert (await client.post(CHAT, json=body(), headers=headers)).status_code == status
+            assert (await client.get("/models", headers=headers)).status_code == status
+        assert (await client.get(client.base_url.join("/health"))).json() == {"status": "ok"}
+
+
+async def test_without_a_key_a_web_page_cannot_use_it():
+    cases = [
+        ({"host": "page.example"}, 403),
+        ({"origin": "https://page.example"}, 403),
+        ({"origin": "null"}, 403),
+    ]
+    async with http() as client:
+        for headers, status in [*cases, ({"host": "[::1]:80", "origin": "http://localhost:3000"}, 200)]:
+            assert (await client.post(CHAT, json=body(), headers=headers)).status_code == status
+
+
+@pytest.mark.parametrize("log_prompts", [False, True])
+async def test_logs_hold_no_keys_and_no_prompts_unless_asked(serve, caplog, log_prompts):
+    @dataclass(frozen=True)
+    class Buggy(fp.Rule):
+        def review(self, kept, run):
+            raise KeyError(QUESTION)
+
+    caplog.set_level(logging.DEBUG, "forkpoint")
+    _, llm = await serve(
+        lambda it: error(400, f"{it.body} {it.headers}"), api_key="sk-upstream-key", **UNPROBED
+    )
+    for backend, status in ((llm, 400), (fp.Client(toy(ENDLESS).backend, Buggy()), 500), (None, 200)):
+        async with http(backend, key="sk-served-key", log_prompts=log_prompts) as client:
+            await client.post(CHAT, json=body(), headers={"authorization": "Bearer sk-wrong-key"})
+            reply = await client.post(CHAT, json=body(), headers={"authorization": "Bearer sk-served-key"})
+        assert (reply.status_code, "sk-" in reply.text) == (status, False)
+    assert "in review" in caplog.text
+    assert ("Paris" in caplog.text, "sk-" in caplog.text) == (log_prompts, False)
+
+
+async def forkpoint_serve(*arguments, **env):
+    command = [sys.executable, "-m", "forkpoint", "serve", "--port", "0", *arguments]
+    return await asyncio.create_subprocess_exec(
+        *command, stderr=asyncio.subprocess.PIPE, env={**os.environ, **env}
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--host", "0.0.0.0"], b"FORKPOINT_SERVE_KEY"), (["--limit", "qeue=2"], b"Did you mean 'queue'")],
+)
+async def test_it_refuses_to_start(arguments, message):
+    process = await forkpoint_serve("--backend", "http://127.0.0.1:1/v1", *arguments)
+    assert message in (await process.communicate())[1]
+    assert process.returncode == 2
+
+
+async def test_sigterm_drains():
+    async with HttpServer(Simulated(constant({"a": 0.6, "b": 0.4}), token_seconds=0.02)) as upstream:
+        process = await forkpoint_serve("--backend", upstream.url, "--strategy", "greedy")
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+/v1", (await process.stderr.readline()).decode())[0]
+            async with (
+                httpx.AsyncClient() as client,
+                client.stream("POST", url + CHAT, json=body(stream=True, max_tokens=50)) as reply,
+            ):
+                process.send_signal(signal.SIGTERM)
+                *chunks, done = events_of((await reply.aread()).decode())
+            assert await asyncio.wait_for(process.wait(), 10) == 0
+        finally:
+            if process.returncode is None:
+                process.kill()
+    assert ("".join(it["choices"][0]["delta"].get("content", "") for it in chunks), done) == (
+        "a" * 50,
+        "[DONE]",
+    )

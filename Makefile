@@ -24,5 +24,5 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,serve,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,ray,serve,tinker,dev]"
 	@touch $@

@@ -22,7 +22,7 @@ OPENERS = tuple(
         "<|tool_call>",  # Gemma 4
         "<|tool_calls_section_begin|>",  # Kimi
         "<\uff5ctool\u2581calls\u2581begin\uff5c>",  # DeepSeek
-        " to=functions.",  # gpt-oss
+        "to=functions.",  # gpt-oss
     )
 )
 """How the common model families begin a call in the midst of other text."""

@@ -70,7 +70,7 @@ def _serve(make_handler, urls):
     asyncio.run(forever())
 
 
-def _replayer():
+def replayer():
     return replay
 
 
@@ -193,7 +193,7 @@ def main():
     _allow_many_sockets()
     rows = []
     slow = functools.partial(writer, token_seconds=0.02)
-    for make_handler, measure in ((_replayer, cpu), (slow, diverse), (slow, crowd)):
+    for make_handler, measure in ((replayer, cpu), (slow, diverse), (slow, crowd)):
         with elsewhere(make_handler) as url:
             rows += asyncio.run(measure(url))
     report(hardware(), [["", "ours", "beside", "ratio", ""], *rows])

@@ -27,8 +27,8 @@ def forkpoint(name):
 
     loop, llm = asyncio.new_event_loop(), fp.connect(f"local:{name}", device="cpu", dtype="float32")
     engine = loop.run_until_complete(llm.backend._scheduler()).engine
-    engine.model.tokens[:] = [
-        fp.Token(b"", it.id, "special") if it.is_end else it for it in engine.model.tokens
+    engine.model.codec.tokens[:] = [
+        fp.Token(b"", it.id, "special") if it.is_end else it for it in engine.model.codec.tokens
     ]
 
     async def run(job):

@@ -1,6 +1,7 @@
 """Token-level sampling strategies for models you don't host."""
 
 from forkpoint import strategies
+from forkpoint.batching import Outcome
 from forkpoint.blocking import BlockingClient, connect_blocking
 from forkpoint.client import Client, connect
 from forkpoint.core.backend import ALL, Needs
@@ -22,6 +23,7 @@ from forkpoint.core.search import Search, finish_all
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token
 from forkpoint.core.tools import ToolCall
+from forkpoint.core.training import collate, tree_advantages
 from forkpoint.stream import Stream
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "ForkpointError",
     "Kept",
     "Needs",
+    "Outcome",
     "Result",
     "Rewind",
     "Rule",
@@ -54,8 +57,10 @@ __all__ = [
     "Token",
     "ToolCall",
     "Usage",
+    "collate",
     "connect",
     "connect_blocking",
     "finish_all",
     "strategies",
+    "tree_advantages",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from forkpoint.client import Client, Keywords, PromptArgument, connect
@@ -12,6 +12,8 @@ from forkpoint.stream import Stream
 
 if TYPE_CHECKING:
     import httpx2
+    import numpy as np
+    from numpy.typing import NDArray
     from openai import AsyncOpenAI, OpenAI
 
 
@@ -30,6 +32,9 @@ class BlockingClient:
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> BlockingStream:
         return BlockingStream(self._thread, self.client.stream(prompt, **keywords))
+
+    def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
+        return self._thread.wait(self.client.score(token_ids))
 
     def openai(self) -> OpenAI:
         """A real blocking OpenAI client that this one answers, in this process."""

@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, Unpack, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forkpoint import specs, targets
+from forkpoint.batching import DEFAULT_CONCURRENCY, Outcome, bounded, prompt_keywords, row_seed
 from forkpoint.config import Profile, load
 from forkpoint.core.backend import Backend
-from forkpoint.core.errors import ForkpointError, unknown
+from forkpoint.core.errors import ConfigError, ForkpointError, unknown
 from forkpoint.core.generate import generate
 from forkpoint.core.options import Options
 from forkpoint.core.plan import Unrunnable
 from forkpoint.core.prompt import Message
 from forkpoint.core.result import Result
 from forkpoint.core.rng import Rng
+from forkpoint.core.settings import Count, Natural, checked
 from forkpoint.stream import Emit, Stream
 
 if TYPE_CHECKING:
     import httpx2
     from openai import AsyncOpenAI
+
+
+class SamplingClient(Protocol):
+    """Tinker's, whose package need not be installed."""
+
+    def get_base_model(self) -> str: ...
+
 
 PromptArgument = str | Iterable[Message] | None
 
@@ -36,6 +49,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     seed: int | None
     strict: bool
+    logprobs: bool
     top_logprobs: int | None
     temperature: float | None
     top_p: float | None
@@ -45,6 +59,8 @@ class Keywords(TypedDict, total=False):
     prefill: str | None
     raw: str | None
     token_ids: Sequence[int] | None
+    max_prompt_tokens: int | None
+    truncate_prompt: bool
     chat_template_kwargs: Mapping[str, Any] | None
     extra_body: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -57,7 +73,7 @@ class Keywords(TypedDict, total=False):
 
 
 def connect(
-    target: str | AsyncOpenAI | Backend | None = None,
+    target: str | AsyncOpenAI | Backend | SamplingClient | None = None,
     *,
     model: str | None = None,
     api_key: str | None = None,
@@ -66,7 +82,7 @@ def connect(
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Client:
-    """A client for a base URL, `local:MODEL`, a profile, an `AsyncOpenAI` or a backend object.
+    """A client for a base URL, `local:MODEL`, `tinker:MODEL`, a profile, or a client or backend object.
 
     With no target it takes FORKPOINT_BACKEND, then the config's default, then a small local model.
     Nothing is sent or loaded until the first call. `settings` go to the backend.
@@ -75,7 +91,7 @@ def connect(
     client = Client(
         found.backend, found.strategy if strategy is None else strategy, found.backend is not target
     )
-    client._config, client._source = config, found.source
+    client._config, client._recipe = config, found.recipe
     return client
 
 
@@ -91,7 +107,7 @@ class Client:
         self._running: set[asyncio.Task[Result]] = set()
         self._closed = False
         self._config: str | os.PathLike[str] | None = None
-        self._source: Profile | None = None
+        self._recipe: targets.Recipe | None = None
         self._siblings: dict[str, Client] = {}
 
     def __repr__(self) -> str:
@@ -112,6 +128,27 @@ class Client:
         """As `generate`, but yields text as soon as no rewind can take it back."""
         return Stream(self._prepare(prompt, keywords))
 
+    def batch(
+        self,
+        prompts: Iterable[PromptArgument | Sequence[int]],
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        **keywords: Unpack[Keywords],
+    ) -> AsyncGenerator[Outcome, None]:
+        """An outcome for each prompt, as they finish. A row that fails does not stop the others."""
+        if isinstance(prompts, str):
+            raise ConfigError("batch takes many prompts. Put this one in a list, or call generate.")
+        self._prepare("A mistake in the options would otherwise fail every row.", keywords)
+        keywords = self._with_strategy(keywords)
+        attempts = (self._attempt(row, prompt, keywords) for row, prompt in enumerate(prompts))
+        return bounded(attempts, checked("concurrency", concurrency, Count))
+
+    async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
+        """The raw logprob of each token but the first, given those before it."""
+        given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids  # an array or a tensor
+        ids = checked("token_ids", given, list[Natural])
+        return np.array(await self.backend.score(ids) if len(ids) > 1 else [], dtype=np.float32)
+
     def openai(self) -> AsyncOpenAI:
         """A real `AsyncOpenAI` that this client answers, in this process."""
         from forkpoint.openai_api import transport  # it is built on this module, and loads openai
@@ -127,7 +164,14 @@ class Client:
     @functools.cached_property
     def profiles(self) -> Mapping[str, Profile]:
         """Those of the config file, as it was when first asked."""
-        return load(self._config).profiles
+        try:
+            return load(self._config).profiles
+        except ConfigError as error:
+            if self._config:
+                raise
+            # This client was made without the file, which must not get in its way now.
+            logging.getLogger("forkpoint").warning("No profiles are offered. %s", error)
+            return {}
 
     def profile(self, name: str) -> Client:
         """A client for that profile, which closes with this one. Alike backends are shared."""
@@ -135,11 +179,10 @@ class Client:
             raise unknown("profile", name, self.profiles)
         if name not in self._siblings:
             profile = self.profiles[name]
-            twin = next(
-                (it for it in (self, *self._siblings.values()) if profile.has_backend_of(it._source)), None
-            )
-            sibling = Client(twin.backend if twin else targets.build(profile), profile.strategy, twin is None)
-            sibling._source, sibling._closed = profile, self._closed
+            recipe = targets.Recipe.of(profile)
+            twin = next((it for it in (self, *self._siblings.values()) if it._recipe == recipe), None)
+            sibling = Client(twin.backend if twin else recipe.build(), profile.strategy, twin is None)
+            sibling._recipe, sibling._closed = recipe, self._closed
             self._siblings[name] = sibling
         return self._siblings[name]
 
@@ -158,6 +201,22 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    def _with_strategy(self, keywords: Keywords) -> Keywords:
+        """With the strategy built, once for many calls."""
+        given = keywords.get("strategy")
+        strategy = specs.parse(self.strategy if given is None else given)
+        return {**keywords, "strategy": [strategy.search, *strategy.rules]}
+
+    async def _attempt(self, row: int, prompt: Any, keywords: Keywords) -> Outcome:
+        seed = keywords.get("seed")
+        own = {**keywords, **prompt_keywords(prompt), "seed": None if seed is None else row_seed(seed, row)}
+        try:
+            return Outcome(row, await self.generate(**cast(Any, own)))
+        except ForkpointError as error:
+            if isinstance(error, Unrunnable) or self._closed:  # no row would fare better
+                raise
+            return Outcome(row, error=error)
 
     def _prepare(
         self, given: PromptArgument, keywords: Keywords

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from forkpoint.core.errors import ConfigError, unknown
 from forkpoint.core.settings import Text, checked
+from forkpoint.core.text import decode
 
 FILE_NAME = "forkpoint.toml"
 
@@ -22,9 +22,6 @@ class Profile:
     strategy: Any = None
     api_key_env: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
-
-    def has_backend_of(self, other: Profile | None) -> bool:
-        return other is not None and replace(other, strategy=self.strategy) == self
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +44,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     if not named and not file.exists():
         return Config()
     try:
-        return _parse(tomllib.loads(_decode(file.read_bytes())))
+        return _parse(tomllib.loads(decode(file.read_bytes())))
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {file}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -56,12 +53,6 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         raise ConfigError(f"{file} is not valid TOML: {error}. Check the quotes and spaces there.") from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
-
-
-def _decode(data: bytes) -> str:
-    """Windows editors and shells add a byte order mark, or write UTF-16."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse(document: dict[str, Any]) -> Config:

@@ -75,6 +75,14 @@ def parse(spec: Spec | None, base_values: Mapping[str, float] | None = None) -> 
     return _with_base_values(search, [part for part in parts if isinstance(part, Rule)], base_values or {})
 
 
+def describe(strategy: Strategy) -> list[Any]:
+    """The strategy as a spec, without the settings that are at their defaults."""
+    parts = [part for part in (strategy.search, *strategy.rules) if not isinstance(part, Independent)]
+    return [{"name": it.title(), **it.changed()} if it.changed() else it.title() for it in parts] or [
+        "sample"
+    ]
+
+
 def _part(spec: object) -> Part:
     if isinstance(spec, Rule | Search):
         return spec

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from forkpoint import config, specs
@@ -14,15 +14,55 @@ from forkpoint.config import Config, Profile, variable
 from forkpoint.core.backend import Backend
 from forkpoint.core.errors import ConfigError, unknown
 
-_FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, or a profile of forkpoint.toml."
+_FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, tinker:MODEL, or a profile."
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """All that it takes to build a backend, in this process or in another."""
+
+    backend: str
+    settings: Mapping[str, Any] = field(repr=False)
+    api_key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, profile: Profile, api_key: str | None = None, **overrides: Any) -> Recipe:
+        settings = {**profile.settings, **_named_model(profile), **overrides}
+        is_local = _scheme(profile.backend) == "local"
+        return cls(profile.backend, settings, None if is_local else api_key or _profile_key(profile))
+
+    @property
+    def is_local(self) -> bool:
+        return _scheme(self.backend) == "local"
+
+    def build(self) -> Backend:
+        scheme, settings, key = _scheme(self.backend), self.settings, self.api_key
+        if scheme == "local":
+            from forkpoint.backends.local import LocalBackend
+
+            return LocalBackend(**settings)
+        if scheme == "tinker":
+            from forkpoint.backends.tinker import TinkerBackend
+
+            return TinkerBackend(**{"model": "", **settings}, api_key=key)
+        if scheme in ("http", "https"):
+            from forkpoint.backends.remote import RemoteBackend
+
+            return RemoteBackend(self.backend, api_key=key, **settings)
+        if scheme in specs.plugins("forkpoint.backends"):
+            make = specs.load_plugin("forkpoint.backends", scheme)
+            backend: Backend = make(self.backend.partition(":")[2], api_key=key, **settings)
+            return backend
+        # What follows the colon is not repeated: it may be a password.
+        raise ConfigError(f"Unknown kind of backend {scheme + ':'!r:.40}. {_FORMS}")
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
     backend: Backend
     strategy: specs.Spec | None = None
-    source: Profile | None = None
-    """The profile that describes the backend, unless an argument or a variable has changed it."""
+    recipe: Recipe | None = None
+    """None for a backend that came from an object."""
 
 
 def resolve(
@@ -42,6 +82,10 @@ def resolve(
         from forkpoint.backends.remote import RemoteBackend
 
         return Target(RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}))
+    if "tinker" in sys.modules and isinstance(target, sys.modules["tinker"].SamplingClient):
+        from forkpoint.backends.tinker import TinkerBackend
+
+        return Target(TinkerBackend(target, api_key=api_key, **settings))
     if not isinstance(target, str | None):
         raise ConfigError(f"Cannot connect to a {type(target).__name__}. {_FORMS} An AsyncOpenAI works too.")
 
@@ -49,11 +93,11 @@ def resolve(
     # A URL needs no file, so a broken one that merely lies in the folder must not get in its way.
     file = config.load(config_path) if config_path or not name or ":" not in name else Config()
     profile = _profile(name or file.default, file)
-    # A model in a `local:` target is an argument, unless the target came from the file.
-    if profile in file.profiles.values() or not _local_model(profile):
+    # A model in the target is an argument, unless the target came from the file.
+    if profile in file.profiles.values() or not _named_model(profile):
         settings = {**_model_variable(), **settings}
-    key = api_key or _key_variable(profile.backend)
-    return Target(build(profile, key, settings), profile.strategy, None if key or settings else profile)
+    recipe = Recipe.of(profile, api_key or _key_variable(profile.backend), **settings)
+    return Target(recipe.build(), profile.strategy, recipe)
 
 
 def _profile(name: str | None, file: Config) -> Profile:
@@ -70,31 +114,15 @@ def _profile(name: str | None, file: Config) -> Profile:
     raise ConfigError(f"{unknown('profile', name, file.profiles)} {_FORMS}{hint}")
 
 
-def build(
-    profile: Profile, api_key: str | None = None, overrides: Mapping[str, Any] | None = None
-) -> Backend:
-    scheme, _, rest = profile.backend.partition(":")
-    scheme, settings = scheme.lower(), {**profile.settings, **_local_model(profile), **(overrides or {})}
-    if scheme == "local":
-        from forkpoint.backends.local import LocalBackend
-
-        return LocalBackend(**settings)
-
-    key = api_key or _profile_key(profile)
-    if scheme in ("http", "https"):
-        from forkpoint.backends.remote import RemoteBackend
-
-        return RemoteBackend(profile.backend, api_key=key, **settings)
-    if scheme in specs.plugins("forkpoint.backends"):
-        backend: Backend = specs.load_plugin("forkpoint.backends", scheme)(rest, api_key=key, **settings)
-        return backend
-    # What follows the colon is not repeated: it may be a password.
-    raise ConfigError(f"Unknown kind of backend {scheme + ':'!r:.40}. {_FORMS}")
+def _scheme(backend: str) -> str:
+    return backend.partition(":")[0].lower()
 
 
-def _local_model(profile: Profile) -> dict[str, str]:
-    scheme, _, rest = profile.backend.partition(":")
-    return {"model": rest.strip()} if scheme.lower() == "local" and rest.strip() else {}
+def _named_model(profile: Profile) -> dict[str, str]:
+    scheme, name = _scheme(profile.backend), profile.backend.partition(":")[2].strip()
+    if scheme == "tinker" and name.startswith("//"):  # the target is itself a path of weights
+        name = f"tinker:{name}"
+    return {"model": name} if scheme in ("local", "tinker") and name else {}
 
 
 def _model_variable() -> dict[str, str]:

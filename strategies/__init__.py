@@ -4,5 +4,6 @@ from forkpoint.strategies.rules.creative import Creative
 from forkpoint.strategies.rules.entropy import Entropy
 from forkpoint.strategies.rules.sample import Greedy, Sample
 from forkpoint.strategies.searches.diverse import Diverse
+from forkpoint.strategies.searches.tree import Tree
 
-__all__ = ["Creative", "Diverse", "Entropy", "Greedy", "Sample"]
+__all__ = ["Creative", "Diverse", "Entropy", "Greedy", "Sample", "Tree"]

@@ -9,7 +9,7 @@ from forkpoint.core import ledger
 from tests.support import real_servers
 from tests.support.http_server import HttpServer
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0", TINKER_TELEMETRY="0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -98,6 +98,7 @@ async def test_strategies():
         "entropy",
         "greedy",
         "sample",
+        "tree",
     ]
     assert "logprobs (top 51), prefill" in out
     assert "eos_penalty=0.8" in out

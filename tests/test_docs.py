@@ -12,6 +12,7 @@ import forkpoint as fp
 from forkpoint.backends.local import LocalSettings
 from forkpoint.backends.remote import RemoteSettings
 from forkpoint.backends.remote.dialects import DIALECTS
+from forkpoint.backends.tinker import TinkerSettings
 from forkpoint.client import Keywords
 from forkpoint.core.fidelity import EXPLANATIONS, Code
 from forkpoint.core.options import Options
@@ -53,6 +54,7 @@ def test_profiles_load(monkeypatch):
         ("usage.md", Keywords.__annotations__),
         ("endpoints.md", [*DIALECTS, *RemoteSettings.fields()]),
         ("agents.md", [*Limits.fields(), *set(ChatRequest.__struct_fields__) - _UNLISTED_FIELDS]),
+        ("tinker.md", TinkerSettings.fields()),
         ("local.md", LocalSettings.fields()),
         ("records.md", fp.Experience.__annotations__),
     ],

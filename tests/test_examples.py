@@ -63,3 +63,8 @@ async def test_curl(monkeypatch):
         assert b'"content":"Wet."' in await asyncio.to_thread(
             subprocess.check_output, EXAMPLES / "agents/curl.sh"
         )
+
+
+def test_grpo_step():
+    before, after = map(float, re.search(r"objective: (\S+) -> (\S+)", run("grpo_step.py", "")).groups())
+    assert after > before

@@ -6,15 +6,14 @@ import asyncio
 import importlib.util
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from forkpoint.backends.calls import HERMES, CallFormat, tools_into_messages
 from forkpoint.backends.local.job import Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
 from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
-from forkpoint.backends.templates import continuation, render
 from forkpoint.core.backend import Ask, Backend, Capabilities, Cursor, Needs
 from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
 from forkpoint.core.ledger import Halt, Ledger
@@ -26,8 +25,6 @@ from forkpoint.core.tokens import Token
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
     from forkpoint.backends.local.grammar import Constraint, Grammars
-
-T = TypeVar("T")
 
 _LEAST_RANKS = 128  # costs nothing here, and leaves room for exclusions before a top-k
 _SHARED_ROOT = -1
@@ -67,30 +64,26 @@ class LocalBackend(Backend):
         scheduler = await self._scheduler()
         engine = scheduler.engine
         call_format = engine.model.call_format
-        # Beside a schema, a call must be told from the answer by its first character.
-        if call_format is None or (prompt.format.schema and not call_format.opener.startswith(b"<")):
+        if call_format is None:
             call_format = HERMES
             prompt = tools_into_messages(prompt, ledger) if prompt.involves_tools else prompt
-        text, ids = await self._with_tokenizer(lambda: _encode_prompt(engine, prompt))
-        if prompt.token_ids is not None:
-            ids += [token.id for token in await self.tokenize(prompt.prefill) if token.id is not None]
-        if len(ids) >= engine.context:
-            raise ContextLengthError.over(len(ids), engine.context)
+        text, ids = await engine.model.codec.encode(prompt)
         if prompt.extra_body:
             ledger.note("ignored_setting", "A local model has no request for extra_body to go into.")
         ledger.prompt_tokens += len(ids)
         # An owner may train the weights between calls, which would leave cached keys stale.
         seat = Seat(next(self._roots) if self._borrowed else _SHARED_ROOT)
-        return _LocalCursor(self, scheduler, prompt, text, ids, seat, call_format, ledger)
+        return _LocalCursor(self._grammars, scheduler, prompt, text, ids, seat, call_format, ledger)
 
-    async def tokenize(self, text: str) -> list[Token]:
-        model = (await self._scheduler()).engine.model
-
-        async def encode(text: str) -> list[Token]:
-            ids = await self._with_tokenizer(lambda: model.tokenizer.encode(text, add_special_tokens=False))
-            return [model.tokens[id] for id in ids]
-
-        return await continuation(text, encode)
+    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+        scheduler = await self._scheduler()
+        scheduler.engine.model.codec.require_known(token_ids)
+        if len(token_ids) > scheduler.engine.context:
+            raise ContextLengthError.over(len(token_ids), scheduler.engine.context)
+        # Under a root of its own, since a token that is found in the cache gives no logits.
+        job = Job(Seat(next(self._roots)), list(token_ids[:-1]), 1, targets=token_ids[1:])
+        await scheduler.submit(job)
+        return [job.scores[position] for position in range(len(job.ids))]
 
     async def describe(self) -> dict[str, str]:
         engine = (await self._scheduler()).engine
@@ -100,29 +93,24 @@ class LocalBackend(Backend):
     async def aclose(self) -> None:
         if scheduler := self._scheduler.value:
             await scheduler.aclose()
-        for thread in (self._thread, self._tokenizer_thread):
-            thread.shutdown(wait=False)
+            scheduler.engine.model.codec.close()
+        self._thread.shutdown(wait=False)
         self._reset()
 
     async def _load_grammars(self) -> Grammars:
-        model = (await self._scheduler()).engine.model
+        codec = (await self._scheduler()).engine.model.codec
 
         def load() -> Grammars:
             try:
                 from forkpoint.backends.local.grammar import Grammars
             except ImportError as error:
                 raise missing_extra("local", "A local tool call or response_format", error) from None
-            return Grammars(model.tokenizer, model.tokens)
+            return Grammars(codec.tokenizer, codec.tokens)
 
-        return await self._with_tokenizer(load)
-
-    async def _with_tokenizer(self, work: Callable[[], T]) -> T:
-        """On a thread of its own: a tokenizer is not safe to share, and must not wait for a forward pass."""
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, work)
+        return await codec.run(load)
 
     def _reset(self) -> None:
         self._thread = ThreadPoolExecutor(1, "forkpoint-model")
-        self._tokenizer_thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")
         self._scheduler: Once[Scheduler] = Once(self._load)
         self._grammars: Once[Grammars] = Once(self._load_grammars)
 
@@ -135,34 +123,22 @@ class LocalBackend(Backend):
         return Scheduler(await asyncio.get_running_loop().run_in_executor(self._thread, load), self._thread)
 
 
-def _encode_prompt(engine: Engine, prompt: Prompt) -> tuple[str, list[int]]:
-    tokenizer, size = engine.model.tokenizer, len(engine.model.tokens)
-    if prompt.token_ids is not None:
-        if max(prompt.token_ids) >= size:
-            raise ConfigError(
-                f"token_ids has {max(prompt.token_ids)}, but this model's ids end at {size - 1}."
-            )
-        return tokenizer.decode(prompt.token_ids) + prompt.prefill, list(prompt.token_ids)
-    text = render(tokenizer, prompt) if prompt.raw is None else prompt.raw + prompt.prefill
-    templated = prompt.raw is None and tokenizer.chat_template  # a template writes its own special tokens
-    return text, tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
-
-
 class _LocalCursor(Cursor):
     def __init__(
         self,
-        backend: LocalBackend,
+        grammars: Once[Grammars],
         scheduler: Scheduler,
         prompt: Prompt,
         text: str,
-        ids: list[int],
+        ids: tuple[int, ...],
         seat: Seat,
         call_format: CallFormat,
         ledger: Ledger,
     ) -> None:
-        super().__init__(text, tuple(ids))
-        self._backend, self._scheduler, self._ledger = backend, scheduler, ledger
-        self._prompt, self._ids, self._seat = prompt, ids, seat
+        super().__init__(text, ids)
+        self.context, self._codec = scheduler.engine.context, scheduler.engine.model.codec
+        self._grammars, self._scheduler, self._ledger = grammars, scheduler, ledger
+        self._prompt, self._ids, self._seat = prompt, list(ids), seat
         self._call_format, self.call_openers = call_format, (call_format.opener,)
         self._constraint: Constraint | None = None
         self._first_step = [True]  # shared with forks
@@ -176,7 +152,7 @@ class _LocalCursor(Cursor):
         if ask.binding:
             job.ranks, job.sampling, job.seed = max(ask.ranks, 1), ask.sampling, ask.rng.seed()
         first, self._first_step[0] = self._first_step[0], False
-        is_bound = ask.form == "call" or (ask.form == "any" and self._prompt.format.is_bound)
+        is_bound = ask.form in ("call", "typed")
         step = await (self._submit_bound(job, ask) if is_bound else self._scheduler.submit(job))
         self._ledger.produced_tokens += step.draft is not None
         if first:
@@ -185,9 +161,9 @@ class _LocalCursor(Cursor):
 
     async def _submit_bound(self, job: Job, ask: Ask) -> Step:
         """Draft within the grammar. Such drafts are always taken, so the grammar only ever moves on."""
-        run, prompt = self._backend._with_tokenizer, self._prompt
+        run, prompt = self._codec.run, self._prompt
         if self._constraint is None:
-            grammars = await self._backend._grammars()
+            grammars = await self._grammars()
             thinking = not self.tokens and prompt.leaves_thinking_open(self.prompt_text)
             self._constraint = await run(
                 lambda: grammars.constrain(prompt.format, self._call_format, ask.form, thinking)
@@ -200,9 +176,9 @@ class _LocalCursor(Cursor):
         return self._constraint.take(await self._scheduler.submit(job))
 
     async def tokenize(self, text: str) -> list[Token]:
-        return await self._backend.tokenize(text)
+        return await self._codec.tokenize(text)
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._seat = Seat(self._seat.root)
+        twin._seat, twin._constraint = Seat(self._seat.root), None
         return twin

@@ -27,6 +27,8 @@ class _Pass:
     """Each with the ids along its path."""
     finishing: list[Job] = field(default_factory=list)
     """The jobs whose last token is in this pass."""
+    scoring: list[tuple[Job, int]] = field(default_factory=list)
+    """The jobs that score each of their tokens, and their first position in this pass."""
 
 
 class Engine:
@@ -86,7 +88,7 @@ class Engine:
             self.cache.end_pass()
         if finishing:
             for job, outcome in zip(
-                finishing, read_steps(logits, attention, finishing, self.model.tokens), strict=True
+                finishing, read_steps(logits, attention, finishing, self.model.codec.tokens), strict=True
             ):
                 job.outcome = outcome
 
@@ -121,6 +123,7 @@ class Engine:
                     start -= 1
             if start < len(seat.slots):
                 planned.spans[seat.arena].append((Span(seat.slots, start), ids))
+                planned.scoring += [(job, start)] * bool(job.targets)
                 promised.update((seat.arena, slot) for slot in seat.slots[start:])
         return planned
 
@@ -145,6 +148,9 @@ class Engine:
             first, end = group.rows.start, group.rows.stop
             group.watched = [row - first for row, _ in watchers if first <= row < end]
 
+        scored = [(job, at) for job, start in planned.scoring for at in range(start, len(job.seat.slots))]
+        kept = rows + [row_of[job.seat.arena, job.seat.slots[at]] for job, at in scored]
+
         assert self.model.layout is not None
         device, packing = self.model.device, Packing(list(groups.values()), self.model.layout.layers - 1)
         inputs = torch.tensor([ids, positions], device=device)
@@ -152,19 +158,29 @@ class Engine:
             input_ids=inputs[:1],
             position_ids=inputs[1:],
             use_cache=False,
-            logits_to_keep=torch.tensor(rows or [0], device=device),
+            logits_to_keep=torch.tensor(kept or [0], device=device),
             packing=packing,
         ).logits[0]
         attention = torch.zeros(len(rows), 4, device=device)
         if watchers:
             attention[[index for _, index in watchers]] = torch.cat(packing.statistics)
-        return logits, attention
+        _score(logits[len(rows) :], scored)
+        return logits[: len(rows)], attention
 
     def _recompute(self, job: Job) -> tuple[Tensor, Tensor]:
         job.computed = len(job.ids)
         ids = torch.tensor([job.ids], device=self.model.device)
-        logits = self.model.network(input_ids=ids, use_cache=False).logits[0, -1:]
-        return logits, torch.zeros(1, 4, device=logits.device)
+        logits = self.model.network(input_ids=ids, use_cache=False).logits[0]
+        _score(logits, [(job, at) for at in range(len(job.targets))])
+        return logits[-1:], torch.zeros(1, 4, device=logits.device)
+
+
+def _score(logits: Tensor, positions: Sequence[tuple[Job, int]]) -> None:
+    if positions:
+        targets = torch.tensor([job.targets[at] for job, at in positions], device=logits.device)
+        losses = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+        for (job, at), loss in zip(positions, losses.tolist(), strict=True):
+            job.scores[at] = -loss
 
 
 def _default_cache_tokens(layout: Layout) -> int:

@@ -54,10 +54,8 @@ class Grammars:
             grammar = llguidance.LLMatcher.grammar_from_lark(_lark(reply, calls, form, thinking, lenient))
             matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
             if not matcher.is_error():
-                reader = CallReader(reply.parameters, calls.between)
-                return Constraint(
-                    matcher, self._vocabulary.vocab_size, reader, calls, form, thinking, complaint
-                )
+                reader = CallReader(reply.parameters, calls.between) if form == "call" else None
+                return Constraint(matcher, self._vocabulary.vocab_size, reader, thinking, complaint)
             complaint = _first_line(matcher)
         raise ConfigError(f"The JSON schema cannot be enforced: {complaint}. Correct or simplify it.")
 
@@ -69,17 +67,14 @@ class Constraint:
         self,
         matcher: llguidance.LLMatcher,
         size: int,
-        reader: CallReader,
-        calls: CallFormat,
-        form: Form,
+        reader: CallReader | None,
         thinking: bool,
         relaxed: str,
     ) -> None:
         self.relaxed = relaxed
         """What had to be left unenforced, if anything."""
-        self._matcher, self._size, self._reader, self._opener = matcher, size, reader, calls.opener
+        self._matcher, self._size, self._reader = matcher, size, reader
         self._thought = b"" if thinking else None
-        self._is_call = True if form == "call" else None
         self._taken: list[int] = []
 
     def allowed(self) -> NDArray[np.bool_]:
@@ -98,9 +93,7 @@ class Constraint:
             self._thought = self._thought[-len(THINK_CLOSE) :] + token.bytes
             self._thought = None if THINK_CLOSE.encode() in self._thought else self._thought
             return step
-        if self._is_call is None and (text := token.bytes.lstrip()):
-            self._is_call = text[0] == self._opener[0] == ord("<")
-        if self._is_call:
+        if self._reader:
             step.channel, step.tool_calls = "tool", tuple(self._reader.feed(token.bytes))
         return step
 
@@ -109,21 +102,19 @@ def _lark(reply: ReplyFormat, calls: CallFormat, form: Form, thinking: bool, len
     def schema(given: Json) -> str:
         return "%json " + json.dumps({**given, "x-guidance": {**_JSON_STYLE, "lenient": lenient}})
 
-    rules, bodies = {}, []
-    if tools := reply.parameters:
-        may_repeat = calls.joint and reply.parallel is not False and not reply.named
-        more = f"({_literal(calls.joint or '')} call)*" * bool(may_repeat)
-        bodies.append(f"{_literal(calls.before)} call {more} {_literal(calls.after)}")
-        rules["call"] = " | ".join(
-            f"{_literal(name + calls.between)} args{i}" for i, name in enumerate(tools)
-        )
-        rules |= {f"args{i}": schema(parameters) for i, parameters in enumerate(tools.values())}
-    if form == "any" and reply.schema is not None:
-        bodies.append("answer")
-        rules["answer"] = schema(reply.schema)
+    if form == "call":
+        tools, may_repeat = reply.parameters, reply.parallel is not False and not reply.named
+        more = f"({_literal(calls.joint)} call)*" if calls.joint and may_repeat else ""
+        rules = {
+            "body": f"{_literal(calls.before)} call {more} {_literal(calls.after)}",
+            "call": " | ".join(f"{_literal(name + calls.between)} args{i}" for i, name in enumerate(tools)),
+            **{f"args{i}": schema(parameters) for i, parameters in enumerate(tools.values())},
+        }
+    else:
+        rules = {"body": schema(reply.schema or {})}
     if thinking:
         rules["thought[lazy]"] = f"/(.|\\n)*/ {_literal(THINK_CLOSE)}"
-    rules["start"] = 'thought "\\n\\n" ' * thinking + f"({' | '.join(bodies)})"
+    rules["start"] = 'thought "\\n\\n" body' if thinking else "body"
     return "\n".join(f"{name}: {body}" for name, body in rules.items())
 
 

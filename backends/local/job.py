@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,11 @@ class Job:
     seed: int = 0
     allowed: NDArray[np.bool_] | None = None
     """For each id, whether the draft may be that token."""
+    targets: Sequence[int] = ()
+    """To score: for each of `ids`, the token after it."""
 
     computed: int = 0
     """How many of `ids` went through the model for this job."""
+    scores: dict[int, float] = field(default_factory=dict)
+    """The logprob of each target, by its index."""
     outcome: Step | Exception | None = None

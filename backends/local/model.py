@@ -12,15 +12,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forkpoint.backends.calls import HERMES, CallFormat
+from forkpoint.backends.codec import Codec
 from forkpoint.backends.local import attention
 from forkpoint.backends.local.cache import Layout
 from forkpoint.backends.local.call_format import read_call_format
 from forkpoint.backends.local.kernels import speed_up
 from forkpoint.backends.local.settings import LocalSettings
-from forkpoint.backends.local.vocabulary import read_vocabulary
 from forkpoint.backends.templates import cannot_load, load_tokenizer
+from forkpoint.backends.vocabulary import read_vocabulary
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.tokens import Token
 
 PACKABLE = frozenset(
     {
@@ -48,8 +48,7 @@ PACKABLE = frozenset(
 @dataclass(frozen=True, slots=True)
 class Model:
     network: Any
-    tokenizer: Any
-    tokens: list[Token]
+    codec: Codec
     context: int
     device: torch.device
     layout: Layout | None
@@ -84,7 +83,7 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
             "This %s model cannot use Forkpoint's cache, so every step recomputes the whole sequence.",
             network.config.model_type,
         )
-    return Model(network, tokenizer, tokens, _context(config), parameter.device, layout, call_format)
+    return Model(network, Codec(tokenizer, tokens), _context(config), parameter.device, layout, call_format)
 
 
 def _from_pretrained(name: str, settings: LocalSettings) -> Any:

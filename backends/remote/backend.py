@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from forkpoint.backends.calls import tools_into_messages
@@ -11,10 +12,12 @@ from forkpoint.backends.remote.cursor import RemoteCursor
 from forkpoint.backends.remote.dialects import Choice
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.limits import estimate_tokens, load_tiktoken
+from forkpoint.backends.remote.routes.entries import IMPOSSIBLE
+from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.server import Server
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.backend import Backend, Capabilities, Cursor, Needs
-from forkpoint.core.errors import ContextLengthError
+from forkpoint.core.errors import BackendError
 from forkpoint.core.ledger import Ledger
 from forkpoint.core.once import Once
 from forkpoint.core.prompt import Prompt
@@ -68,9 +71,22 @@ class RemoteBackend(Backend):
             context.tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
         else:
             context.tokens, context.counted = len(context.ids), True
-            if dialect.context and context.tokens >= dialect.context:
-                raise ContextLengthError.over(context.tokens, dialect.context)
         return RemoteCursor(server, context, ledger)
+
+    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+        route, endpoint = (await self._server()).route, self._endpoint
+        if not isinstance(route, TokenIdRoute):
+            return await super().score(token_ids)
+        async with endpoint.slots:
+            await endpoint.request_rate.take(1)
+            await endpoint.token_rate.take(len(token_ids))
+            logprobs = (await route.score(token_ids))[1 : len(token_ids)]
+        known = [logprob for logprob in logprobs if logprob is not None and logprob > IMPOSSIBLE]
+        if len(known) != len(token_ids) - 1:
+            raise BackendError(
+                f"The server scored {len(known)} of {len(token_ids) - 1} tokens. Check its log."
+            )
+        return known
 
     async def describe(self) -> dict[str, str]:
         await self.capabilities(Needs(ranks=1, prefill=True))

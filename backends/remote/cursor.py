@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from itertools import pairwise
 from typing import Self
 
+from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes import parsed
@@ -30,7 +31,8 @@ class RemoteCursor(DraftCursor):
     def __init__(self, server: Server, context: Context, ledger: Ledger) -> None:
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
         self._server, self._route, self._context = server, server.route, context
-        self.call_openers = server.route.call_openers
+        self.call_openers, self.context = OPENERS, server.dialect.context
+        self.calls_beside_schema = server.dialect.calls_beside_schema
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
@@ -154,8 +156,6 @@ class RemoteCursor(DraftCursor):
         dialect, context = self._server.dialect, self._context
         if ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
             length = ask.limit  # the reply may open with reasoning, which a second request could not finish
-        elif ask.sampling and context.prompt.shown_tools and not self.call_openers:
-            length = max(1, ask.limit - self.position)  # nor could it finish a tool call
         if dialect.context and context.counted:
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:
@@ -198,6 +198,8 @@ class RemoteCursor(DraftCursor):
     def _ranks(self, ask: Ask) -> int:
         if ask.form != "prose" and (self._context.prompt.shown_tools or not ask.ranks):
             return 0  # llama.cpp refuses to stream logprobs beside tools
+        if not (ask.ranks or self.ledger.logprobs):
+            return 0
         wanted = _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1)
         return min(wanted, self._server.dialect.max_logprobs)
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from forkpoint.cli import doctor, generate, serve, strategies
+from forkpoint.cli import batch, doctor, generate, serve, strategies
 from forkpoint.cli.terminal import printable
 from forkpoint.core.errors import ConfigError, ForkpointError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate.generate)
+app.command(cls=batch.Command)(batch.batch)
 app.command()(serve.serve)
 app.command()(strategies.strategies)
 app.command()(doctor.doctor)

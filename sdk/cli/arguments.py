@@ -9,14 +9,10 @@ import typer
 
 from forkpoint.core.errors import ConfigError
 
-TARGET_HELP = "A base URL, local:MODEL, or a profile of forkpoint.toml."
+TARGET_HELP = "A base URL, local:MODEL, tinker:MODEL, or a profile of forkpoint.toml."
 
-Target = Annotated[str | None, typer.Option(help=TARGET_HELP)]
 Strategy = Annotated[
     list[str] | None, typer.Option(help="Names joined by commas, or JSON or inline TOML. May be repeated.")
-]
-EmulatePrefill = Annotated[
-    bool, typer.Option("--emulate-prefill", help="Ask for an opening where there is no prefill.")
 ]
 Model = Annotated[str | None, typer.Option(help="The model's name, if the server has several.")]
 Dialect = Annotated[str | None, typer.Option(help="A dialect's name, or a JSON or TOML table of its fields.")]

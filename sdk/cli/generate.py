@@ -11,63 +11,28 @@ import typer
 
 from forkpoint import specs
 from forkpoint.cli import arguments
+from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import write
-from forkpoint.client import Client, Keywords, connect
+from forkpoint.client import Client, Keywords
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.result import Result
+from forkpoint.core.text import decode
 
 
+@with_groups
 def generate(
+    connection: Connection,
+    generation: Generation,
     prompt: Annotated[
         str | None, typer.Argument(help="Read from standard input if left out, or '-'.")
     ] = None,
-    backend: arguments.Target = None,
     strategy: arguments.Strategy = None,
-    n: Annotated[int | None, typer.Option("-n", help="How many samples.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="For each sample; 1024 by default.")] = None,
-    seed: int | None = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    prefill: Annotated[str | None, typer.Option(help="The start of the answer.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
-    temperature: float | None = None,
-    top_p: float | None = None,
-    top_k: int | None = None,
-    min_p: float | None = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail rather than approximate.")] = False,
-    max_requests: int | None = None,
-    max_billed_tokens: int | None = None,
-    deadline: Annotated[float | None, typer.Option(help="In seconds.")] = None,
-    model: arguments.Model = None,
-    dialect: arguments.Dialect = None,
-    emulate_prefill: arguments.EmulatePrefill = False,
-    config: arguments.ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
 ) -> None:
     """Generate text. Usage and fidelity go to standard error."""
-    llm = connect(
-        backend,
-        model=model,
-        dialect=arguments.structured(dialect, "--dialect"),
-        strategy=arguments.strategy_spec(strategy),
-        config=config,
-        emulate_prefill=emulate_prefill or None,
-    )
-    keywords = Keywords(
-        n=specs.parse(llm.strategy).search.default_n if n is None else n,
-        max_tokens=max_tokens,
-        seed=seed,
-        system=system,
-        prefill=prefill,
-        stop=stop,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        strict=strict,
-        max_requests=max_requests,
-        max_billed_tokens=max_billed_tokens,
-        deadline=deadline,
-    )
+    llm, keywords = connection.connect(arguments.strategy_spec(strategy)), generation.keywords
+    if generation.n is None:
+        keywords["n"] = specs.parse(llm.strategy).search.default_n
     result = asyncio.run(_run(llm, _read_prompt(prompt), keywords, as_json))
     cut_short = {sample.finish_reason for sample in result.samples} - {"stop"}
     ended = f"; ended by {', '.join(sorted(cut_short))}" if cut_short else ""
@@ -79,12 +44,10 @@ def _read_prompt(argument: str | None) -> str:
         return str(argument)
     if argument is None and sys.stdin.isatty():
         raise ConfigError("There is no prompt. Give it as an argument, or pipe it in.")
-    data = sys.stdin.buffer.read()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode(sys.stdin.buffer.read()).rstrip("\n")
     except UnicodeDecodeError as error:
         raise ConfigError(f"Standard input is not UTF-8 (at byte {error.start}). Convert it first.") from None
-    return text.replace("\r\n", "\n").rstrip("\n")
 
 
 async def _run(llm: Client, prompt: str, keywords: Keywords, as_json: bool) -> Result:

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from forkpoint.cli import arguments
-from forkpoint.client import connect
+from forkpoint.cli.groups import Connection, with_groups
 from forkpoint.config import variable
 from forkpoint.openai_api import Limits, make_app, server
 
 
+@with_groups
 def serve(
-    backend: arguments.Target = None,
+    connection: Connection,
     strategy: arguments.Strategy = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs FORKPOINT_SERVE_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8400,
@@ -21,20 +22,9 @@ def serve(
     ] = None,
     drain: Annotated[int, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 60,
     log_prompts: Annotated[bool, typer.Option("--log-prompts", help="Log messages and error texts.")] = False,
-    model: arguments.Model = None,
-    dialect: arguments.Dialect = None,
-    emulate_prefill: arguments.EmulatePrefill = False,
-    config: arguments.ConfigFile = None,
 ) -> None:
     """Serve OpenAI's Chat Completions, with a strategy applied."""
-    llm = connect(
-        backend,
-        model=model,
-        dialect=arguments.structured(dialect, "--dialect"),
-        strategy=arguments.strategy_spec(strategy),
-        config=config,
-        emulate_prefill=emulate_prefill or None,
-    )
+    llm = connection.connect(arguments.strategy_spec(strategy))
     limits = Limits.parse(arguments.assignments(limit, "--limit"))
     app = make_app(llm, key=variable("FORKPOINT_SERVE_KEY"), limits=limits, log_prompts=log_prompts)
     logging.basicConfig(format="%(asctime)s %(message)s")

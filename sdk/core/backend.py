@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from forkpoint.core.distribution import SETTINGS, Sampling
+from forkpoint.core.errors import CapabilityError
 from forkpoint.core.ledger import Ledger
 from forkpoint.core.prompt import Prompt
 from forkpoint.core.rng import Rng
@@ -19,8 +21,9 @@ ALL = 2**31
 
 Form = Literal[
     "prose",  # which the rules may steer
-    "any",  # whatever the prompt's tools and response format allow, as the backend writes it
-    "call",  # tool calls, as the backend writes them
+    "any",  # prose or tool calls, as the backend writes them
+    "call",  # tool calls
+    "typed",  # output to the prompt's schema
 ]
 
 _WIDEST_REMEMBERED = 1024  # a window of all logits is cheaper to compute again than to hold
@@ -80,6 +83,8 @@ class Ask:
     binding: bool = False
     """True: drafts are taken as they are, so follow `sampling` exactly. False: it is only a hint."""
     attention: bool = False
+    watched: bool = False
+    """Whether a rule or a stop string may cut a binding draft short."""
     form: Form = "prose"
     """Under any other form than prose, each draft is taken, until the reply ends or starts again."""
 
@@ -109,6 +114,12 @@ class Cursor(ABC):
 
     call_openers: tuple[bytes, ...] = ()
     """Text with which the model begins a tool call, where the backend shows that unparsed."""
+    calls_beside_schema: bool = False
+    """Whether typed output may turn out to be a tool call instead. Most grammars rule that out."""
+    context: int | None = None
+    """How many tokens the prompt and the output may have together, if that is known."""
+    weights: str | None = None
+    """Their name, where a backend's weights can change."""
 
     def __init__(self, prompt_text: str | None, prompt_ids: tuple[int, ...] | None) -> None:
         self.prompt_text = prompt_text
@@ -182,6 +193,12 @@ class Backend(ABC):
     @abstractmethod
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         """A cursor just after the prompt and its prefill, which books its costs in `ledger`."""
+
+    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+        """The raw logprob of each token but the first, given those before it."""
+        raise CapabilityError(
+            "This backend cannot score given tokens. Use a local model, Tinker, vLLM or SGLang."
+        )
 
     async def describe(self) -> dict[str, str]:
         """Facts about itself, for `forkpoint doctor`."""

@@ -61,6 +61,8 @@ class Branch:
         self.fork_position = cursor.position
         self.finish_reason: FinishReason | None = parent.finish_reason if parent else None
         self.rewinds: int = parent.rewinds if parent else 0
+        self.selected: bool = parent.selected if parent else False
+        """Whether a search has picked it, or its start, by looking at what had been written."""
         self._ledger = call.ledger
         self._plan = Plan.fit(rules, call.capabilities, call.ledger)
         self._ensemble: Ensemble = Ensemble(
@@ -74,17 +76,36 @@ class Branch:
 
     # What a search does with a branch.
 
-    def fork(self, rules: Sequence[AnyRule] | None = None) -> Branch:
-        """An independent branch from here on, under other `rules` if given."""
+    @property
+    def tokens(self) -> Sequence[Kept]:
+        return self.transcript.kept
+
+    def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
+        """An independent branch from here on, or from the earlier position `at`, under `rules` if given."""
         rules = self.rules if rules is None else rules
-        return Branch(self.call, self.cursor.fork(), self.transcript.fork(), rules, self.rng.split(), self)
+        fork = Branch(self.call, self.cursor.fork(), self.transcript.fork(), rules, self.rng.split(), self)
+        if at is not None:
+            fork.cursor.rewind(at)
+            fork.transcript.restart_at(at)
+            fork._ensemble.rewound(at, by=None)
+            fork.fork_position, fork.finish_reason, fork.selected = at, None, True
+            if fork._turn:
+                fork._turn.return_to_prose()
+        return fork
+
+    def can_fork_at(self, position: int) -> bool:
+        """Whether a backend can take up the output there: in prose, and between whole characters."""
+        before, offset = self.tokens[position - 1], self.transcript.offsets[position]
+        is_prose = before.channel == self.tokens[position].channel == "answer"
+        is_whole = not ends_inside_character(bytes(self.transcript.text[max(0, offset - 3) : offset]))
+        return is_prose and is_whole and (before.token.resumable or bool(before.token.bytes))
 
     async def peek(self, ranks: int) -> Step | None:
         """The next window that the rules leave to a draw. None if the branch ends first."""
         async with self._working():
             while self.finish_reason is None:
                 await self._count_step()
-                if self._turn and self._turn.form != "prose":
+                if self._turn and not self._turn.is_steered:
                     await self._pass_through(self._turn)
                     continue
                 step = await self.cursor.peek(Ask(ranks, self.cursor.position + 1, self.rng))
@@ -93,7 +114,8 @@ class Branch:
         return None
 
     def excluded(self, step: Step) -> Collection[Token]:
-        return self._ensemble.excluded(step).union(self._turn.listed_openers(step) if self._turn else ())
+        markers = self._turn.towards_call(self.transcript, step) if self._turn else ()
+        return self._ensemble.excluded(step).union(markers)
 
     def forbid(self, position: int, tokens: Collection[Token]) -> None:
         """Exclude `tokens` at `position`, until a rewind goes past it."""
@@ -114,13 +136,18 @@ class Branch:
             sampling=plan.sampling,
             binding=plan.binding,
             attention=plan.needs.attention and self.call.capabilities.attention,
+            watched=bool(self.transcript.stops) or any(rule.intervenes for rule in self.rules),
         )
         async with self._working():
             # A server cannot resume what it parses itself, so only prose can pause.
             while self.finish_reason is None and (self.cursor.position < limit or not self._is_steered):
                 await self._count_step()
                 turn = self._turn
-                await (self._pass_through(turn) if turn and turn.form != "prose" else self._step(ask))
+                await (
+                    self._pass_through(turn)
+                    if turn and (turn.form != "prose" or turn.instead)
+                    else self._step(ask)
+                )
         return self
 
     def publish(self, index: int) -> None:
@@ -139,10 +166,10 @@ class Branch:
             return self._keep(self._chooser.as_drafted(step), step)
 
         excluded = self._ensemble.excluded(step)
-        if self._turn and not ask.binding and (openers := self._turn.listed_openers(step)):
-            if self._calls_now(self._turn, openers, step):
-                return self.choose(openers[0], step)
-            excluded.update(openers)
+        if self._turn and not ask.binding and (markers := self._turn.towards_call(self.transcript, step)):
+            if marker := self._own_draw_among(set(markers) - excluded, step, self._turn):
+                return self.choose(marker, step)
+            excluded.update(markers)
         if await self._obey(step, excluded):
             return None
 
@@ -181,11 +208,13 @@ class Branch:
         step = await self.cursor.fetch(self._unsteered_asks[form])
         self._keep(self._chooser.as_drafted(step, binding=True), step)
 
-    def _calls_now(self, turn: Turn, openers: Sequence[Token], step: Step) -> bool:
-        """Whether the model, left to itself, begins a tool call here."""
-        own = self.call.unsteered.apply(step.distribution()).probabilities
-        chance = sum(own[step.tokens.index(opener)] for opener in openers)
-        return turn.may_call(self.transcript) and self.rng.chance(chance)
+    def _own_draw_among(self, markers: Collection[Token], step: Step, turn: Turn) -> Token | None:
+        """The marker that the model takes here when left to itself, if it takes one."""
+        if not turn.may_call(self.transcript):
+            return None
+        own = self.call.unsteered.apply(step.distribution()).probabilities[: len(step.tokens)]
+        own = own * [token in markers for token in step.tokens]
+        return step.tokens[self.rng.pick(own)] if self.rng.chance(float(own.sum())) else None
 
     async def _widen(self, step: Step, ask: Ask) -> Step:
         """An exclusion takes the draw away from the backend, and so calls for the rules' own window."""
@@ -242,7 +271,8 @@ class Branch:
             self._ledger.produced_tokens += 1  # a draft was booked by its backend
         self.cursor.advance(kept.token, kept.channel)
         self.transcript.append(kept)
-        if self._turn and (start := self._turn.after_token(self.transcript)) is not None:
+        is_draft = self._is_steered and not self._plan.binding
+        if self._turn and (start := self._turn.after_token(self.transcript, is_draft)) is not None:
             return self._rewind(start, by=None)
 
         rule, verdict = (self._is_steered and self._ensemble.review(kept)) or (None, None)
@@ -254,6 +284,8 @@ class Branch:
             self._finish("length")
         else:
             self.transcript.settle(self._reach())
+            if self._turn:
+                self._turn.after_review(self.transcript)
             self._stream()
         return None
 

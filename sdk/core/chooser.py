@@ -68,6 +68,8 @@ class Chooser:
     ) -> Kept:
         self._redrafts, shown = 0, self.top_logprobs
         top = tuple(zip(step.tokens[:shown], step.logprobs[:shown].tolist(), strict=True)) if shown else ()
+        if not self.ledger.logprobs:
+            logprob = behavior = None
         labels = self.ensemble.labels.copy() or None
         return Kept(token, origin, logprob, behavior, step.channel, labels, top, step.tool_calls)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from forkpoint.core.backend import Backend, Capabilities, Needs
+from forkpoint.core.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.branch import Branch, Call
 from forkpoint.core.distribution import NEUTRAL, Sampling
-from forkpoint.core.errors import BackendError, CapabilityError, ForkpointError
-from forkpoint.core.ledger import Ledger
+from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError, ForkpointError
+from forkpoint.core.ledger import Ledger, Usage
 from forkpoint.core.options import Options
 from forkpoint.core.plan import Plan
 from forkpoint.core.prompt import Prompt
@@ -51,10 +51,13 @@ async def generate(
     except TimeoutError:
         raise BackendError("The deadline passed before the backend was ready. Allow more time.") from None
 
+    if _is_too_long(cursor, options):
+        return _placeholders(backend, cursor, ledger, options, n)
+
     call = Call(offered, ledger, options.max_tokens, options.top_logprobs, emit, unsteered=unsteered)
     if not prompt.format.is_prose:
         steered = not strategy.only_samples or bool(options.top_logprobs)
-        call.turn = Turn.begin(prompt.format, cursor.call_openers, steered, bool(prompt.prefill))
+        call.turn = Turn.begin(prompt, cursor, steered)
     transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
     root = Branch(call, cursor, transcript, rules, rng)
     try:
@@ -69,9 +72,10 @@ async def generate(
 
 def _unsteered(strategy: Strategy, options: Options) -> Sampling:
     """Tool calls and typed output are drawn with the plain settings that the caller gave, if any."""
-    native = next((rule.native for rule in reversed(strategy.rules) if rule.native), None)
     values: dict[str, Any] = dict(options.base_values)
-    return native or replace(NEUTRAL, **values)
+    for rule in strategy.rules:
+        values |= {name: getattr(rule.native, name) for name in (rule.native or NEUTRAL).changed()}
+    return replace(NEUTRAL, **values)
 
 
 def _without_steering(strategy: Strategy, ledger: Ledger) -> Strategy:
@@ -85,6 +89,7 @@ def _without_steering(strategy: Strategy, ledger: Ledger) -> Strategy:
 def _open_ledger(options: Options, n: int) -> Ledger:
     return Ledger(
         strict=options.strict,
+        logprobs=options.logprobs,
         seeded=options.seed is not None,
         max_requests=options.max_requests or n * (_REQUESTS_PER_TOKEN * options.max_tokens + _SPARE_REQUESTS),
         max_billed_tokens=options.max_billed_tokens or n * _BILLED_TOKENS,
@@ -96,7 +101,7 @@ async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: 
     """Have the backend verify what this call will lean on, and no more."""
     plan = strategy.plan
     needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
-    if plan.sampling.changed():
+    if plan.sampling.changed() and options.logprobs:
         needs |= Needs(ranks=1)  # to record logprobs, it must be known whether these settings alter them
     offered = await backend.capabilities(needs)
     if offered.ranks and plan.sampling.changed() - offered.settings:
@@ -113,6 +118,39 @@ async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: 
     return offered
 
 
+def _is_too_long(cursor: Cursor, options: Options) -> bool:
+    """True if the prompt calls for placeholders. Raises if it cannot be answered at all."""
+    length, most = len(cursor.prompt_ids or ()), options.max_prompt_tokens
+    if most and cursor.prompt_ids is None:
+        raise CapabilityError(
+            "max_prompt_tokens needs token ids, which this backend does not give. Leave it out."
+        )
+    if most and length > most and options.truncate_prompt:
+        return True
+    if most and length > most:
+        raise ContextLengthError(
+            f"The prompt has {length} tokens, and max_prompt_tokens is {most}. Shorten it, or set "
+            "truncate_prompt to get placeholders."
+        )
+    if cursor.context and length >= cursor.context:
+        raise ContextLengthError.over(length, cursor.context)
+    return False
+
+
+def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Options, n: int) -> Result:
+    """Nothing is sampled, and a trainer's group still keeps its size."""
+    length = options.max_prompt_tokens or 0
+    return Result(
+        samples=(Sample("", "prompt_truncated", ()),) * n,
+        usage=Usage(),
+        fidelity=ledger.fidelity(),
+        model=backend.model,
+        prompt_ids=(cursor.prompt_ids or ())[: length + 1],
+        prompt_length=length,
+        weights=cursor.weights,
+    )
+
+
 def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Result:
     kept = [token for branch in branches for token in branch.transcript.kept]
     return Result(
@@ -123,6 +161,8 @@ def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Resul
         prompt_text=root.cursor.prompt_text,
         prompt_ids=root.cursor.prompt_ids,
         prompt_length=len(root.cursor.prompt_ids or ()) or root.call.ledger.prompt_length,
+        weights=root.cursor.weights,
+        has_logprobs=root.call.ledger.logprobs,
     )
 
 
@@ -139,5 +179,6 @@ def _sample(branch: Branch, siblings: Sequence[Branch]) -> Sample:
         rewinds=branch.rewinds,
         parent=siblings.index(branch.parent) if branch.parent in siblings else None,
         fork_position=branch.fork_position,
+        selected=branch.selected,
         tool_calls=join_calls(part for kept in transcript.kept for part in kept.tool_calls),
     )

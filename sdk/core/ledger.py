@@ -16,6 +16,7 @@ FinishReason = Literal[
     "budget",  # max_requests, max_billed_tokens, or the cap on steps
     "deadline",
     "content_filter",
+    "prompt_truncated",  # a placeholder, for a prompt over max_prompt_tokens
     "error",  # only in an error's `partial`
 ]
 
@@ -56,6 +57,8 @@ class Ledger:
 
     strict: bool = False
     seeded: bool = False
+    logprobs: bool = True
+    """Whether to pay for logprobs that only the record would hold."""
     max_requests: int | None = None
     max_billed_tokens: int | None = None
     deadline: float | None = None

@@ -21,17 +21,20 @@ class Options(Settings):
     stop: Text | tuple[Text, ...] = ()
     seed: int | None = None
     strict: bool = False
+    logprobs: bool = True
     top_logprobs: Natural = 0
 
     temperature: NonNegative | None = None
     top_p: Mass | None = None
-    top_k: Natural | None = None
+    top_k: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     min_p: Probability | None = None
 
     system: str | None = None
     prefill: str = ""
     raw: Text | None = None
     token_ids: Annotated[tuple[Natural, ...], Meta(min_length=1)] | None = None
+    max_prompt_tokens: Count | None = None
+    truncate_prompt: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -43,6 +46,13 @@ class Options(Settings):
     max_requests: Count | None = None
     max_billed_tokens: Count | None = None
     deadline: Positive | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.truncate_prompt and not self.max_prompt_tokens:
+            raise ConfigError("truncate_prompt needs a length. Set max_prompt_tokens.")
+        if self.top_logprobs and not self.logprobs:
+            raise ConfigError("top_logprobs needs logprobs, which are switched off. Drop one of the two.")
 
     @property
     def stops(self) -> tuple[str, ...]:

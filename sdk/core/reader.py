@@ -44,6 +44,10 @@ class Reader:
                 elif text:
                     yield Chunk(self._index, text, tokens=self._whole_tokens(transcript, spans, finished))
 
+        # The last of them may have been shown only in part, up to a stop string.
+        if finished and (tokens := self._whole_tokens(transcript, spans, finished)):
+            yield Chunk(self._index, tokens=tokens)
+
         for kept in settled:
             if kept.tool_calls:
                 yield Chunk(self._index, tool_calls=kept.tool_calls)

@@ -59,6 +59,8 @@ class Sample:
     """The index of the sample that this one branched from, if that is in the result."""
     fork_position: int = 0
     """How many tokens it had when it branched off."""
+    selected: bool = False
+    """Whether a search picked it, or its start, by looking at what had been written."""
     tool_calls: tuple[ToolCall, ...] = ()
 
     def to_message(self) -> dict[str, Any]:
@@ -81,6 +83,10 @@ class Result:
     """With the chat template and the prefill, where the backend knows it."""
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
     prompt_length: int = field(default=0, repr=False)
+    weights: str | None = None
+    """Their name, where a backend's weights can change."""
+    has_logprobs: bool = field(default=True, repr=False)
+    """False if the call switched them off."""
 
     @property
     def text(self) -> str:

@@ -134,6 +134,11 @@ class Rule(Settings, Generic[State]):
         """The earliest position it might later rewind to, were the output cut back to `position`."""
         return position
 
+    @property
+    def intervenes(self) -> bool:
+        """Whether it can overrule a draw that the backend made."""
+        return any(self.uses(hook) for hook in ("exclude", "force", "review"))
+
     @classmethod
     def uses(cls, hook: str) -> bool:
         return getattr(cls, hook) is not getattr(Rule, hook)

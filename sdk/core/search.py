@@ -69,7 +69,7 @@ class Strategy:
     @property
     def only_samples(self) -> bool:
         """Whether it leaves every token to the backend, and reads none on the way."""
-        acts = any(rule.uses(hook) for rule in self.rules for hook in ("exclude", "force", "review"))
+        acts = any(rule.intervenes for rule in self.rules)
         return self.plan.binding and not acts and self.search.needs == Needs()
 
     def runs_on(self, offered: Capabilities) -> bool:

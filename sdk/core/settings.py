@@ -44,6 +44,11 @@ class Settings:
             return {}
         return {field.name: field for field in dataclasses.fields(cls) if field.init}
 
+    def changed(self) -> dict[str, Any]:
+        """The settings that differ from their defaults."""
+        values = {name: (getattr(self, name), field) for name, field in self.fields().items()}
+        return {name: value for name, (value, field) in values.items() if value != _default(field)}
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Build from a user's mapping, naming any key that is unknown or missing."""
@@ -71,6 +76,10 @@ def checked(what: str, value: Any, annotation: Any) -> Any:
         choices = ", ".join(map(repr, _choices(annotation)))
         reason = f"Choose from: {choices}" if choices else error
         raise ConfigError(f"{what}{shown} is not allowed. {reason}.") from None
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def _choices(annotation: Any) -> list[Any]:

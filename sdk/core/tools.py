@@ -88,7 +88,10 @@ class ReplyFormat:
     def parameters(self) -> dict[str, Json]:
         """The schema of each callable tool. A function fails on an argument that it does not name."""
         schemas = {it["function"]["name"]: it["function"].get("parameters") or {} for it in self.callable}
-        return {name: {"type": "object", "additionalProperties": False, **it} for name, it in schemas.items()}
+        closed = {"type": "object", "additionalProperties": False}
+        # Beside these, the properties are named elsewhere, and closing the object would forbid them all.
+        indirect = {"$ref", "allOf", "anyOf", "oneOf"}
+        return {name: it if indirect & it.keys() else {**closed, **it} for name, it in schemas.items()}
 
     @property
     def schema(self) -> Json | None:

@@ -26,7 +26,7 @@ class Transcript:
         self.stopped_at: int | None = None
         """Where in `text` a stop string begins."""
         self.prompt_ids = prompt_ids
-        self._stops = [stop.encode() for stop in stops]
+        self.stops = [stop.encode() for stop in stops]
         self._starts_thinking = thinking
         self._is_plain = False
         """Whether final text has ruled out an inline thinking block."""
@@ -39,7 +39,7 @@ class Transcript:
         elif not self.text:
             self._starts_thinking = False  # the server keeps the reasoning apart itself
         self.offsets.append(len(self.text))
-        if self._stops and not self._may_yet_think():
+        if self.stops and not self._may_yet_think():
             self.stopped_at = self._find_stop(before)
 
     def settle(self, position: int) -> None:
@@ -60,6 +60,11 @@ class Transcript:
         twin.kept, twin.text, twin.offsets = self.kept.copy(), self.text.copy(), self.offsets.copy()
         return twin
 
+    def restart_at(self, position: int) -> None:
+        """Cut back even into final text, and make all that is left final. For a fork that nobody has read."""
+        self.truncate(position)
+        self.final, self._is_plain = position, False
+
     def position_of(self, offset: int) -> int:
         """The position of the token that holds this byte of `text`."""
         return bisect.bisect_right(self.offsets, offset) - 1
@@ -69,15 +74,22 @@ class Transcript:
         """Where in `text` the answer begins, which is its end while a thinking block is open."""
         return self._split(len(self.text), True)["answer"].start
 
+    @property
+    def is_thinking(self) -> bool:
+        """Whether `text` ends inside an inline thinking block, or in what may yet open one."""
+        if self._starts_thinking or self.text[:_HEAD].lstrip().startswith(_OPEN):
+            return _CLOSE not in self.text
+        return len(self.text.lstrip()) > 2 and self._may_yet_think()
+
     def visible(self, finished: bool) -> dict[Channel, range]:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
             stop = self._find_stop(0) if self._may_yet_think() else self.stopped_at
             return self._split(len(self.text) if stop is None else stop, True)
         spans = self._split(self.offsets[self.final], False)
-        if self._stops:
+        if self.stops:
             answer = spans["answer"]
-            held = max(self.overlap(stop, answer) for stop in self._stops)
+            held = max(self.overlap(stop, answer) for stop in self.stops)
             spans["answer"] = range(answer.start, answer.stop - held)
         return spans
 
@@ -114,7 +126,7 @@ class Transcript:
     def _find_stop(self, new_from: int) -> int | None:
         new_from = 0 if new_from <= _HEAD else new_from  # the head may have gone unchecked
         answer_from = self.answer_start
-        found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self._stops)
+        found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self.stops)
         return min((at for at in found if at >= 0), default=None)
 
     def overlap(self, marker: bytes, span: range) -> int:

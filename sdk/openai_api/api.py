@@ -54,7 +54,7 @@ def json_reply(data: Any, status: int = 200) -> tuple[Head, bytes]:
     headers = {"content-type": "application/json", "content-length": str(len(body))}
     if status == 429:
         headers["retry-after"] = "1"
-    elif status != 200:
+    elif status not in (200, 503):
         headers["x-should-retry"] = "false"  # the backend has been retried, and a retry reruns the strategy
     return Head(status, headers), body
 

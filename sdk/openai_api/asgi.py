@@ -14,6 +14,7 @@ from typing import Any
 from forkpoint.client import Client
 from forkpoint.openai_api.api import Api, Head, json_reply, log
 from forkpoint.openai_api.errors import Refusal
+from forkpoint.openai_api.events import DONE, event
 from forkpoint.openai_api.guard import Limits
 
 Message = MutableMapping[str, Any]
@@ -64,7 +65,7 @@ class App:
             log.info("%d %s", refusal.status, refusal.code)
             return await _send_whole(send, *json_reply(refusal.body, refusal.status))
 
-        has_body = asyncio.Event()
+        has_body, began = asyncio.Event(), asyncio.Event()
 
         async def read_body() -> bytes:
             body = await self._read(headers, receive)
@@ -75,6 +76,7 @@ class App:
             async with aclosing(self.api.reply(scope["method"], path, read_body)) as parts:
                 async for part in parts:
                     await send(_message(part))
+                    began.set()
             await send({"type": "http.response.body"})
             watching.cancel()
 
@@ -83,8 +85,15 @@ class App:
             await receive()  # after the body, the only message is that the client has left
             answering.cancel()
 
-        async with asyncio.TaskGroup() as group:
-            answering, watching = group.create_task(answer()), group.create_task(watch())
+        try:
+            async with asyncio.TaskGroup() as group:
+                answering, watching = group.create_task(answer()), group.create_task(watch())
+        except asyncio.CancelledError:  # the server's time to drain is up, and this task ends here anyway
+            last = Refusal(503, "The server is shutting down. Try again.", "shutting_down")
+            if began.is_set():
+                await send({"type": "http.response.body", "body": event(last.body) + DONE})
+            else:
+                await _send_whole(send, *json_reply(last.body, last.status))
         return None
 
     def _turn_away(self, headers: Mapping[bytes, bytes]) -> Refusal | None:

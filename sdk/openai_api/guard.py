@@ -11,8 +11,6 @@ from forkpoint import specs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.settings import Count, Positive, Settings
 
-_SCHEMA_DATA = ("const", "default", "enum", "example", "examples")
-_SCHEMA_MAPS = ("$defs", "definitions", "dependentSchemas", "properties")
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
 
 
@@ -81,10 +79,11 @@ def check_strategy(spec: Any, limits: Limits) -> None:
 
 
 def check_schema(schema: Any, limits: Limits) -> None:
-    for keyword, value in _keywords(schema):
-        if keyword in ("$ref", "$dynamicRef") and not str(value).startswith("#"):
+    for keyword, value in _members(schema):
+        if keyword in ("$ref", "$dynamicRef") and isinstance(value, str) and not value.startswith("#"):
             raise ConfigError("A schema's $ref must point within the schema, not to a URL or a file.")
-        if keyword in ("pattern", "patternProperties", "x-guidance") and not limits.schema_patterns:
+        is_pattern = keyword == "pattern" and isinstance(value, str)  # else it is a property of that name
+        if (is_pattern or keyword in ("patternProperties", "x-guidance")) and not limits.schema_patterns:
             raise ConfigError(
                 f"A schema has {keyword!r}, and this server takes no regular expressions. Remove it, or "
                 "start the server with --limit schema_patterns=true."
@@ -99,15 +98,9 @@ def check_template_switches(switches: Mapping[str, Any]) -> None:
             )
 
 
-def _keywords(schema: Any) -> Iterator[tuple[str, Any]]:
-    """A property may be called "pattern" without being one."""
-    if isinstance(schema, list):
-        for inner in schema:
-            yield from _keywords(inner)
-    elif isinstance(schema, Mapping):
-        for keyword, value in schema.items():
-            yield keyword, value
-            if keyword in _SCHEMA_MAPS and isinstance(value, Mapping):
-                yield from _keywords(list(value.values()))
-            elif keyword not in _SCHEMA_DATA:
-                yield from _keywords(value)
+def _members(data: Any) -> Iterator[tuple[str, Any]]:
+    """At every depth, data such as defaults included, since a $ref can make a schema of any part."""
+    if isinstance(data, Mapping):
+        yield from data.items()
+    for inner in data.values() if isinstance(data, Mapping) else data if isinstance(data, list) else ():
+        yield from _members(inner)

@@ -16,6 +16,7 @@ from forkpoint.openai_api.guard import Limits
 
 DEFAULT_MAX_TOKENS = 4096  # a request without a length expects to be let finish
 _MOST_LOGPROBS = 128
+_LEAST_MASS = 1e-9
 
 _FORWARDED = ("frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "verbosity")
 _WITHOUT_EFFECT = (
@@ -118,8 +119,8 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             strict=self.strict,
             top_logprobs=self.top_logprobs or int(self.logprobs),
             temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k and max(self.top_k, 0),  # -1 is a common way to say "off"
+            top_p=_LEAST_MASS if self.top_p == 0 else self.top_p,
+            top_k=None if self.top_k == -1 else self.top_k,  # how other servers are told "none"
             min_p=self.min_p,
             tools=self.tools,
             tool_choice=self.tool_choice,

@@ -49,6 +49,8 @@ class _Exchange:
             return request.content
 
         self._request, self._parts = request, api.reply(request.method, request.url.path, body)
+        self._reading: asyncio.Timeout | None = None
+        self._closed = False
 
     async def head(self) -> Head:
         head = await self._next()
@@ -61,16 +63,26 @@ class _Exchange:
         return part
 
     async def close(self) -> None:
-        if not self._parts.ag_running:  # type: ignore[attr-defined]  # else a cancelled read is closing it
+        self._closed = True
+        if self._reading is None:
             await self._parts.aclose()
+        elif not self._reading.expired():  # another task waits in it, and ending that wait closes it
+            self._reading.reschedule(0)
 
     async def _next(self) -> Head | bytes | None:
         seconds = self._request.extensions.get("timeout", {}).get("read")
         try:
-            async with asyncio.timeout(seconds):
-                return await anext(self._parts, None)
+            async with asyncio.timeout(seconds) as self._reading:
+                part = await anext(self._parts, None)
         except TimeoutError:
+            if self._closed:
+                return None
             raise httpx2.ReadTimeout(f"No output in {seconds:g} s.", request=self._request) from None
+        finally:
+            self._reading = None
+        if self._closed:
+            await self._parts.aclose()
+        return part
 
 
 class _AsyncTransport(httpx2.AsyncBaseTransport):

@@ -289,3 +289,29 @@ async def test_the_blocking_clients_work_inside_a_running_loop():
         await eventually(lambda: llm.client._running)
         call.cancel()
         await eventually(lambda: not llm.client._running)
+
+
+async def test_closing_a_stream_from_another_task_stops_it():
+    llm = toy(ENDLESS, token_seconds=0.01)
+    stream = await ask(llm.openai(), stream=True, max_tokens=200)
+    reading = asyncio.create_task(text_of(stream))
+    await asyncio.sleep(0.05)
+    await stream.close()
+    assert len(await reading) < 200
+    assert not llm._running
+
+
+async def test_a_token_that_a_stop_string_cuts_is_among_the_streamed_logprobs():
+    client = toy(ToyModel.script("Hello", " world.\n", "\n")).openai()
+    chunks = [it.choices[0] async for it in await ask(client, stream=True, logprobs=True, stop="\n\n")]
+    assert [entry.token for it in chunks if it.logprobs for entry in it.logprobs.content] == [
+        "Hello",
+        " world.",
+    ]
+
+
+async def test_other_servers_ways_to_say_off_and_a_broken_config_that_merely_lies_there(caplog):
+    Path("forkpoint.toml").write_text("[")
+    client = fp.connect(ToyBackend(ENDLESS), strategy="entropy").openai()
+    reply = await ask(client, max_tokens=3, top_p=0, extra_body={"top_k": -1})
+    assert (reply.usage.completion_tokens, "not valid TOML" in caplog.text) == (3, True)

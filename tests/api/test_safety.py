@@ -131,6 +131,7 @@ async def test_a_full_queue_is_a_429_until_there_is_room():
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "takes only"),
         ({"tools": tool({"properties": {"a": {"$ref": "other.json"}}})}, "within the schema"),
         ({"tools": tool({"properties": {"enum": {"anyOf": [{"pattern": "a+"}]}}})}, "no regular expressions"),
+        ({"tools": tool({"$ref": "#/default", "default": {"pattern": "a+"}})}, "no regular expressions"),
         ({"tools": tool({"properties": {"pattern": {"type": "string"}}})}, "takes no tools"),  # it got past
     ],
 )
@@ -203,14 +204,17 @@ async def test_it_refuses_to_start(arguments, message):
     assert process.returncode == 2
 
 
-async def test_sigterm_drains():
+@pytest.mark.parametrize("drain", ["60", "0"])
+async def test_sigterm_drains(drain):
     async with HttpServer(Simulated(constant({"a": 0.6, "b": 0.4}), token_seconds=0.02)) as upstream:
-        process = await forkpoint_serve("--backend", upstream.url, "--strategy", "greedy")
+        process = await forkpoint_serve("--backend", upstream.url, "--strategy", "greedy", "--drain", drain)
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/v1", (await process.stderr.readline()).decode())[0]
             async with (
                 httpx.AsyncClient() as client,
-                client.stream("POST", url + CHAT, json=body(stream=True, max_tokens=50)) as reply,
+                client.stream(
+                    "POST", url + CHAT, json=body(stream=True, max_tokens=50 if int(drain) else 5000)
+                ) as reply,
             ):
                 process.send_signal(signal.SIGTERM)
                 *chunks, done = events_of((await reply.aread()).decode())
@@ -218,7 +222,8 @@ async def test_sigterm_drains():
         finally:
             if process.returncode is None:
                 process.kill()
-    assert ("".join(it["choices"][0]["delta"].get("content", "") for it in chunks), done) == (
-        "a" * 50,
-        "[DONE]",
-    )
+    assert done == "[DONE]"
+    if int(drain):
+        assert "".join(it["choices"][0]["delta"].get("content", "") for it in chunks) == "a" * 50
+    else:
+        assert chunks[-1]["error"]["code"] == "shutting_down"

@@ -6,6 +6,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
+from forkpoint.core.ledger import Ledger
+from forkpoint.core.prompt import Prompt
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fresh_logprobs, tiny_model
 
 
@@ -32,12 +34,12 @@ def sentencepiece_tokenizer():
 )
 async def test_sentencepiece_tokens_have_the_right_bytes(text, pieces):
     backend = LocalBackend(tiny_model(vocab_size=270, eos_token_id=1), sentencepiece_tokenizer())
-    assert [token.bytes for token in await backend.tokenize(text)] == pieces
+    assert [token.bytes for token in await tokenize(backend, text)] == pieces
 
 
 async def test_byte_level_tokens_have_the_right_bytes():
     text = "".join(map(chr, range(1, 300))) + "你😊"
-    tokens = await LocalBackend(tiny_model(), byte_tokenizer()).tokenize(text)
+    tokens = await tokenize(LocalBackend(tiny_model(), byte_tokenizer()), text)
     assert [token.bytes for token in tokens] == [bytes([byte]) for byte in text.encode()]
 
 
@@ -98,3 +100,7 @@ async def test_half_precision_stays_close(tmp_path, dtype):
     assert_teacher_forced(
         tiny_model(), await llm.generate(raw="hi", strategy="entropy", max_tokens=8, seed=0), 0.3
     )
+
+
+async def tokenize(backend, text):
+    return await (await backend.open(Prompt(raw="hi"), Ledger())).tokenize(text)

@@ -60,7 +60,7 @@ async def test_signals_match_eager_attention_and_full_logits(llm, reference):
 
 
 async def test_both_end_of_text_tokens_are_known(llm):
-    tokens = (await llm.backend._scheduler()).engine.model.tokens
+    tokens = (await llm.backend._scheduler()).engine.model.codec.tokens
     assert [token.id for token in tokens if token.is_end] == [0, 2]
 
 

@@ -41,6 +41,15 @@ def sglang(disjoint=False, generate=None):
     return handler
 
 
+async def test_scores(serve):
+    meta = {"input_token_logprobs": [[None, 1, None], [-0.5, 4, None], [-2.0, 7, None]]}
+    server, llm = await serve(sglang(generate=lambda: Reply({"meta_info": meta})), probe=False)
+    assert (await llm.score([1, 4, 7])).tolist() == [-0.5, -2.0]
+    assert server.bodies[-1]["logprob_start_len"] == 0
+    with pytest.raises(fp.BackendError, match="scored 2 of 3"):
+        await llm.score([1, 4, 7, 7])
+
+
 @pytest.mark.parametrize("disjoint", [False, True])
 async def test_request_and_reply(serve, disjoint):
     server, llm = await serve(sglang(disjoint), probe=False)

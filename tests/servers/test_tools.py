@@ -7,7 +7,7 @@ import pytest
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
 from tests.support import real_servers
-from tests.support.agents import CITY_FORMAT, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
+from tests.support.agents import CITY_FORMAT, PRIMED, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
 from tests.support.helpers import Avoid, Insert
 
 CITIES = [{"city": "Paris"}, {"city": "Oslo"}]
@@ -23,8 +23,6 @@ NESTED = {
         },
     },
 }
-# The test model was not trained on tools, but it does copy a pattern.
-PRIMED = [*(message for _ in range(4) for message in after_call()), *QUESTION]
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +78,14 @@ async def test_a_rule_holds_in_the_answer_with_tools_attached(llm):
     assert word not in (await llm.generate(after_call("It is sunny."), strategy=Avoid(word), **options)).text
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
-async def test_llamacpp_parses_a_call_in_its_templates_own_form(tool_llama_url, choice):
-    async with fp.connect(tool_llama_url) as llm:
-        options = {"tools": [WEATHER], "tool_choice": choice, "parallel_tool_calls": False, "temperature": 0}
-        result = await llm.generate(PRIMED, strategy=["creative", Avoid("Paris")], max_tokens=64, **options)
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [(PRIMED, {}), (PRIMED, {"response_format": CITY_FORMAT}), (QUESTION, {"tool_choice": "required"})],
+)
+async def test_llamacpp_calls_under_a_template_with_tools(tool_llama_url, messages, options):
+    async with fp.connect(tool_llama_url, strategy=["creative", Avoid("Paris")]) as llm:
+        options = {"tools": [WEATHER], "parallel_tool_calls": False, "temperature": 0, **options}
+        result = await llm.generate(messages, max_tokens=64, **options)
     (call,) = result.samples[0].tool_calls
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
     assert (result.usage.requests, result.fidelity.exact) == (1, True)

@@ -6,13 +6,14 @@ Only the very requests that it was sent are answered.
 import json
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forkpoint as fp
 from tests.support.http_server import Reply
 from tests.support.real_servers import MODEL
-from tests.support.record_vllm import CALLS, RECORDING, is_vocabulary_page
+from tests.support.record_vllm import CALLS, RECORDING, SCORED, is_vocabulary_page
 from tests.support.simulated import error
+from tests.support.tiny_models import fresh_logprobs
 
 
 @pytest.fixture
@@ -70,3 +71,22 @@ async def test_rejected_drafts_go_on_from_ids(llm):
 async def test_its_error_shape(llm):
     with pytest.raises(fp.BackendError, match=r"midway: .*out of vocabulary"):
         await llm.generate(token_ids=[60_000])
+
+
+@pytest.mark.parametrize("name", ["call", "required", "named"])
+async def test_tool_calls(llm, name):
+    call = (await llm.generate(seed=0, **CALLS[name])).samples[0].tool_calls[0]
+    assert (call.name, json.loads(call.arguments)["city"]) == ("get_weather", "Paris")
+
+
+async def test_beside_tools_prose_is_steered_and_typed_output_is_not(llm):
+    prose, typed = [await llm.generate(seed=0, **CALLS[name]) for name in ("prose", "typed")]
+    assert ("Paris" in prose.text, "get_weather" in prose.prompt_text) == (False, True)
+    assert json.loads(typed.text) == {"city": "Paris"}
+
+
+async def test_scores(llm):
+    expected = fresh_logprobs(AutoModelForCausalLM.from_pretrained(MODEL).float(), SCORED)[
+        range(5), SCORED[1:]
+    ]
+    assert await llm.score(SCORED) == pytest.approx(expected.numpy(), abs=1e-3)

@@ -44,6 +44,10 @@ def after_call(result="sunny"):
     ]
 
 
+# The test model was not trained on tools, but it does copy a pattern.
+PRIMED = [*(message for _ in range(4) for message in after_call()), *QUESTION]
+
+
 def forecast(text):
     """Left alone it says that it is sunny in Paris. Its second choice is warm."""
     rows = {b"": {"It is": 1.0}, b"It is": {" sunny": 1 - 1e-6, " warm": 1e-6}}

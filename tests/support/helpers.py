@@ -6,7 +6,7 @@ import forkpoint as fp
 from forkpoint.testing import END, ToyBackend, ToyModel
 
 
-def toy(model, **settings):
+def toy(model, /, **settings):
     return fp.connect(ToyBackend(model, **settings))
 
 

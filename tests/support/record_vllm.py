@@ -1,5 +1,7 @@
 """Check a real vLLM that serves the test model, and record its replies for tests/servers/test_vllm.py.
 
+Start it with --enable-auto-tool-choice --tool-call-parser hermes --chat-template tests/support/tools.jinja.
+
 python -m tests.support.record_vllm http://127.0.0.1:8000/v1
 """
 
@@ -12,9 +14,13 @@ import httpx
 
 import forkpoint as fp
 from forkpoint.testing import check_backend
+from tests.support.agents import CITY_FORMAT, PRIMED, QUESTION, WEATHER
+from tests.support.helpers import Avoid
 from tests.support.http_server import HttpServer, Reply
 
 RECORDING = Path(__file__).parents[1] / "servers" / "vllm_replies.json"
+
+_WITH_TOOLS = {"tools": [WEATHER], "strategy": [Avoid("Paris"), "greedy"], "max_tokens": 40}
 
 CALLS = {
     "greedy": {"prompt": "What is the capital of France?", "strategy": "greedy", "max_tokens": 12},
@@ -32,7 +38,13 @@ CALLS = {
         "strategy": ["greedy", {"name": "sample", "temperature": 2}],
         "max_tokens": 7,
     },
+    "call": {"prompt": PRIMED, **_WITH_TOOLS},
+    "required": {"prompt": QUESTION, "tool_choice": "required", **_WITH_TOOLS},
+    "named": {"prompt": QUESTION, "tool_choice": "get_weather", **_WITH_TOOLS},
+    "typed": {"prompt": QUESTION, "response_format": CITY_FORMAT, **_WITH_TOOLS},
+    "prose": {"prompt": QUESTION, **_WITH_TOOLS, "max_tokens": 8},
 }
+SCORED = [504, 3575, 282, 4649, 314, 7042]
 
 
 def is_vocabulary_page(request):
@@ -73,7 +85,8 @@ async def main(url):
     async with HttpServer(forward) as proxy, fp.connect(proxy.url) as llm:
         for name, call in CALLS.items():
             result = await llm.generate(seed=0, **call)
-            print(name, [sample.text for sample in result.samples], result.fidelity)
+            print(name, [it.to_message() for it in result.samples], result.fidelity)
+        print(await llm.score(SCORED))
         try:
             await llm.generate(token_ids=[60_000])
         except fp.BackendError as error:

@@ -11,7 +11,7 @@ import forkpoint as fp
 from forkpoint.backends.calls import HERMES, CallFormat
 from forkpoint.backends.local import LocalBackend
 from forkpoint.backends.local.call_format import read_call_format
-from tests.support.agents import CITY_FORMAT, CLOCK, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
+from tests.support.agents import CITY, CITY_FORMAT, CLOCK, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, tiny_model
 
 CITIES = [{"city": "Paris"}, {"city": "Oslo"}]
@@ -93,20 +93,19 @@ async def test_bound_and_free_generations_share_a_batch():
     assert (forced.behavior_logprob, forced.logprob < -1) == (0, True)
 
 
-@pytest.mark.parametrize("name", ["tagged", "bare and single"])
-async def test_beside_a_schema_the_reply_is_a_call_or_the_answer(name):
-    *_, llm = local(FORMATS[name][0])
+async def test_beside_tools_an_answer_that_is_no_call_keeps_to_the_schema():
+    *_, llm = local(TOOL_TEMPLATE.read_text())
+    result = await llm.generate(QUESTION, tools=[WEATHER], response_format=CITY_FORMAT, n=4, seed=0)
+    assert all(json.loads(sample.text) in CITIES for sample in result.samples)
+
+
+async def test_parameters_that_stand_behind_a_reference():
+    *_, llm = local(TOOL_TEMPLATE.read_text())
+    function = {"name": "go", "parameters": {"$ref": "#/$defs/City", "$defs": {"City": CITY}}}
     result = await llm.generate(
-        QUESTION,
-        tools=[WEATHER],
-        response_format=CITY_FORMAT,
-        parallel_tool_calls=False,
-        n=16,
-        temperature=50,
-        seed=0,
+        "x", tools=[{"type": "function", "function": function}], tool_choice="go", seed=0
     )
-    assert {sample.finish_reason for sample in result.samples} == {"stop", "tool_calls"}
-    assert all(json.loads(it.text or it.tool_calls[0].arguments) in CITIES for it in result.samples)
+    assert json.loads(result.samples[0].tool_calls[0].arguments) in CITIES
 
 
 async def test_a_pydantic_model_with_nested_definitions():

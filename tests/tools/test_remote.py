@@ -48,13 +48,13 @@ async def test_typed_output_needs_neither_logprobs_nor_prefill(serve):
 @pytest.mark.parametrize(
     ("obeys", "choice", "tools"),
     [
-        ("named", {"type": "function", "function": {"name": "get_time"}}, [WEATHER, CLOCK]),
+        ("named", {"type": "function", "function": {"name": "get_time"}}, [CLOCK, WEATHER]),
         ("required", "required", [CLOCK]),
     ],
 )
 async def test_a_named_tool_is_asked_for_in_the_way_that_the_server_obeys(serve, obeys, choice, tools):
     server, llm = await serve(ToolServer(), model="m", dialect={"name": "generic", "tool_choice": obeys})
-    await llm.generate(QUESTION, tools=[WEATHER, CLOCK], tool_choice="get_time", parallel_tool_calls=False)
+    await llm.generate(QUESTION, tools=[CLOCK, WEATHER], tool_choice="get_time", parallel_tool_calls=False)
     assert [server.bodies[0][key] for key in ("tool_choice", "tools", "parallel_tool_calls")] == [
         choice,
         tools,
@@ -68,14 +68,43 @@ async def test_with_tool_choice_none_the_reply_is_prose(serve):
     assert result.text == "It is warm in Paris."
 
 
-async def test_a_call_that_follows_steered_prose_is_kept(serve):
-    prose = [chunk(text, [entry(text, 0.0)]) for text in ("Let me", " look.")]
+@pytest.mark.parametrize(
+    "call", [call_chunks("get_weather", "{}"), [chunk("<tool_call>", [entry("<tool_call>", 0.0)])]]
+)
+async def test_a_call_after_steered_prose_is_drawn_with_the_callers_settings(serve, call):
+    def handler(request):
+        if request.body.get("tool_choice") == "required":
+            return streamed(*call_chunks("get_weather"), chunk(finish="tool_calls"))
+        return streamed(
+            *(chunk(it, [entry(it, 0.0)]) for it in ("Let me", " look.")), *call, chunk(finish="stop")
+        )
+
+    server, llm = await serve(handler, **UNPROBED)
+    result = await llm.generate(QUESTION, strategy="creative", tools=[WEATHER], temperature=0.8, top_p=1)
+    assert (result.text, result.samples[0].tool_calls[0].arguments) == ("Let me look.", '{"city": "Paris"}')
+    assert (server.bodies[-1]["temperature"], "resumed_call" in result.fidelity.codes) == (0.8, True)
+
+
+@pytest.mark.parametrize(("at_once", "requests"), [(False, 3), (True, 2)])
+async def test_a_schema_does_not_rule_out_a_call(serve, at_once, requests):
     server, llm = await serve(
-        lambda _: streamed(*prose, *call_chunks("get_weather"), chunk(finish="tool_calls")), **UNPROBED
+        ToolServer(), model="m", dialect={"name": "generic", "calls_beside_schema": at_once}
     )
-    (sample,) = (await llm.generate(QUESTION, strategy="entropy", tools=[WEATHER])).samples
-    assert (sample.text, sample.tool_calls[0].arguments) == ("Let me look.", '{"city": "Paris"}')
-    assert server.bodies[-1]["max_tokens"] == 1024  # a short draft would have cut the call
+    first, second = [
+        await llm.generate(it, tools=[WEATHER], response_format=CITY_FORMAT)
+        for it in (QUESTION, after_call())
+    ]
+    assert (first.samples[0].finish_reason, second.text) == ("tool_calls", '{"city": "Paris"}')
+    assert ("response_format" in server.bodies[0], len(server.bodies)) == (at_once, requests)
+
+
+async def test_a_refusal_is_passed_on_and_another_tool_than_the_named_one_is_not(serve):
+    server, llm = await serve(lambda _: streamed(chunk(refusal="No."), chunk(finish="stop")), **UNPROBED)
+    (sample,) = (await llm.generate(QUESTION, response_format=CITY_FORMAT)).samples
+    assert (sample.text, sample.finish_reason) == ("No.", "content_filter")
+    server.handler = ToolServer()
+    with pytest.raises(fp.CapabilityError, match="no tool call"):
+        await llm.generate(QUESTION, tools=[WEATHER, CLOCK], tool_choice="get_time")
 
 
 def _whole(name, **fields):

@@ -71,6 +71,25 @@ async def test_a_call_after_prose_has_the_models_own_chance():
     assert await replies(model, Rarest(), temperature=0) == pytest.approx({("Hm.", "tool_calls"): 1})
 
 
+@pytest.mark.parametrize("strategy", [Rarest(), Avoid("z")])
+async def test_the_answer_after_thinking_opens_unsteered(strategy):
+    thought = "<think></think>"
+    rows = {
+        "": {"<think>": 1},
+        "<think>": {"</think>": 1},
+        thought: {"\n": 0.3, "a": 0.7},
+        f"{thought}\n": {CALL: 1},
+    }
+    chances = await replies(table(rows), strategy)
+    assert chances == pytest.approx({("", "tool_calls"): 0.3, ("a", "stop"): 0.7}, abs=1e-4)
+
+
+async def test_a_marker_of_several_tokens_has_the_models_own_chance():
+    rows = {"": {"Hm.": 1}, "Hm.": {"<": 0.8, " a": 0.2}, "Hm.<": {"tool_call>": 0.75, "b": 0.2, "i": 0.05}}
+    expected = {("Hm.", "tool_calls"): 0.6, ("Hm.<i", "stop"): 0.2, ("Hm. a", "stop"): 0.2}
+    assert await replies(table(rows), Rarest()) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("strategy", ["sample", "entropy", Avoid("z")])
 @pytest.mark.parametrize("prose", [[], ["Let me", " look. "]])
 async def test_a_marker_of_several_tokens_never_reaches_the_stream(strategy, prose):

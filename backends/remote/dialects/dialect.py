@@ -66,6 +66,8 @@ class Dialect(Settings):
     # Tools and typed output.
     tool_choice: Literal["named", "required", "ignored"] = "named"
     """The most that it obeys. Where it ignores the choice, a required call is asked for by JSON schema."""
+    calls_beside_schema: bool = False
+    """Given tools and a response format, it can answer with either."""
     json_object: bool = True
     """False if it enforces JSON only when given a schema."""
 

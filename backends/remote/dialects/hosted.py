@@ -19,6 +19,7 @@ OPENAI = Dialect(
     least_max_tokens=16,  # newer models refuse a shorter limit
     cache_key_field="prompt_cache_key",
     tiktoken=True,
+    calls_beside_schema=True,
     advice="This API has no prefill; emulate_prefill=True makes diverse run. "
     "A reasoning model gives logprobs only at reasoning effort 'none'.",
 )

@@ -29,7 +29,7 @@ LLAMACPP = Dialect(
     },
     same_order=True,
     keeps_slot=True,
-    tool_choice="required",
+    tool_choice="ignored",  # its "required" lets any amount of prose come first
     json_object=False,
 )
 

@@ -22,8 +22,6 @@ _LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
 
 
 class ChatRoute(OpenAIRoute):
-    call_openers = ()  # the server parses them
-
     async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
         refuse_token_ids(prompt)
         if prompt.messages is None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from forkpoint.backends.calls import TRIAL_NAME, TRIAL_TOOL
+from forkpoint.backends.calls import OPENERS, TRIAL_NAME, TRIAL_TOOL
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.routes.entries import Entry, piece, sealed, to_step
@@ -90,9 +90,9 @@ class LlamaCppRoute(OpenAIRoute):
 
     async def _learn_about_tools(self) -> bool:
         # The server shows no text for a control token, and some models open a call with one.
-        body = {"content": b"\n".join(self.call_openers).decode(), "with_pieces": True}
+        body = {"content": b"\n".join(OPENERS).decode(), "with_pieces": True}
         for it in (await self._post("tokenize", _Pieces, body)).tokens:
-            if isinstance(it.piece, str) and it.piece.encode() in self.call_openers:
+            if isinstance(it.piece, str) and it.piece.encode() in OPENERS:
                 self._tokens[it.id] = Token(it.piece.encode(), it.id)
         # It drops tools without a word where the template has no place for them.
         trial = {"messages": [{"role": "user", "content": "Hello"}], "tools": [TRIAL_TOOL]}

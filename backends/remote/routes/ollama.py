@@ -104,12 +104,14 @@ class OllamaRoute(Route):
     async def _stream(
         self, url: str, asked: dict[str, Any], exchange: Exchange
     ) -> AsyncGenerator[list[Step], None]:
-        dialect = exchange.dialect
+        dialect, extra = exchange.dialect, exchange.context.prompt.extra_body
+        if lacking := [name for name in ("logit_bias", "reasoning_effort", "verbosity") if name in extra]:
+            raise CapabilityError(f"Ollama's own routes take no {' or '.join(lacking)}. Leave that out.")
         options = {
             **dialect.sampler_fields(exchange.sampling),
             "repeat_last_n": dialect.context,
-            "presence_penalty": 0,
-            "frequency_penalty": 0,
+            "presence_penalty": extra.get("presence_penalty", 0),
+            "frequency_penalty": extra.get("frequency_penalty", 0),
             "num_predict": exchange.length,
             "seed": exchange.seed,
         }

@@ -19,18 +19,18 @@ async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step],
     prompt, required = exchange.context.prompt, exchange.form == "call"
     by_schema = required and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
     reader = CallReader(prompt.format.parameters, HERMES.between)
-    text, called = bytearray(), False
+    text, called = bytearray(), list[str]()
     async with aclosing(route.chat(_request(exchange, by_schema), exchange)) as groups:
         async for group in groups:
             draft = group[-1].draft
             data = b"".join(step.draft.token.bytes for step in group if step.draft)
             if draft and draft.token.is_end:
-                _require_obedience(route, prompt.format, required, called, text)
+                _require_obedience(route, exchange, called, text)
             elif group[0].channel == "answer" and by_schema:
                 group = [call_step(data, reader.feed(data))]
             elif group[0].channel == "answer":
                 text += data
-            called |= bool(group[0].tool_calls)
+            called += [part.name for part in group[0].tool_calls if part.name]
             yield group
 
 
@@ -50,7 +50,13 @@ def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str,
 def _request(exchange: Exchange, by_schema: bool) -> ChatTurn:
     prompt, dialect, required = exchange.context.prompt, exchange.dialect, exchange.form == "call"
     fields = template_fields(prompt) | choice_fields(prompt, dialect, required and not by_schema)
-    schema = _call_schema(prompt.format) if by_schema else None if required else prompt.format.schema
+    schema = (
+        _call_schema(prompt.format)
+        if by_schema
+        else prompt.format.schema
+        if exchange.form == "typed"
+        else None
+    )
     if schema is not None:
         as_given = not by_schema and (
             dialect.json_object or "json_schema" in (prompt.format.response_format or ())
@@ -73,13 +79,12 @@ def _messages(exchange: Exchange) -> Sequence[Message]:
 
 
 def _call_schema(reply: ReplyFormat) -> Json:
-    """One call to any callable tool. Each tool's definitions move to the top, under its own prefix."""
-    calls, definitions = [], dict[str, Any]()
+    """One call to any callable tool. Each schema lies under $defs, with its references moved along."""
+    calls, definitions = [], {}
     for index, (name, parameters) in enumerate(reply.parameters.items()):
-        schema = _renamed_references(parameters, f"tool{index}_")
-        for key in ("$defs", "definitions"):
-            definitions |= {f"tool{index}_{it}": inner for it, inner in schema.pop(key, {}).items()}
-        properties = {"name": {"const": name}, "arguments": schema}
+        home = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = _moved(parameters, home)
+        properties = {"name": {"const": name}, "arguments": {"$ref": home}}
         calls.append(
             {
                 "type": "object",
@@ -91,27 +96,26 @@ def _call_schema(reply: ReplyFormat) -> Json:
     return {"anyOf": calls, "$defs": definitions}
 
 
-def _renamed_references(schema: Any, prefix: str) -> Any:
+def _moved(schema: Any, home: str) -> Any:
     if isinstance(schema, list):
-        return [_renamed_references(it, prefix) for it in schema]
+        return [_moved(it, home) for it in schema]
     if not isinstance(schema, Mapping):
         return schema
-    renamed = {key: _renamed_references(value, prefix) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str):
-        renamed["$ref"] = f"#/$defs/{prefix}{target.rpartition('/')[2]}"
-    return renamed
+    moved = {key: _moved(value, home) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = home + target[1:]
+    return moved
 
 
-def _require_obedience(
-    route: Route, reply: ReplyFormat, required: bool, called: bool, text: bytearray
-) -> None:
+def _require_obedience(route: Route, exchange: Exchange, called: Sequence[str], text: bytearray) -> None:
     """Some servers take these fields and then ignore them."""
-    if required and not called:
+    named = exchange.context.prompt.format.named
+    if exchange.form == "call" and (not called or (named and named not in called)):
         raise CapabilityError(
-            f"{route.base} made no tool call although one was required. If it can enforce a JSON schema, "
+            f"{route.base} made no tool call of the kind that was required. If it can enforce a JSON schema, "
             "set dialect={'tool_choice': 'ignored'}."
         )
-    if reply.schema is not None and not called:
+    if exchange.form == "typed" and not called:
         try:
             json.loads(text.rpartition(THINK_CLOSE.encode())[2])
         except (ValueError, RecursionError):

@@ -9,7 +9,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.faults import Transient
@@ -90,7 +89,6 @@ class ChatTurn:
 class Route(ABC):
     prefill: ClassVar[Literal["ids", "text"]] = "text"
     stream_headers: ClassVar[Mapping[str, str]] = {}
-    call_openers: ClassVar[tuple[bytes, ...]] = OPENERS
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.endpoint, self.model = endpoint, model

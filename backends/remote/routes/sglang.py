@@ -1,6 +1,6 @@
 """SGLang's native route, the only one of its routes with ids in the top list."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ class _Meta(msgspec.Struct, gc=False):
     completion_tokens: int = 0
     cached_tokens: int = 0
     finish_reason: dict[str, Any] | None = None
+    input_token_logprobs: list[_Triple] | None = None
     output_token_logprobs: list[_Triple] = []
     output_top_logprobs: list[msgspec.Raw] = []  # most are repeats, which stay undecoded
 
@@ -68,6 +69,12 @@ class SGLangRoute(TokenIdRoute):
                     exchange.finish = read_finish(url, meta.finish_reason.get("type", ""))
         for group in aligner.close():
             yield group
+
+    async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
+        settings = {"max_new_tokens": 1, "temperature": 1}
+        body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True, "logprob_start_len": 0}
+        reply = await self.endpoint.call(f"{self.root}/generate", _Chunk, body)
+        return [logprob for logprob, *_ in reply.meta_info.input_token_logprobs or ()]
 
     def _entry(self, meta: _Meta, index: int) -> Entry:
         logprob, id, _ = meta.output_token_logprobs[index]

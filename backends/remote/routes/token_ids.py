@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -53,6 +54,10 @@ class TokenIdRoute(OpenAIRoute):
             texts.pop()
         self._texts, self._end_tokens = texts, dialect.end_tokens
         return {"vocabulary": len(texts), "context": anchored.max_model_len}
+
+    @abstractmethod
+    async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
+        """The logprob of each id, from the first, which has none."""
 
     def token(self, id: int) -> Token:
         return read_token(self._texts[id] if id < len(self._texts) else "", self._end_tokens, None, id)

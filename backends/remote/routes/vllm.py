@@ -1,6 +1,8 @@
 """vLLM's completions route, with token ids in and out."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+
+import msgspec
 
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
@@ -8,6 +10,18 @@ from forkpoint.backends.remote.routes.wire import openai_fields, openai_stream
 from forkpoint.core.errors import BackendError
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Token
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None]
+
+
+class _Choice(msgspec.Struct):
+    logprobs: _Logprobs
+
+
+class _Echo(msgspec.Struct):
+    choices: tuple[_Choice]
 
 
 class VllmRoute(TokenIdRoute):
@@ -21,6 +35,14 @@ class VllmRoute(TokenIdRoute):
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
         return openai_stream(self, f"{self.base}/completions", body, exchange, self._named)
+
+    async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
+        body = {"model": self.model, "prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}
+        return (
+            (await self.endpoint.call(f"{self.base}/completions", _Echo, body))
+            .choices[0]
+            .logprobs.token_logprobs
+        )
 
     def _named(self, name: str) -> Token:
         id = name.removeprefix("token_id:")

@@ -140,7 +140,7 @@ async def openai_stream(
     """`token_of` reads a token's name, where that is not its text."""
     aligner, end_tokens = Aligner(exchange), exchange.dialect.end_tokens
     token_of = token_of or (lambda text: read_token(text, end_tokens))
-    billed, calls = 0, CallParts()
+    billed, calls, refused = 0, CallParts(), False
     async with aclosing(route.events(url, body, exchange)) as events:
         async for event in events:
             chunk = route.endpoint.decode(url, _CHUNK, event)
@@ -159,6 +159,7 @@ async def openai_stream(
                 raise route.endpoint.error(url, msgspec.json.encode(choice.error))
             text, reasoning = _texts(choice)
             deltas = delta.tool_calls if (delta := choice.delta or choice.message) else None
+            refused |= bool(delta and delta.refusal)
             if text or reasoning or not deltas:
                 entries = _entries(choice, text or reasoning, end_tokens, token_of)
                 for group in aligner.feed(text, entries, reasoning):
@@ -166,7 +167,7 @@ async def openai_stream(
             if deltas:
                 yield aligner.feed_calls(calls.read(deltas))
             if choice.finish_reason:
-                exchange.finish = read_finish(url, choice.finish_reason)
+                exchange.finish = "content_filter" if refused else read_finish(url, choice.finish_reason)
     rest = aligner.close()
     exchange.unseen = max(0, billed - exchange.drafted)
     for group in rest:

@@ -42,7 +42,7 @@ def end_ids(tokenizer: Any, model: Any) -> set[int]:
     if "<|return|>" in special:  # gpt-oss, where <|end|> closes a message within the turn
         special.pop("<|end|>", None)
     ids = {special[name] for name in END_TOKENS if name in special}
-    for source in (tokenizer, model.config, getattr(model, "generation_config", None)):
+    for source in (tokenizer, getattr(model, "config", None), getattr(model, "generation_config", None)):
         stated = getattr(source, "eos_token_id", None)
         ids.update([stated] if isinstance(stated, int) else stated or ())
     return ids

@@ -1,0 +1,117 @@
+"""Drafts from Tinker, a chunk at a time."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forkpoint.backends.codec import Codec
+from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
+from forkpoint.core.backend import Ask
+from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.drafts import DraftCursor
+from forkpoint.core.errors import ContextLengthError
+from forkpoint.core.ledger import Halt, Ledger
+from forkpoint.core.step import Draft, Step
+from forkpoint.core.tokens import Token
+
+_FIRST_CHUNK = 64  # where a rule or a stop string may cut a draft short; each later one doubles the output
+_PADDING = -9000.0
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What the cursors of one backend share."""
+
+    codec: Codec
+    end_ids: Sequence[int]
+    slots: asyncio.Semaphore
+    max_logprobs: int
+    draft_length: int | None
+
+
+class TinkerCursor(DraftCursor):
+    """It keeps its sampler, so a generation and its forks end on the weights that they began with."""
+
+    def __init__(
+        self, service: Service, sampler: Sampler, text: str, ids: tuple[int, ...], ledger: Ledger
+    ) -> None:
+        super().__init__(text, ids, ledger, service.draft_length)
+        self._service, self._sampler, self.weights = service, sampler, sampler.weights
+
+    async def tokenize(self, text: str) -> list[Token]:
+        return await self._service.codec.tokenize(text)
+
+    def can_reuse(self, step: Step, ask: Ask) -> bool:
+        return not self.is_live(ask) and len(step.tokens) >= min(ask.ranks, self._service.max_logprobs)
+
+    async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
+        # Only with neutral settings are its logprobs the model's own, so a mere hint is not followed.
+        sampling = ask.sampling if ask.binding and ask.sampling else NEUTRAL
+        if "top_p" in (changed := sampling.changed()) and len(changed) > 1:
+            self.ledger.note("sampler_order")
+        if ask.binding and ask.watched:
+            length = min(length, max(_FIRST_CHUNK, self.position))
+        prompt = [*(self.prompt_ids or ()), *(token.id for token in self.tokens if token.id is not None)]
+        # A window as wide as top-k tells what the draft was drawn from.
+        ranks = min(max(ask.ranks, sampling.top_k), self._service.max_logprobs)
+
+        def sample(allowed: int) -> Awaitable[Scored]:
+            listed = ranks if sampling == NEUTRAL else 0
+            return self._sampler.sample(prompt, allowed, sampling, seed, listed, self._service.end_ids)
+
+        seed = ask.rng.seed()
+        drawn = await self._booked(len(prompt), length, sample)
+        raw = drawn if sampling == NEUTRAL else None
+        if raw is None and drawn.ids and (ask.ranks or self.ledger.logprobs):
+            score = lambda _: self._sampler.score(prompt, drawn.ids, ranks)  # noqa: E731
+            raw = await self._booked(len(prompt) + len(drawn.ids), 1, score, drafts=False)
+
+        for index, id in enumerate(drawn.ids):
+            behavior = drawn.logprobs[index] if changed <= {"temperature"} and sampling.temperature else None
+            logprob, window = (raw.logprobs[index], raw.windows[index]) if raw else (None, None)
+            step = self._step(id, logprob, window or (), sampling, behavior)
+            yield step if ask.sampling else step.without_draft()
+
+    async def _booked(
+        self,
+        prompt_tokens: int,
+        length: int,
+        request: Callable[[int], Awaitable[Scored]],
+        drafts: bool = True,
+    ) -> Scored:
+        async with self._service.slots:
+            length, reply = await self.ledger.open_request(prompt_tokens, length), None
+            try:
+                reply = await request(length)
+            except ContextLengthError:
+                if self.position:
+                    raise Halt("length") from None
+                raise
+            finally:
+                cached, drafted = (reply.cached_tokens, len(reply.ids) * drafts) if reply else (0, 0)
+                self.ledger.close_request(prompt_tokens + length, prompt_tokens, cached, drafted)
+        return reply
+
+    def _step(
+        self, id: int, logprob: float | None, window: Window, sampling: Sampling, behavior: float | None
+    ) -> Step:
+        listed = sorted((it for it in window if it[1] > _PADDING), key=lambda it: -it[1])
+        ids = [it[0] for it in listed]
+        order_is_known = "top_p" not in sampling.changed() or len(sampling.changed()) == 1
+        draft = Draft(
+            self._token(id),
+            logprob,
+            ids.index(id) if id in ids else None,
+            sampling if order_is_known else None,
+            behavior,
+        )
+        tokens, logprobs = [self._token(it) for it in ids], np.array([it[1] for it in listed])
+        return Step(tokens, logprobs, draft, vocabulary=len(self._service.codec.tokens))
+
+    def _token(self, id: int) -> Token:
+        tokens = self._service.codec.tokens
+        return tokens[id] if id < len(tokens) else Token(b"", id, "special")  # the logits may be padded

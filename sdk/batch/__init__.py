@@ -1,0 +1,12 @@
+"""A file of prompts to a file of results, in a run that can be stopped at any moment and resumed.
+
+rows      reads the input, as people save it
+lines     the output's format
+journal   the output file: locked, appended to, and mended after a crash
+job       the run itself
+cluster   the same run on Ray workers
+"""
+
+from forkpoint.batch.lines import read_experiences
+
+__all__ = ["read_experiences"]

@@ -1,0 +1,162 @@
+"""The rows on Ray workers. This process still reads the input and writes the output."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+from forkpoint.batch.job import Doer, Done, Task
+from forkpoint.batch.rows import Row
+from forkpoint.client import Client
+from forkpoint.core.backend import Needs
+from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
+from forkpoint.targets import Recipe
+
+LOCAL = "local"
+
+_LOSSES = 5  # of workers under one row, which may itself be what kills them
+
+
+class Worker:
+    """Errors are returned, since Ray would wrap a raised one in its own class and text."""
+
+    def __init__(self, recipe: Recipe, task: Task) -> None:
+        self._recipe, self._task = recipe, task
+        self._llm: Client | None = None
+
+    async def do(self, row: Row | None) -> Done | ForkpointError | None:
+        """With no row, it only gets ready."""
+        try:
+            llm = self._llm = self._llm or Client(self._recipe.build())
+            if row:
+                return await self._task.do(llm, row)
+            await llm.backend.capabilities(Needs())
+        except ForkpointError as error:
+            error.partial = None
+            return error
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class OnRay:
+    address: str = LOCAL
+    workers: int | None = None
+    """By default one for each GPU, if the model is local and there are any, else two."""
+
+    @asynccontextmanager
+    async def __call__(self, llm: Client, task: Task, concurrency: int) -> AsyncIterator[Doer]:
+        if llm._recipe is None:
+            raise ConfigError("A worker cannot rebuild a backend object. Name the backend by URL or profile.")
+        with _connected(self.address) as ray:
+            count, resources = self._share_out(ray.cluster_resources(), llm._recipe.is_local)
+            count = min(
+                count, concurrency, getattr(getattr(llm.backend, "settings", None), "max_concurrency", count)
+            )
+            actor = ray.remote(Worker).options(max_restarts=-1, max_concurrency=concurrency + 1, **resources)
+            recipe = _with_share_of_limits(llm._recipe, llm, count)
+            pool = _Pool(ray, task, [actor.remote(recipe, task) for _ in range(count)])
+            try:
+                yield pool.do
+            finally:
+                await pool.close()
+
+    def _share_out(self, available: dict[str, float], is_local: bool) -> tuple[int, dict[str, Any]]:
+        gpus = int(available.get("GPU", 0)) if is_local else 0
+        count = self.workers or gpus or 2
+        if gpus:
+            return count, {"num_gpus": 1 / -(-count // gpus)}
+        if is_local and self.address == LOCAL:  # Ray gives torch as many threads as the worker has CPUs
+            return count, {"num_cpus": available["CPU"] // count}
+        return count, {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+
+
+class _Pool:
+    """Gives each row to the least busy worker that is up. Ray restarts one that is lost."""
+
+    def __init__(self, ray: Any, task: Task, workers: list[Any]) -> None:
+        self._ray, self._task = ray, task
+        self._load = dict.fromkeys(workers, 0)
+        self._ready = {worker: asyncio.create_task(self._start(worker)) for worker in workers}
+
+    async def do(self, row: Row) -> Done:
+        for _ in range(_LOSSES):
+            worker = await self._least_busy()
+            ready = self._ready[worker]
+            self._load[worker] += 1
+            try:
+                done: Done = _unwrapped(await worker.do.remote(row))
+                return done
+            except self._ray.exceptions.RayActorError:
+                if self._ready[worker] is ready:
+                    logging.getLogger("forkpoint").warning(
+                        "A worker was lost. Its rows are being done again."
+                    )
+                    self._ready[worker] = asyncio.create_task(self._start(worker))
+            finally:
+                self._load[worker] -= 1
+        return self._task.failed(
+            row, "BackendError", f"{_LOSSES} workers were lost on this row. Check their memory."
+        )
+
+    async def close(self) -> None:
+        for worker, ready in self._ready.items():
+            ready.cancel()
+            self._ray.kill(worker)
+        await asyncio.gather(*self._ready.values(), return_exceptions=True)
+
+    async def _start(self, worker: Any) -> None:
+        try:
+            _unwrapped(await worker.do.options(max_task_retries=_LOSSES).remote(None))
+        except self._ray.exceptions.RayError as error:
+            raise ForkpointError(
+                f"A Ray worker cannot start. Is Forkpoint installed on each node? {error}"
+            ) from None
+
+    async def _least_busy(self) -> Any:
+        while not (up := [it for it, ready in self._ready.items() if ready.done() and not ready.result()]):
+            await asyncio.wait(self._ready.values(), return_when=asyncio.FIRST_COMPLETED)
+        return min(up, key=self._load.__getitem__)
+
+
+def _unwrapped(reply: Any) -> Any:
+    if isinstance(reply, ForkpointError):
+        raise reply
+    return reply
+
+
+def _with_share_of_limits(recipe: Recipe, llm: Client, workers: int) -> Recipe:
+    settings, shares = getattr(llm.backend, "settings", None), dict[str, float]()
+    for name in ("max_concurrency", "requests_per_minute", "tokens_per_minute"):
+        if limit := getattr(settings, name, None):
+            shares[name] = limit // workers if name == "max_concurrency" else limit / workers
+    return replace(recipe, settings={**recipe.settings, **shares})
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == LOCAL:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on every system, this keeps it on loopback
+    try:
+        import ray
+    except ImportError as error:
+        raise missing_extra("ray", "--ray", error) from None
+    try:
+        # Even with the dashboard and statistics off, Ray starts a process that asks the clouds' metadata
+        # services where it runs. No setting prevents that, and nothing here needs the process.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot join Ray at {address!r}: {error} Check the address, or leave it out."
+        ) from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()

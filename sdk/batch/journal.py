@@ -1,0 +1,147 @@
+"""The output file. At any moment it holds whole lines, and at most the torn start of one more.
+
+Lines are appended as rows finish. Whatever else changes goes through a copy that replaces the file
+in one step, so a crash or a full disk loses nothing that was written.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import time
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from forkpoint.batch import lines
+from forkpoint.core.errors import ConfigError, ForkpointError
+
+_SYNC_SECONDS = 1.0
+_ABSENT = -1
+
+
+@contextmanager
+def open_journal(path: Path, rows: int) -> Iterator[Journal]:
+    path = path.resolve()  # so that a link to the file meets the same lock
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"{path} is not a regular file, and a run must be able to read its output again.")
+    with ExitStack() as stack:
+        try:
+            # Beside the file, which gets replaced. The system releases it however this process ends.
+            stack.enter_context(filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+            journal = Journal(path, rows)
+        except filelock.Timeout:
+            raise ConfigError(
+                f"Another run is writing {path}. Wait for it, or choose another file."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
+        stack.callback(journal.close)
+        yield journal
+
+
+class Journal:
+    def __init__(self, path: Path, rows: int) -> None:
+        self.path = path
+        self._offsets = array("q", [_ABSENT]) * rows
+        self._file = path.open("ab", buffering=0)
+        self._synced = time.monotonic()
+
+    def __contains__(self, row: int) -> bool:
+        return self._offsets[row] != _ABSENT
+
+    def __len__(self) -> int:
+        return len(self._offsets) - self._offsets.count(_ABSENT)
+
+    def earlier_run(self) -> Mapping[str, Any] | None:
+        return next((stamp.run for _, _, stamp in self._scan() if stamp), None)
+
+    def resume(self, run: Mapping[str, Any]) -> None:
+        """Keep each finished row once. Rows that failed are dropped, to be tried again."""
+        kept_until, is_mixed, line = 0, False, b"\n"
+        for offset, line, stamp in self._scan():
+            if stamp and (stamp.run != run or not 0 <= stamp.row < len(self._offsets)):
+                raise ConfigError(f"{self.path} holds lines of more than one run. Choose another file.")
+            if stamp and not stamp.error and stamp.row not in self:
+                is_mixed |= offset != kept_until or not line.endswith(b"\n")
+                self._offsets[stamp.row], kept_until = offset, offset + len(line)
+        with self._writing():
+            self._rewrite() if is_mixed else self._file.truncate(kept_until)
+
+    def append(self, row: int, line: bytes) -> None:
+        with self._writing():
+            offset, rest = self._file.seek(0, os.SEEK_END), memoryview(line)
+            try:
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:
+                self._file.truncate(offset)
+                raise
+            self._offsets[row] = offset
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+
+    def sort(self) -> None:
+        """Into the order of the input, where there is room for a copy."""
+        try:
+            if any(first > second for first, second in pairwise(self._offsets)):
+                self._rewrite()
+        except OSError as error:
+            logging.getLogger("forkpoint").warning(
+                "%s is whole, but not sorted: %s.", self.path, error.strerror
+            )
+
+    def close(self) -> None:
+        with self._writing(), self._file:
+            os.fsync(self._file.fileno())
+
+    def _scan(self) -> Iterator[tuple[int, bytes, lines.Stamp | None]]:
+        offset = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                is_void = not line.strip() or lines.is_torn(line)
+                yield (
+                    offset,
+                    line,
+                    None if is_void else lines.read_stamp(line, f"{self.path}, line {number},"),
+                )
+                offset += len(line)
+
+    def _rewrite(self) -> None:
+        copy_path, offsets = self.path.with_name(f".{self.path.name}.copy"), self._offsets[:]
+        try:
+            with self.path.open("rb") as file, copy_path.open("wb") as copy:
+                for row, offset in enumerate(self._offsets):
+                    if offset != _ABSENT:
+                        file.seek(offset)
+                        offsets[row] = copy.tell()
+                        copy.write(file.readline().rstrip() + b"\n")
+                copy.flush()
+                os.fsync(copy.fileno())
+            shutil.copymode(self.path, copy_path)
+            self._file.close()  # Windows replaces no open file
+            try:
+                copy_path.replace(self.path)
+            finally:
+                self._file = self.path.open("ab", buffering=0)
+            self._offsets = offsets
+        finally:
+            with suppress(OSError):
+                copy_path.unlink()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ForkpointError(
+                f"Cannot write {self.path}: {error.strerror}. Its {len(self):,} rows are safe. "
+                "Make room, and run the same command again."
+            ) from None

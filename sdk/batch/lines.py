@@ -1,0 +1,90 @@
+"""A line of output: one row's input with its result or its error, as JSON."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from forkpoint.batch.rows import Row
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.experience import Experience
+from forkpoint.core.result import Result
+
+VERSION = 1
+OPENING = b'{"version":'
+
+
+class Stamp(msgspec.Struct, gc=False):
+    """The part of a line that a resumed run reads."""
+
+    version: int
+    row: int
+    run: dict[str, Any]
+    error: dict[str, Any] | None = None
+
+
+def result_line(row: Row, run: Mapping[str, Any], result: Result, experiences: bool) -> bytes:
+    samples = [
+        {name: getattr(sample, name) for name in sample.__slots__ if name != "tokens"}
+        for sample in result.samples
+    ]
+    body = {"text": result.text, "samples": samples, "usage": result.usage, "fidelity": result.fidelity}
+    if experiences:
+        body["experiences"] = [record.to_json() for record in result.to_experiences()]
+    return _line(row, run, body)
+
+
+def error_line(row: Row, run: Mapping[str, Any], kind: str, message: str) -> bytes:
+    message = message.encode(errors="backslashreplace").decode()
+    return _line(row, run, {"error": {"type": kind, "line": row.line, "message": message}})
+
+
+def _line(row: Row, run: Mapping[str, Any], body: Mapping[str, Any]) -> bytes:
+    data = msgspec.json.encode(
+        {"version": VERSION, "row": row.number, "input": row.fields, **body, "run": run}
+    )
+    for separator in "\x85\u2028\u2029":  # Python's splitlines, among others, would cut the line there
+        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data + b"\n"
+
+
+def read_stamp(line: bytes, where: str) -> Stamp:
+    try:
+        stamp = msgspec.json.decode(line, type=Stamp)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise ConfigError(
+            f"{where} is not a line of batch output. Mend it, or choose another file."
+        ) from None
+    if stamp.version > VERSION:
+        raise ConfigError(f"{where} has format version {stamp.version}. Upgrade Forkpoint to read it.")
+    return stamp
+
+
+def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], list[Experience]]]:
+    """Each finished row's input and its group of records, from the output of `batch --experiences`."""
+    with Path(path).open("rb") as file:
+        for number, line in enumerate(file, 1):
+            where = f"{path}, line {number},"
+            if not line.strip() or is_torn(line) or read_stamp(line, where).error:
+                continue
+            document = msgspec.json.decode(line)
+            if "experiences" not in document:
+                raise ConfigError(f"{where} has no experiences. Run the batch with --experiences.")
+            yield document["input"], [Experience.from_json(it) for it in document["experiences"]]
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether a crash cut it short. After a power cut, a file can hold zeros where data was never written."""
+    if not OPENING.startswith(line.lstrip(b"\0")[: len(OPENING)]) and not line.startswith(b"\0"):
+        return False
+    if b"\0" in line or line.endswith(b"\n"):
+        return b"\0" in line
+    try:
+        msgspec.json.decode(line, type=msgspec.Raw)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return True
+    return False

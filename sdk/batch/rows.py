@@ -1,0 +1,184 @@
+"""The rows of an input file: JSON lines, a table, or a prompt on each line."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.text import decoded
+
+Format = Literal["jsonl", "csv", "lines"]
+
+PROMPT_COLUMNS = ("prompt", "messages")
+
+_BY_SUFFIX: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "csv",
+}
+_HEADER_WITHIN = 20  # lines, for a title and notes above it
+_NO_DELIMITER = "\x1f"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    number: int
+    """From 0, counting neither blank lines nor a header."""
+    line: int
+    fields: dict[str, Any] = field(default_factory=dict)
+    prompt: Any = None
+    problem: str | None = None
+
+
+_Read = tuple[int, dict[str, Any] | str]
+"""A line's number, and its fields or what is wrong with it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    path: Path
+    columns: Sequence[str] = PROMPT_COLUMNS
+    """Those that may hold the prompt."""
+    format: Format | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise ConfigError(
+                    f"{self.path} is not a regular file, and a run must be able to read it again."
+                )
+            # A byte that is not UTF-8 spoils only its own row.
+            with self.path.open("rb") as binary, decoded(binary, "surrogateescape") as text:
+                for number, (line, read) in enumerate(self._read(text)):
+                    yield self._row(number, line, read)
+        except OSError as error:
+            raise ConfigError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+        except UnicodeError as error:
+            raise ConfigError(f"{self.path} is not valid UTF-16 ({error}). Save it again as UTF-8.") from None
+
+    def _read(self, text: Iterable[str]) -> Iterator[_Read]:
+        lines = (line.removeprefix("\ufeff").rstrip("\x1a") for line in text)  # left by joining files
+        head = list(itertools.islice(lines, _HEADER_WITHIN))
+        if any("\0" in line for line in head):
+            raise ConfigError(
+                f"{self.path} is not plain text. Unpack it, or save it as UTF-8 CSV or JSON lines."
+            )
+        numbered, header = enumerate(itertools.chain(head, lines), 1), self._find_header(head)
+        first = next((line.strip() for line in head if line.strip()), "")
+        format = self.format or _BY_SUFFIX.get(self.path.suffix.lower())
+        format = format or ("jsonl" if first.startswith('{"') else "csv" if header else "lines")
+        if format == "lines":
+            return ((at, {self.columns[0]: line.strip()}) for at, line in numbered if line.strip())
+        if format == "jsonl" and (first.startswith("[") or first == "{"):
+            raise ConfigError(f"{self.path} is one JSON document. Split it into lines, as jq -c '.[]' does.")
+        if format == "jsonl":
+            return ((at, self._object(line)) for at, line in numbered if line.strip())
+        if header is None:
+            raise ConfigError(
+                f"{self.path} has no header with a column {self._names}. Add one, name another with "
+                "--column, or use --format lines."
+            )
+        return self._table((line for _, line in numbered), *header)
+
+    def _find_header(self, head: Sequence[str]) -> tuple[int, str] | None:
+        """How many lines precede it, and its delimiter."""
+        for skipped, line in enumerate(head):
+            # A lone column has no delimiter, so a comma in a prompt is just a comma.
+            for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+                cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+                if any(_key(cell) in self.columns for cell in cells):
+                    return skipped, delimiter
+        return None
+
+    def _table(self, lines: Iterator[str], skipped: int, delimiter: str) -> Iterator[_Read]:
+        csv.field_size_limit(2**31 - 1)
+        reader = csv.reader(
+            itertools.islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        at, names = skipped + 1, list[str]()
+        try:
+            for cells in reader:
+                cells = [cell.strip() for cell in cells]
+                if not names:
+                    names = [_key(cell) for cell in cells]
+                    if twice := next((name for name in names if name and names.count(name) > 1), None):
+                        raise ConfigError(f"{self.path} has the column {twice!r} twice. Rename one.")
+                elif any(cells) and [_key(cell) for cell in cells] != names:  # joined files repeat the header
+                    yield at, _named(names, cells)
+                at = skipped + reader.line_num + 1
+        except csv.Error as error:
+            # Where the rows after it begin is anyone's guess.
+            raise ConfigError(
+                f"{self.path}, line {at}: a quote is out of place ({error}). Quote the whole cell, and "
+                "double the quotes inside it."
+            ) from None
+
+    def _object(self, line: str) -> dict[str, Any] | str:
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            return f"It is not valid JSON: {getattr(error, 'msg', 'it is nested too deep')}. Mend that line."
+        if isinstance(value, dict):
+            return {_key(key) if _key(key) in self.columns else key: it for key, it in value.items()}
+        return (
+            {self.columns[0]: value}
+            if isinstance(value, str)
+            else f"It must be an object with {self._names}."
+        )
+
+    def _row(self, number: int, line: int, read: dict[str, Any] | str) -> Row:
+        if isinstance(read, str):
+            return Row(number, line, problem=read)
+        try:
+            msgspec.json.encode(read)
+        except (UnicodeError, RecursionError):
+            return Row(number, line, problem="It is not valid Unicode. Save the file as UTF-8.")
+        given = [name for name in self.columns if read.get(name) not in (None, "")]
+        if len(given) != 1:
+            problem = f"It has both {' and '.join(given)}. Pick one with --column." if given else None
+            return Row(
+                number,
+                line,
+                read,
+                problem=problem or f"It has no {self._names}. Fill that in, or use --column.",
+            )
+        prompt = read[given[0]]
+        if given == ["messages"] and isinstance(prompt, str):  # as in a table's cell
+            try:
+                prompt = json.loads(prompt)
+            except (ValueError, RecursionError):
+                return Row(
+                    number, line, read, problem="Its messages are not JSON. Write them as a JSON list."
+                )
+        return Row(number, line, read, prompt)
+
+    @property
+    def _names(self) -> str:
+        return " or ".join(map(repr, self.columns))
+
+
+def _key(name: str) -> str:
+    return name.strip().lower()
+
+
+def _named(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any] | str:
+    width = max(index for index, name in enumerate(names) if name) + 1
+    if len(cells) < width or any(cells[len(names) :]):
+        return (
+            f"It has {len(cells)} cells, and the header has {width}. Quote a cell that holds the delimiter."
+        )
+    return {
+        name or f"column {index + 1}": cell
+        for index, (name, cell) in enumerate(zip(names, cells, strict=False))
+        if name or cell
+    }

@@ -1,0 +1,83 @@
+"""forkpoint batch"""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forkpoint.batch import job
+from forkpoint.batch.rows import PROMPT_COLUMNS, Format, Source
+from forkpoint.batching import DEFAULT_CONCURRENCY
+from forkpoint.cli import arguments
+from forkpoint.cli.groups import Connection, Generation, with_groups
+from forkpoint.cli.terminal import printable
+from forkpoint.core.errors import ConfigError
+
+SOME_ROWS_FAILED = 3
+
+
+class Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """typer has no option whose value can be left out."""
+        following = [*args[1:], ""]
+        has_address = [it in ("auto", "local") or (":" in it and it[0] != "-") for it in following]
+        filled = [
+            "--ray=local" if it == "--ray" and not has else it
+            for it, has in zip(args, has_address, strict=False)
+        ]
+        return super().parse_args(ctx, filled)
+
+
+@with_groups
+def batch(
+    input: Annotated[Path, typer.Argument(help="JSON lines, CSV, or a prompt on each line.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="JSON lines. If it exists, the run resumes.")
+    ],
+    connection: Connection,
+    generation: Generation,
+    strategy: arguments.Strategy = None,
+    experiences: Annotated[bool, typer.Option("--experiences", help="Write training records too.")] = False,
+    concurrency: Annotated[int, typer.Option(min=1, help="Rows at once.")] = DEFAULT_CONCURRENCY,
+    column: Annotated[str | None, typer.Option(help="The one that holds the prompt.")] = None,
+    format: Annotated[Format | None, typer.Option(help="By default, from the file's name and start.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray; without an address, on this machine.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="On Ray; by default one a GPU, or 2.")] = None,
+) -> None:
+    """Generate for each row of a file. Run it again to finish after a crash, or to retry failures."""
+    source = Source(input, (column.strip().lower(),) if column else PROMPT_COLUMNS, format)
+    where: job.Workers = job.in_this_process
+    if ray:
+        from forkpoint.batch.cluster import OnRay
+
+        where = OnRay(ray, workers)
+    elif workers:
+        raise ConfigError("--workers is for Ray. Add --ray, or set --concurrency.")
+
+    async def run() -> job.Summary:
+        async with connection.connect(arguments.strategy_spec(strategy)) as llm:
+            options: dict[str, Any] = {
+                "experiences": experiences,
+                "concurrency": concurrency,
+                "workers": where,
+            }
+            return await job.run(llm, source, output, generation.keywords, **options)
+
+    try:
+        summary = asyncio.run(run())
+    except KeyboardInterrupt:
+        print(f"Stopped. {output} keeps the finished rows; run the same command to go on.", file=sys.stderr)
+        raise
+    earlier = f" ({summary.earlier:,} from before)" if summary.earlier else ""
+    print(
+        f"{summary.rows - summary.failed:,} of {summary.rows:,} rows are in {output}{earlier}.",
+        file=sys.stderr,
+    )
+    if summary.failed:
+        first = printable(summary.first_error or "")
+        print(f"{summary.failed:,} failed, and a new run tries them again. One was {first}", file=sys.stderr)
+        raise typer.Exit(SOME_ROWS_FAILED)

@@ -1,0 +1,149 @@
+import asyncio
+import itertools
+import json
+from contextlib import aclosing
+from pathlib import Path
+
+import pytest
+
+import forkpoint as fp
+from forkpoint.batch import job, read_experiences
+from forkpoint.batch.journal import open_journal
+from forkpoint.batch.rows import Source
+from forkpoint.testing import ToyModel
+from tests.support.helpers import toy
+from tests.support.simulated import UNPROBED, Simulated, error
+
+MODEL = ToyModel.random("abc\u2028")
+INPUT, OUTPUT = Path("in.jsonl"), Path("out.jsonl")
+
+
+@pytest.fixture(autouse=True)
+def _input(_isolated):
+    INPUT.write_text("".join(json.dumps({"prompt": f"p{index}", "row": -index}) + "\n" for index in range(6)))
+
+
+def run(llm=None, output=OUTPUT, experiences=False, concurrency=3, **keywords):
+    keywords = {"max_tokens": 8, "seed": 1, **keywords}
+    return job.run(
+        llm or toy(MODEL), Source(INPUT), output, keywords, experiences=experiences, concurrency=concurrency
+    )
+
+
+def written(path=OUTPUT):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+async def test_a_rows_result_depends_on_the_seed_and_the_row_alone():
+    await run()
+    await run(output=Path("serial.jsonl"), concurrency=1)
+    await run(output=Path("other.jsonl"), seed=2)
+    assert written() == written(Path("serial.jsonl"))
+    assert [(it["version"], it["row"], it["input"]["row"]) for it in written()] == [
+        (1, i, -i) for i in range(6)
+    ]
+    assert len({it["text"] for it in (*written(), *written(Path("other.jsonl")))}) == 12
+    in_python = {it.row: it.result.text async for it in toy(MODEL).batch(["x"] * 6, max_tokens=8, seed=1)}
+    assert in_python == {it["row"]: it["text"] for it in written()}
+
+
+async def test_a_file_cut_at_any_byte_is_finished_alike_even_without_a_seed():
+    await run(seed=None)
+    whole = OUTPUT.read_bytes()
+    first = whole.index(b"\n")
+    for length, filler in zip(range(first, len(whole), 37), itertools.cycle([b"", b"\0" * 9]), strict=False):
+        OUTPUT.write_bytes(whole[:length] + filler * (length > first))
+        summary = await run(seed=None)
+        assert OUTPUT.read_bytes() == whole
+        assert summary.earlier >= whole[:length].count(b"\n")
+
+
+async def test_it_goes_on_with_the_same_rows_saved_another_way():
+    await run()
+    INPUT.write_bytes(INPUT.read_text().replace("\n", "\r\n\r\n").encode("utf-16"))
+    assert (await run(strategy="sample")).earlier == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"max_tokens": 9}, "max_tokens was 8, and is now 9"),
+        ({"seed": 2}, "seed was 1"),
+        ({"strategy": {"name": "entropy", "top_k": 3}}, "strategy was"),
+        ({"experiences": True}, "experiences was unset"),
+        ({"llm": toy(MODEL, model="other")}, "model was toy"),
+    ],
+)
+async def test_it_refuses_other_settings(change, message):
+    await run()
+    before = OUTPUT.read_bytes()
+    with pytest.raises(fp.ConfigError, match=message):
+        await run(**change)
+    assert OUTPUT.read_bytes() == before
+
+
+async def test_it_refuses_another_input_a_foreign_file_a_newer_one_and_a_second_writer():
+    with open_journal(OUTPUT, 6), pytest.raises(fp.ConfigError, match="Another run"):
+        await run()
+    with pytest.raises(fp.ConfigError, match="is the input"):
+        await run(output=INPUT)
+    await run()
+    INPUT.write_text(INPUT.read_text().replace("p5", "q5"))
+    newer = OUTPUT.read_text().replace('"version":1', '"version":2')
+    for text, message in [
+        (OUTPUT.read_text(), "another input"),
+        ("my notes", "not a line of"),
+        (newer, "Upgrade"),
+    ]:
+        OUTPUT.write_text(text)
+        with pytest.raises(fp.ConfigError, match=message):
+            await run()
+        assert OUTPUT.read_text() == text
+
+
+async def test_failures_are_recorded_and_only_they_are_tried_again(serve):
+    INPUT.write_text(INPUT.read_text() + "\n{oops\n")
+    working = Simulated(MODEL)
+    server, llm = await serve(
+        lambda it: error(500, "down") if "p1" in str(it.body) else working(it), max_retries=0, **UNPROBED
+    )
+    assert (await run(llm)).failed == 2
+    errors = {it["row"]: it["error"] for it in written() if "error" in it}
+    assert [(row, it["line"], it["type"]) for row, it in errors.items()] == [
+        (1, 2, "BackendError"),
+        (6, 8, "ConfigError"),
+    ]
+    assert "down" in errors[1]["message"]
+
+    server.handler, server.requests = working, []
+    assert (await run(llm)).failed == 1
+    assert len(server.bodies) == 1
+    assert [(it["row"], "error" in it) for it in written()] == [(row, row == 6) for row in range(7)]
+
+
+async def test_what_would_fail_every_row_stops_the_run():
+    with pytest.raises(fp.ConfigError, match="temperature"):
+        await run(temperature=-1)
+    with pytest.raises(fp.CapabilityError, match="needs logprobs"):
+        await run(toy(MODEL, window=0), strategy="entropy")
+    assert not written()
+
+
+async def test_experiences_are_written_and_read_back():
+    INPUT.write_text('{"prompt": [1, 2], "answer": 4}\n{"prompt": [1, 2, 3, 4, 5]}\nbad')
+    await run(experiences=True, strategy="diverse", n=2, max_prompt_tokens=3, truncate_prompt=True)
+    (row, group), (_, placeholders) = read_experiences(OUTPUT)
+    assert (row["answer"], [record.tokens[:2].tolist() for record in group]) == (4, [[1, 2]] * 2)
+    assert (group[0].logprobs.dtype, len(group[0].logprobs), group[0].chosen_mask[0]) == ("float32", 8, True)
+    assert [record.truncate_status for record in placeholders] == ["prompt_truncated"] * 2
+
+
+async def test_the_iterator_is_lazy_bounded_and_goes_on_past_a_bad_prompt():
+    llm, taken = toy(MODEL, token_seconds=0.001), itertools.count()
+    prompts = ("x" if index != 1 else "" for index in taken)
+    async with aclosing(llm.batch(prompts, concurrency=4, max_tokens=3)) as outcomes:
+        first = [await anext(outcomes) for _ in range(5)]
+        await asyncio.sleep(0)
+        assert len(llm._running) <= 4
+    assert (next(taken), llm._running) == (8, set())
+    assert [(it.row, type(it.error)) for it in first if it.error] == [(1, fp.ConfigError)]

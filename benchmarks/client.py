@@ -7,6 +7,7 @@ The servers run in another process, so CPU time and memory here are the client's
 
 import asyncio
 import functools
+import gc
 import math
 import multiprocessing
 import resource
@@ -67,6 +68,7 @@ def _serve(make_handler, urls):
             await asyncio.Event().wait()
 
     _allow_many_sockets()
+    gc.freeze()  # or its collections would add to the delay that it is meant to have
     asyncio.run(forever())
 
 

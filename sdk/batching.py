@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import time
+from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,9 +17,8 @@ T = TypeVar("T")
 
 DEFAULT_CONCURRENCY = 32
 
-# Requests that start together come back together, and each then waits on the CPU time of all the others,
-# wave after wave. Starting them a request's worth of CPU apart keeps them apart.
-_STAGGER_SECONDS = 0.004
+_SPACING = 0.8
+_LONGEST_GAP = 0.01  # seconds, which is more than a request's CPU time
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,18 +43,32 @@ def prompt_keywords(prompt: Any) -> dict[str, Any]:
 
 
 async def bounded(work: Iterable[Coroutine[Any, Any, T]], concurrency: int) -> AsyncGenerator[T, None]:
-    """Results as they come. `work` is read only as room opens up, and so only as fast as they are taken."""
-    waiting, running, finished = iter(work), set[asyncio.Task[T]](), asyncio.Queue[asyncio.Task[T]]()
+    """Results as they come. `work` is read only as room opens up, and so only as fast as they are taken.
+
+    Requests that start together come back together, and each then waits for the CPU time of all the
+    others, wave after wave. So starts are spaced at a little under the pace of the quickest recent work.
+    """
+    waiting, running, finished = iter(work), dict[asyncio.Task[T], float](), asyncio.Queue[asyncio.Task[T]]()
+    durations, due = deque[float](maxlen=64), 0.0
+
+    def on_done(task: asyncio.Task[T]) -> None:
+        durations.append(time.monotonic() - running[task])
+        finished.put_nowait(task)
+
     try:
         while True:
-            while len(running) < concurrency and (coroutine := next(waiting, None)):
-                running.add(task := asyncio.create_task(coroutine))
-                task.add_done_callback(finished.put_nowait)
-                if len(running) < concurrency:
-                    await asyncio.sleep(_STAGGER_SECONDS)
+            while len(running) < concurrency:
+                gap = min(_SPACING * min(durations, default=0) / concurrency, _LONGEST_GAP)
+                if (early := due - time.monotonic()) > 0:
+                    await asyncio.sleep(early)
+                if (coroutine := next(waiting, None)) is None:
+                    break
+                running[task := asyncio.create_task(coroutine)] = time.monotonic()
+                task.add_done_callback(on_done)
+                due = max(due, time.monotonic() - gap) + gap
             if not running:
                 return
-            running.remove(task := await finished.get())
+            del running[task := await finished.get()]
             yield task.result()
     finally:
         for task in running:

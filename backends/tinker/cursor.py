@@ -46,7 +46,8 @@ class TinkerCursor(DraftCursor):
         return await self._service.codec.tokenize(text)
 
     def can_reuse(self, step: Step, ask: Ask) -> bool:
-        return not self.is_live(ask) and len(step.tokens) >= min(ask.ranks, self._service.max_logprobs)
+        is_enough = len(step.tokens) >= min(ask.ranks, self._service.max_logprobs) or not step.unlisted_mass
+        return is_enough and not self.is_live(ask)
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
         # Only with neutral settings are its logprobs the model's own, so a mere hint is not followed.
@@ -59,22 +60,52 @@ class TinkerCursor(DraftCursor):
         # A window as wide as top-k tells what the draft was drawn from.
         ranks = min(max(ask.ranks, sampling.top_k), self._service.max_logprobs)
 
-        def sample(allowed: int) -> Awaitable[Scored]:
-            listed = ranks if sampling == NEUTRAL else 0
-            return self._sampler.sample(prompt, allowed, sampling, seed, listed, self._service.end_ids)
-
-        seed = ask.rng.seed()
-        drawn = await self._booked(len(prompt), length, sample)
+        drawn = await self._sample(
+            prompt, length, sampling, ask.rng.seed(), ranks if sampling == NEUTRAL else 0
+        )
         raw = drawn if sampling == NEUTRAL else None
         if raw is None and drawn.ids and (ask.ranks or self.ledger.logprobs):
-            score = lambda _: self._sampler.score(prompt, drawn.ids, ranks)  # noqa: E731
-            raw = await self._booked(len(prompt) + len(drawn.ids), 1, score, drafts=False)
+            raw = await self._score(prompt, drawn.ids, ranks)
 
         for index, id in enumerate(drawn.ids):
             behavior = drawn.logprobs[index] if changed <= {"temperature"} and sampling.temperature else None
-            logprob, window = (raw.logprobs[index], raw.windows[index]) if raw else (None, None)
+            logprob, window = (
+                (raw.logprobs[index], raw.windows[index]) if raw and index < len(raw.ids) else (None, None)
+            )
             step = self._step(id, logprob, window or (), sampling, behavior)
             yield step if ask.sampling else step.without_draft()
+
+    async def _sample(
+        self, prompt: Sequence[int], length: int, sampling: Sampling, seed: int, ranks: int
+    ) -> Scored:
+        """The service refuses a length that would pass the context, whose size it does not state."""
+
+        def request(allowed: int) -> Awaitable[Scored]:
+            return self._sampler.sample(prompt, allowed, sampling, seed, ranks, self._service.end_ids)
+
+        while True:
+            try:
+                return await self._booked(len(prompt), length, request)
+            except ContextLengthError:
+                if length == 1 and not self.position:
+                    raise
+                if length == 1:
+                    raise Halt("length") from None
+                length //= 2
+
+    async def _score(self, prompt: Sequence[int], ids: Sequence[int], ranks: int) -> Scored | None:
+        """Tokens that were paid for are kept, even where there is no room to score them."""
+        try:
+            return await self._booked(
+                len(prompt) + len(ids), 1, lambda _: self._sampler.score(prompt, ids, ranks), drafts=False
+            )
+        except (Halt, ContextLengthError) as error:
+            self.ledger.note("no_logprobs", "The budget or the context left no room to score some tokens.")
+            return (
+                await self._score(prompt, ids[:-1], ranks)
+                if len(ids) > 1 and not isinstance(error, Halt)
+                else None
+            )
 
     async def _booked(
         self,
@@ -85,15 +116,15 @@ class TinkerCursor(DraftCursor):
     ) -> Scored:
         async with self._service.slots:
             length, reply = await self.ledger.open_request(prompt_tokens, length), None
+            billed = prompt_tokens
             try:
                 reply = await request(length)
             except ContextLengthError:
-                if self.position:
-                    raise Halt("length") from None
+                billed = 0
                 raise
             finally:
                 cached, drafted = (reply.cached_tokens, len(reply.ids) * drafts) if reply else (0, 0)
-                self.ledger.close_request(prompt_tokens + length, prompt_tokens, cached, drafted)
+                self.ledger.close_request(prompt_tokens + length, billed, cached, drafted)
         return reply
 
     def _step(

@@ -86,7 +86,5 @@ def translated_errors() -> Iterator[None]:
     except (TinkerError, ValueError, RuntimeError) as error:  # a failed poll is a plain ValueError
         said, status = " ".join(str(error).split())[:400].rstrip("."), getattr(error, "status_code", None)
         if "context window" in said:
-            raise ContextLengthError(
-                f"Tinker: {said}. Shorten the prompt, or lower max_tokens.", status
-            ) from error
+            raise ContextLengthError(f"Tinker: {said}. Shorten the prompt.", status) from error
         raise BackendError(f"Tinker: {said}.", status) from error

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import logging
 import secrets
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +22,11 @@ from forkpoint.batch.rows import Row, Source
 from forkpoint.batching import DEFAULT_CONCURRENCY, bounded
 from forkpoint.client import Client, Keywords
 from forkpoint.core.backend import Needs
-from forkpoint.core.errors import ConfigError
+from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.options import Options
 
+_FINGERPRINT_BYTES = 8
+_SHAPING_SETTINGS = ("dialect", "draft_length", "dtype", "emulate_prefill", "max_logprobs", "tokenizer")
 _LONGEST_SHOWN = 100  # bytes of a setting; a longer one is stored as its digest
 
 
@@ -47,7 +50,18 @@ class Task:
         outcome = await llm._attempt(row.number, row.prompt, self.keywords)
         if outcome.result is None:
             return self.failed(row, type(outcome.error).__name__, str(outcome.error))
-        return Done(row.number, lines.result_line(row, self.run, outcome.result, "experiences" in self.run))
+        if any(sample.finish_reason == "deadline" for sample in outcome.result.samples):
+            return self.failed(
+                row, "BackendError", "The deadline passed before it was finished. Allow more time."
+            )
+        try:
+            return Done(
+                row.number, lines.result_line(row, self.run, outcome.result, "experiences" in self.run)
+            )
+        except CapabilityError as error:
+            if outcome.result.prompt_ids is None:  # no row will have records
+                raise
+            return self.failed(row, "CapabilityError", str(error))
 
     def failed(self, row: Row, kind: str, message: str) -> Done:
         return Done(row.number, lines.error_line(row, self.run, kind, message), f"line {row.line}: {message}")
@@ -87,7 +101,11 @@ async def run(
 
     if output.exists() and source.path.exists() and output.samefile(source.path):
         raise ConfigError("The output is the input file. Choose another.")
-    total, digest = _survey(source)
+    fingerprints = _survey(source)
+    total, digest = (
+        len(fingerprints) // _FINGERPRINT_BYTES,
+        hashlib.blake2b(fingerprints, digest_size=8).hexdigest(),
+    )
     settings = {
         "input": digest,
         **await _settings(llm, keywords),
@@ -103,7 +121,10 @@ async def run(
                     return await do(row)
 
                 pause = 0.2 if sys.stderr.isatty() else 30
-                finished = bounded((attempt(row) for row in source if row.number not in journal), concurrency)
+                finished = bounded(
+                    (attempt(row) for row in _unchanged(source, fingerprints) if row.number not in journal),
+                    concurrency,
+                )
                 with tqdm(
                     total=total, initial=summary.earlier, unit="row", smoothing=0, mininterval=pause
                 ) as bar:
@@ -119,11 +140,29 @@ async def run(
     return summary
 
 
-def _survey(source: Source) -> tuple[int, str]:
-    """The number of rows, and a digest of what they say, however the file was saved."""
-    digest, total, bad, first = hashlib.blake2b(digest_size=8), 0, 0, ""
+def _fingerprint(row: Row) -> bytes:
+    """Of what it says, however the file was saved."""
+    data = msgspec.json.encode([row.prompt, row.fields], order="sorted")
+    return hashlib.blake2b(data, digest_size=_FINGERPRINT_BYTES).digest()
+
+
+def _unchanged(source: Source, fingerprints: bytes) -> Iterator[Row]:
+    expected = (
+        fingerprints[at : at + _FINGERPRINT_BYTES] for at in range(0, len(fingerprints), _FINGERPRINT_BYTES)
+    )
+    for row, fingerprint in itertools.zip_longest(source, expected):
+        if row is None or _fingerprint(row) != fingerprint:
+            raise ConfigError(
+                f"{source.path} changed during the run. Restore it and run again, or start a new output."
+            )
+        yield row
+
+
+def _survey(source: Source) -> bytes:
+    """Each row's fingerprint, end to end."""
+    fingerprints, total, bad, first = bytearray(), 0, 0, ""
     for row in source:
-        digest.update(msgspec.json.encode([row.prompt, row.fields], order="sorted"))
+        fingerprints += _fingerprint(row)
         total, bad = total + 1, bad + bool(row.problem)
         first = first or (f"Line {row.line}: {row.problem}" if row.problem else "")
     if bad == total:
@@ -132,7 +171,7 @@ def _survey(source: Source) -> tuple[int, str]:
         logging.getLogger("forkpoint").warning(
             "%s: %d of %d rows cannot be used. %s", source.path, bad, total, first
         )
-    return total, digest.hexdigest()
+    return bytes(fingerprints)
 
 
 async def _settings(llm: Client, keywords: Keywords) -> dict[str, Any]:
@@ -144,6 +183,12 @@ async def _settings(llm: Client, keywords: Keywords) -> dict[str, Any]:
     if not llm.backend.model:
         await llm.backend.capabilities(Needs())
     settings = {"model": llm.backend.model, "strategy": specs.describe(strategy), **options.changed()}
+    settings |= {
+        name: it
+        for name, it in (llm._recipe.settings if llm._recipe else {}).items()
+        if name in _SHAPING_SETTINGS
+    }
+    settings.pop("deadline", None)  # a row that meets it counts as failed
     return {name: _shortened(value) for name, value in settings.items()}
 
 

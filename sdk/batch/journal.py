@@ -60,15 +60,18 @@ class Journal:
         return len(self._offsets) - self._offsets.count(_ABSENT)
 
     def earlier_run(self) -> Mapping[str, Any] | None:
-        return next((stamp.run for _, _, stamp in self._scan() if stamp), None)
+        """One that finished no row binds nothing."""
+        return next((stamp.run for _, _, stamp in self._scan() if stamp and not stamp.error), None)
 
     def resume(self, run: Mapping[str, Any]) -> None:
         """Keep each finished row once. Rows that failed are dropped, to be tried again."""
         kept_until, is_mixed, line = 0, False, b"\n"
         for offset, line, stamp in self._scan():
-            if stamp and (stamp.run != run or not 0 <= stamp.row < len(self._offsets)):
+            if stamp is None or stamp.error:
+                continue
+            if stamp.run != run or not 0 <= stamp.row < len(self._offsets):
                 raise ConfigError(f"{self.path} holds lines of more than one run. Choose another file.")
-            if stamp and not stamp.error and stamp.row not in self:
+            if stamp.row not in self:
                 is_mixed |= offset != kept_until or not line.endswith(b"\n")
                 self._offsets[stamp.row], kept_until = offset, offset + len(line)
         with self._writing():

@@ -33,6 +33,8 @@ def result_line(row: Row, run: Mapping[str, Any], result: Result, experiences: b
         for sample in result.samples
     ]
     body = {"text": result.text, "samples": samples, "usage": result.usage, "fidelity": result.fidelity}
+    if result.details:
+        body["details"] = result.details
     if experiences:
         body["experiences"] = [record.to_json() for record in result.to_experiences()]
     return _line(row, run, body)
@@ -79,7 +81,7 @@ def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, A
 
 def is_torn(line: bytes) -> bool:
     """Whether a crash cut it short. After a power cut, a file can hold zeros where data was never written."""
-    if not OPENING.startswith(line.lstrip(b"\0")[: len(OPENING)]) and not line.startswith(b"\0"):
+    if not OPENING.startswith(line.partition(b"\0")[0][: len(OPENING)]):
         return False
     if b"\0" in line or line.endswith(b"\n"):
         return b"\0" in line

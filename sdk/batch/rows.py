@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,7 @@ _BY_SUFFIX: dict[str, Format] = {
     ".tsv": "csv",
 }
 _HEADER_WITHIN = 20  # lines, for a title and notes above it
+_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"')
 _NO_DELIMITER = "\x1f"
 
 
@@ -50,6 +52,7 @@ class Source:
     columns: Sequence[str] = PROMPT_COLUMNS
     """Those that may hold the prompt."""
     format: Format | None = None
+    limit: int | None = None
 
     def __iter__(self) -> Iterator[Row]:
         try:
@@ -59,7 +62,7 @@ class Source:
                 )
             # A byte that is not UTF-8 spoils only its own row.
             with self.path.open("rb") as binary, decoded(binary, "surrogateescape") as text:
-                for number, (line, read) in enumerate(self._read(text)):
+                for number, (line, read) in enumerate(itertools.islice(self._read(text), self.limit)):
                     yield self._row(number, line, read)
         except OSError as error:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
@@ -76,7 +79,9 @@ class Source:
         numbered, header = enumerate(itertools.chain(head, lines), 1), self._find_header(head)
         first = next((line.strip() for line in head if line.strip()), "")
         format = self.format or _BY_SUFFIX.get(self.path.suffix.lower())
-        format = format or ("jsonl" if first.startswith('{"') else "csv" if header else "lines")
+        format = format or (
+            "jsonl" if re.match(r'\{\s*"', first) else "csv" if self._find_header([first]) else "lines"
+        )
         if format == "lines":
             return ((at, {self.columns[0]: line.strip()}) for at, line in numbered if line.strip())
         if format == "jsonl" and (first.startswith("[") or first == "{"):
@@ -92,12 +97,19 @@ class Source:
 
     def _find_header(self, head: Sequence[str]) -> tuple[int, str] | None:
         """How many lines precede it, and its delimiter."""
-        for skipped, line in enumerate(head):
-            # A lone column has no delimiter, so a comma in a prompt is just a comma.
-            for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
-                cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-                if any(_key(cell) in self.columns for cell in cells):
-                    return skipped, delimiter
+        # A lone "Prompt" may be a title. A lone column has no delimiter, so its commas are just commas.
+        for delimiters, least in ((",;\t|", 2), (_NO_DELIMITER, 1)):
+            for (skipped, line), delimiter in itertools.product(enumerate(head), delimiters):
+                names = [_key(cell) for cell in _cells(line, delimiter)]
+                is_sentence = (
+                    any(len(name) > 60 or name.endswith(("?", ".", "!")) for name in names) and skipped
+                )
+                if len(names) >= least and set(names) & set(self.columns) and not is_sentence:
+                    # Under rows of its own width it is itself a row, which happens to hold that word.
+                    above = [
+                        it for it in head[:skipped] if sum(map(bool, _cells(it, delimiter))) == len(names) > 1
+                    ]
+                    return None if len(above) > 1 else (skipped, delimiter)
         return None
 
     def _table(self, lines: Iterator[str], skipped: int, delimiter: str) -> Iterator[_Read]:
@@ -153,7 +165,9 @@ class Source:
                 problem=problem or f"It has no {self._names}. Fill that in, or use --column.",
             )
         prompt = read[given[0]]
-        if given == ["messages"] and isinstance(prompt, str):  # as in a table's cell
+        if isinstance(prompt, str) and (
+            given == ["messages"] or _MESSAGES.match(prompt)
+        ):  # as in a table's cell
             try:
                 prompt = json.loads(prompt)
             except (ValueError, RecursionError):
@@ -165,6 +179,10 @@ class Source:
     @property
     def _names(self) -> str:
         return " or ".join(map(repr, self.columns))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _key(name: str) -> str:

@@ -12,6 +12,7 @@ from forkpoint.batch.journal import open_journal
 from forkpoint.batch.rows import Source
 from forkpoint.testing import ToyModel
 from tests.support.helpers import toy
+from tests.support.http_server import eventually
 from tests.support.simulated import UNPROBED, Simulated, error
 
 MODEL = ToyModel.random("abc\u2028")
@@ -147,3 +148,27 @@ async def test_the_iterator_is_lazy_bounded_and_goes_on_past_a_bad_prompt():
         assert len(llm._running) <= 4
     assert (next(taken), llm._running) == (8, set())
     assert [(it.row, type(it.error)) for it in first if it.error] == [(1, fp.ConfigError)]
+
+
+@pytest.mark.parametrize("change", [lambda text: text[: len(text) // 2], lambda text: text + text, str.upper])
+async def test_an_input_that_changes_during_the_run_stops_it(change):
+    INPUT.write_text("".join(f'{{"prompt": "{"p" * 2000}{index}"}}\n' for index in range(80)))
+    running = asyncio.create_task(run(max_tokens=1))
+    await eventually(lambda: OUTPUT.exists() and OUTPUT.stat().st_size)
+    INPUT.write_text(change(INPUT.read_text()))
+    with pytest.raises(fp.ConfigError, match="changed during the run"):
+        await running
+    assert all(it["input"]["prompt"] == "p" * 2000 + str(it["row"]) for it in written())
+
+
+async def test_rows_that_met_the_deadline_failed_and_a_run_without_a_result_binds_nothing():
+    assert (await run(toy(MODEL, token_seconds=5), deadline=0.05)).failed == 6
+    assert (await run(deadline=60, max_tokens=3)).failed == 0
+    assert len(written()) == 6
+
+
+async def test_it_refuses_another_setting_of_the_backend(serve):
+    server, llm = await serve(Simulated(MODEL), **UNPROBED)
+    await run(llm)
+    with pytest.raises(fp.ConfigError, match="draft_length was unset"):
+        await run(fp.connect(server.url, draft_length=2, **UNPROBED))

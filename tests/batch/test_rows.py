@@ -78,6 +78,7 @@ def test_a_bad_row_has_its_line_and_cause(name, data, line, problem):
     ("name", "data", "message"),
     [
         ("a.csv", "id,question\n1,a", "no header with a column"),
+        ("a.csv", "text,kind\nHi,question\nA poem,prompt\nYo,question", "no header"),
         ("a.csv", "prompt,Prompt\na,b", "twice"),
         ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quote"),
         ("a.json", '[\n{"prompt": "a"}\n]', "one JSON document"),
@@ -88,3 +89,17 @@ def test_a_bad_row_has_its_line_and_cause(name, data, line, problem):
 def test_a_file_that_cannot_be_read_says_why(name, data, message):
     with pytest.raises(fp.ConfigError, match=message):
         rows(name, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.txt", "One\nWhich: cue, prompt, hint\nTwo", ["One", "Which: cue, prompt, hint", "Two"]),
+        ("a.csv", "Prompt\nid,prompt\n1,Hi", ["Hi"]),
+        ("a.csv", "prompt\nWhich: cue, prompt, hint?\nTwo", ["Which: cue, prompt, hint?", "Two"]),
+        ("a.txt", '{ "prompt": "Hi" }', ["Hi"]),
+        ("a.csv", 'prompt\n"[{""role"": ""user""}]"', [[{"role": "user"}]]),
+    ],
+)
+def test_a_header_and_a_format_are_not_mistaken(name, text, prompts):
+    assert [row.prompt for row in rows(name, text)] == prompts

@@ -59,7 +59,7 @@ async def test_it_keeps_the_laws(llm):
 
 async def test_every_strategy_runs_with_raw_logprobs(llm, service):
     for name, _ in specs.with_defaults():
-        result = await llm.generate("x", strategy=name, n=2, max_tokens=6, seed=0)
+        result = await llm.generate("x", strategy=specs.example(name), n=2, max_tokens=6, seed=0)
         assert_teacher_forced(service.models["tiny"], result)
 
 
@@ -118,9 +118,18 @@ async def test_a_users_own_sampling_client(url, service):
     await session.close("success")
 
 
+async def test_it_fills_the_context_and_keeps_what_it_had_no_room_to_score(llm, service):
+    service.context = 30
+    (record,) = (await llm.generate(token_ids=[1] * 10, max_tokens=200, temperature=0)).to_experiences()
+    assert (len(record.tokens), record.finish_reason) == (30, "length")
+    assert record.logprob_mask.tolist() == [True] * 19 + [False]
+    result = await llm.generate(token_ids=[1] * 10, max_tokens=5, temperature=0, max_requests=1)
+    assert (len(result.samples[0].tokens), result.fidelity.codes) == (5, ("no_logprobs",))
+
+
 async def test_errors(llm, url):
-    with pytest.raises(fp.ContextLengthError, match="lower max_tokens"):
-        await llm.generate("x", max_tokens=600)
+    with pytest.raises(fp.ContextLengthError, match="Shorten the prompt"):
+        await llm.generate("x" * 600)
     with pytest.raises(fp.ConfigError, match="needs a model"):
         fp.connect("tinker:")
     async with fp.connect("tinker://run/missing", api_key=KEY, base_url=url) as other:

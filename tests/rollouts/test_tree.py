@@ -47,6 +47,13 @@ async def test_outputs_too_short_to_fork_still_give_n_and_rules_hold_in_every_le
     assert not any("c" in sample.text for sample in result.samples)
 
 
+async def test_it_forks_with_logprobs_switched_off_too():
+    result = await toy(ToyModel.random("abc")).generate(
+        "x", strategy="tree", n=5, max_tokens=4, logprobs=False
+    )
+    assert [sample.parent for sample in result.samples] == [None, 0, 0, 0, 0]
+
+
 async def test_advantages_by_hand():
     (record,) = (await toy(ToyModel.script("a", "b")).generate("x")).to_experiences()  # three tokens
     records = [

@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint demo install
+.PHONY: test lint demo install browser
 
-test: lint
+test: lint browser
 	$(BIN)/pytest
 
 lint: install
@@ -16,6 +16,11 @@ lint: install
 	@rm -rf build/typing && mkdir -p build/typing/forkpoint
 	@ln -s "$(CURDIR)"/sdk/[!_]* "$(CURDIR)"/sdk/__*.py "$(CURDIR)/backends" "$(CURDIR)/strategies" build/typing/forkpoint/
 	$(BIN)/mypy
+
+# The trace page is tested in Chromium. Without it, and without the right to install it, those tests are skipped.
+browser:
+	@command -v chromium || command -v chromium-browser || command -v google-chrome || [ "$$(id -u)" != 0 ] \
+		|| ! command -v apt-get || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
 
 demo: install
 	$(BIN)/python examples/three_strategies.py

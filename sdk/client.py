@@ -49,6 +49,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     seed: int | None
     strict: bool
+    trace: bool
     logprobs: bool
     top_logprobs: int | None
     temperature: float | None
@@ -101,7 +102,6 @@ class Client:
     def __init__(
         self, backend: Backend, strategy: specs.Spec | None = None, owns_backend: bool = False
     ) -> None:
-        specs.parse(strategy)
         self.backend, self.strategy = backend, strategy
         self._owns_backend = owns_backend
         self._running: set[asyncio.Task[Result]] = set()
@@ -109,6 +109,15 @@ class Client:
         self._config: str | os.PathLike[str] | None = None
         self._recipe: targets.Recipe | None = None
         self._siblings: dict[str, Client] = {}
+
+    @property
+    def strategy(self) -> specs.Spec | None:
+        """For a call that names none."""
+        return self._spec
+
+    @strategy.setter
+    def strategy(self, spec: specs.Spec | None) -> None:
+        self._parts, self._spec = specs.build(spec), spec  # once, since it may read and index a file
 
     def __repr__(self) -> str:
         return f"Client({self.backend!r})"
@@ -205,8 +214,7 @@ class Client:
     def _with_strategy(self, keywords: Keywords) -> Keywords:
         """With the strategy built, once for many calls."""
         given = keywords.get("strategy")
-        strategy = specs.parse(self.strategy if given is None else given)
-        return {**keywords, "strategy": [strategy.search, *strategy.rules]}
+        return {**keywords, "strategy": self._parts if given is None else specs.build(given)}
 
     async def _attempt(self, row: int, prompt: Any, keywords: Keywords) -> Outcome:
         seed = keywords.get("seed")
@@ -223,7 +231,7 @@ class Client:
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
         """Check everything now, and return a function that starts the call."""
         values: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
-        spec = values.pop("strategy", self.strategy)
+        spec = values.pop("strategy", self._parts)
         options = Options.parse(values)
         prompt, strategy = options.prompt(given), specs.parse(spec, options.base_values)
 

@@ -44,7 +44,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     if not named and not file.exists():
         return Config()
     try:
-        return _parse(tomllib.loads(decode(file.read_bytes())))
+        return _parse(tomllib.loads(decode(file.read_bytes())), file.absolute().parent)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {file}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -55,7 +55,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def _parse(document: dict[str, Any]) -> Config:
+def _parse(document: dict[str, Any], folder: Path) -> Config:
     for key in document:
         if key not in ("default", "profiles"):
             raise unknown("key", key, ("default", "profiles"))
@@ -63,10 +63,10 @@ def _parse(document: dict[str, Any]) -> Config:
     default = checked("default", document.get("default"), Text | None)
     if default is not None and default not in tables:
         raise unknown("default profile", default, tables)
-    return Config(default, {name: _profile(name, dict(table)) for name, table in tables.items()})
+    return Config(default, {name: _profile(name, dict(table), folder) for name, table in tables.items()})
 
 
-def _profile(name: str, table: dict[str, Any]) -> Profile:
+def _profile(name: str, table: dict[str, Any], folder: Path) -> Profile:
     if "api_key" in table:
         raise ConfigError(
             f"Profile {name!r} holds a key. Put it in a variable, and name that in api_key_env."
@@ -75,4 +75,13 @@ def _profile(name: str, table: dict[str, Any]) -> Profile:
         raise ConfigError(f'Profile {name!r} needs a backend, such as backend = "http://localhost:8000/v1".')
     backend = checked(f"profiles.{name}.backend", table.pop("backend"), Text)
     key_variable = checked(f"profiles.{name}.api_key_env", table.pop("api_key_env", None), Text | None)
-    return Profile(backend.strip(), table.pop("strategy", None), key_variable, table)
+    return Profile(backend.strip(), _anchored(table.pop("strategy", None), folder), key_variable, table)
+
+
+def _anchored(strategy: Any, folder: Path) -> Any:
+    """A strategy's `file` lies beside the config, wherever the program is started."""
+    if isinstance(strategy, list):
+        return [_anchored(part, folder) for part in strategy]
+    if isinstance(strategy, dict) and isinstance(strategy.get("file"), str):
+        return {**strategy, "file": str(folder / Path(strategy["file"]).expanduser())}
+    return strategy

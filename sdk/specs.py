@@ -28,10 +28,10 @@ def names() -> list[str]:
 
 
 def with_defaults() -> Iterator[tuple[str, Strategy]]:
-    """Each strategy that can be built from its name alone."""
+    """Each strategy that can be built from its name, and its example settings if it has any."""
     for name in names():
         try:
-            strategy = parse(name)
+            strategy = parse(example(name))
         except ConfigError:  # it has a setting without a default
             continue
         yield name, strategy
@@ -64,15 +64,24 @@ def load_plugin(group: str, name: str) -> Any:
         ) from error
 
 
-def parse(spec: Spec | None, base_values: Mapping[str, float] | None = None) -> Strategy:
+def build(spec: Spec | None) -> list[Part]:
     listed = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
     parts = [_part(item) for item in listed]
-    searches = [part for part in parts if isinstance(part, Search)]
-    if len(searches) > 1:
-        found = " and ".join(search.title() for search in searches)
-        raise ConfigError(f"A strategy has at most one search, but this has {found}. Keep one.")
-    search = searches[0] if searches else Independent()
+    if len(searches := [part.title() for part in parts if isinstance(part, Search)]) > 1:
+        raise ConfigError(
+            f"A strategy has at most one search, but this has {' and '.join(searches)}. Keep one."
+        )
+    return parts
+
+
+def parse(spec: Spec | None, base_values: Mapping[str, float] | None = None) -> Strategy:
+    parts = build(spec)
+    search = next((part for part in parts if isinstance(part, Search)), Independent())
     return _with_base_values(search, [part for part in parts if isinstance(part, Rule)], base_values or {})
+
+
+def example(name: str) -> Spec:
+    return {"name": name, **lookup(name).example}
 
 
 def describe(strategy: Strategy) -> list[Any]:

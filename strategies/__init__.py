@@ -1,9 +1,47 @@
-"""The built-in strategies. Each runs unchanged on every backend that can serve it."""
+"""The built-in strategies. Each runs unchanged on every backend that can serve it.
 
+rules/      decide one step
+searches/   fork, score and pick
+answers, phrases and scoring are what several of them share.
+"""
+
+from forkpoint.strategies.rules.ban import Ban
 from forkpoint.strategies.rules.creative import Creative
+from forkpoint.strategies.rules.dry import Dry
 from forkpoint.strategies.rules.entropy import Entropy
+from forkpoint.strategies.rules.replace import Replace
 from forkpoint.strategies.rules.sample import Greedy, Sample
+from forkpoint.strategies.rules.temperature import AdaptiveTemperature, DynamicTemperature
+from forkpoint.strategies.rules.think import Think
+from forkpoint.strategies.rules.truncation import Typical, Xtc
+from forkpoint.strategies.searches.best_of import BestOf
+from forkpoint.strategies.searches.cot import Cot
+from forkpoint.strategies.searches.deepconf import DeepConf
 from forkpoint.strategies.searches.diverse import Diverse
+from forkpoint.strategies.searches.power import Power
+from forkpoint.strategies.searches.smc import Smc
 from forkpoint.strategies.searches.tree import Tree
+from forkpoint.strategies.searches.vote import Vote
 
-__all__ = ["Creative", "Diverse", "Entropy", "Greedy", "Sample", "Tree"]
+__all__ = [
+    "AdaptiveTemperature",
+    "Ban",
+    "BestOf",
+    "Cot",
+    "Creative",
+    "DeepConf",
+    "Diverse",
+    "Dry",
+    "DynamicTemperature",
+    "Entropy",
+    "Greedy",
+    "Power",
+    "Replace",
+    "Sample",
+    "Smc",
+    "Think",
+    "Tree",
+    "Typical",
+    "Vote",
+    "Xtc",
+]

@@ -7,6 +7,7 @@ from asyncio.subprocess import PIPE
 
 import pytest
 
+from forkpoint import specs
 from forkpoint.cli.terminal import printable
 from forkpoint.testing import ToyModel
 from tests.support.helpers import constant, table
@@ -92,14 +93,7 @@ async def test_errors_are_one_line(arguments, status, message):
 
 async def test_strategies():
     _, out, _ = await forkpoint("strategies")
-    assert re.findall(r"^(\w+) \(", out, re.MULTILINE) == [
-        "creative",
-        "diverse",
-        "entropy",
-        "greedy",
-        "sample",
-        "tree",
-    ]
+    assert re.findall(r"^(\w+) \((?:rule|search)\): \w", out, re.MULTILINE) == specs.names()
     assert "logprobs (top 51), prefill" in out
     assert "eos_penalty=0.8" in out
 

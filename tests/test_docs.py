@@ -9,6 +9,7 @@ from typing import get_args
 import pytest
 
 import forkpoint as fp
+from forkpoint import specs
 from forkpoint.backends.local import LocalSettings
 from forkpoint.backends.remote import RemoteSettings
 from forkpoint.backends.remote.dialects import DIALECTS
@@ -62,6 +63,12 @@ def test_profiles_load(monkeypatch):
 def test_every_name_is_documented(page, names):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("name", specs.names())
+def test_every_strategy_is_documented(name):
+    page = "rules.md" if issubclass(specs.lookup(name), fp.Rule) else "searches.md"
+    assert all(f"`{name}`" in (ROOT / "docs" / it).read_text() for it in (page, "strategies.md"))
 
 
 def test_lists_that_must_agree():

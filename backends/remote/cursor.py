@@ -48,7 +48,8 @@ class RemoteCursor(DraftCursor):
 
     def can_reuse(self, step: Step, ask: Ask) -> bool:
         # Whatever window has been paid for serves; a narrow one shows up as lost mass.
-        return not self.is_live(ask) and len(step.tokens) >= min(self._ranks(ask), 5)
+        is_enough = len(step.tokens) >= min(self._ranks(ask), 5) or not step.unlisted_mass
+        return is_enough and not self.is_live(ask)
 
     async def fetch(self, ask: Ask) -> Step:
         if ask.form == "prose" and not self.is_live(ask) and (step := self._rest_of_character.get(self.node)):

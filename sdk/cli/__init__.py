@@ -1,11 +1,12 @@
 """The `forkpoint` command."""
 
+import gc
 import os
 import sys
 
 import typer
 
-from forkpoint.cli import batch, doctor, generate, serve, strategies
+from forkpoint.cli import batch, compare, doctor, generate, serve, strategies
 from forkpoint.cli.terminal import printable
 from forkpoint.core.errors import ConfigError, ForkpointError
 
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command(cls=batch.Command)(batch.batch)
+app.command()(compare.compare)
 app.command()(serve.serve)
 app.command()(strategies.strategies)
 app.command()(doctor.doctor)
@@ -27,6 +29,7 @@ def main() -> None:
     """Exits with 2 for a mistake in the input, 1 for any other failure, and 130 on Ctrl-C."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    gc.freeze()  # a full collection would otherwise walk every module, and stall all requests meanwhile
     try:
         app()
     except ForkpointError as error:

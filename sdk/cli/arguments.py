@@ -14,6 +14,8 @@ TARGET_HELP = "A base URL, local:MODEL, tinker:MODEL, or a profile of forkpoint.
 Strategy = Annotated[
     list[str] | None, typer.Option(help="Names joined by commas, or JSON or inline TOML. May be repeated.")
 ]
+Concurrency = Annotated[int, typer.Option(min=1, help="Rows at once.")]
+Column = Annotated[str | None, typer.Option(help="The one that holds the prompt.")]
 Model = Annotated[str | None, typer.Option(help="The model's name, if the server has several.")]
 Dialect = Annotated[str | None, typer.Option(help="A dialect's name, or a JSON or TOML table of its fields.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="The config file, instead of ./forkpoint.toml.")]
@@ -33,6 +35,12 @@ def structured(text: str | None, option: str) -> Any:
                 f"{option} is neither JSON ({not_json}) nor inline TOML. "
                 """Write it like '{"name": "entropy", "top_k": 20}'."""
             ) from None
+
+
+def require_folder_of(path: Path) -> None:
+    """Before the work, whose result would otherwise have nowhere to go."""
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise ConfigError(f"Cannot write {path}. Name a file in a folder that exists.")
 
 
 def assignments(given: list[str] | None, option: str) -> dict[str, Any]:

@@ -40,8 +40,8 @@ def batch(
     generation: Generation,
     strategy: arguments.Strategy = None,
     experiences: Annotated[bool, typer.Option("--experiences", help="Write training records too.")] = False,
-    concurrency: Annotated[int, typer.Option(min=1, help="Rows at once.")] = DEFAULT_CONCURRENCY,
-    column: Annotated[str | None, typer.Option(help="The one that holds the prompt.")] = None,
+    concurrency: arguments.Concurrency = DEFAULT_CONCURRENCY,
+    column: arguments.Column = None,
     format: Annotated[Format | None, typer.Option(help="By default, from the file's name and start.")] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray; without an address, on this machine.")

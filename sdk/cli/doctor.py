@@ -53,7 +53,7 @@ async def _examine(llm: Client) -> None:
                 continue
             try:
                 result = await llm.generate(
-                    "Tell a story.", strategy=name, n=2, max_tokens=_TRIAL_TOKENS, seed=0
+                    "Tell a story.", strategy=specs.example(name), n=2, max_tokens=_TRIAL_TOKENS, seed=0
                 )
             except CapabilityError as error:
                 rows.append((name, "not at all", str(error)))

@@ -4,6 +4,8 @@ import asyncio
 import json
 import sys
 from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -17,6 +19,7 @@ from forkpoint.client import Client, Keywords
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.result import Result
 from forkpoint.core.text import decode
+from forkpoint.report import trace_page
 
 
 @with_groups
@@ -27,13 +30,20 @@ def generate(
         str | None, typer.Argument(help="Read from standard input if left out, or '-'.")
     ] = None,
     strategy: arguments.Strategy = None,
+    trace: Annotated[Path | None, typer.Option(help="Write a page that shows each step.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
 ) -> None:
     """Generate text. Usage and fidelity go to standard error."""
     llm, keywords = connection.connect(arguments.strategy_spec(strategy)), generation.keywords
     if generation.n is None:
         keywords["n"] = specs.parse(llm.strategy).search.default_n
+    if trace:
+        arguments.require_folder_of(trace)
+        keywords["trace"] = True
     result = asyncio.run(_run(llm, _read_prompt(prompt), keywords, as_json))
+    if trace:
+        names = " + ".join(part.title() for part in specs.build(llm.strategy or "sample"))
+        trace_page(result, f"{names} on {result.model}").save(trace)
     cut_short = {sample.finish_reason for sample in result.samples} - {"stop"}
     ended = f"; ended by {', '.join(sorted(cut_short))}" if cut_short else ""
     print(f"{result.usage}; {result.fidelity}{ended}", file=sys.stderr)
@@ -80,7 +90,8 @@ async def _show(llm: Client, prompt: str, keywords: Keywords) -> Result:
 
 
 def _to_json(result: Result) -> dict[str, Any]:
-    document: dict[str, Any] = msgspec.to_builtins(result, builtin_types=[bytes])
+    document: dict[str, Any] = msgspec.to_builtins(replace(result, trace=None), builtin_types=[bytes])
+    del document["trace"]
     for sample in document["samples"]:
         for token in sample["tokens"]:
             token["bytes"] = list(token["bytes"])

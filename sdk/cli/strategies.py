@@ -37,7 +37,7 @@ def _default(field: dataclasses.Field[object]) -> str:
 
 def _needs(name: str) -> str:
     try:
-        strategy = specs.parse(name)
+        strategy = specs.parse(specs.example(name))
     except ConfigError:
         return "depends on its settings"
     needs = strategy.plan.needs | strategy.search.needs

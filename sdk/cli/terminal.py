@@ -4,12 +4,12 @@ import re
 import sys
 from collections.abc import Sequence
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """A model or a server must not be able to move the cursor or retitle the window."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """A model or a server must not be able to move the cursor, retitle the window or reorder the line."""
+    return _CONTROL.sub(lambda match: "\\x0d" if match[0] == "\r" else ascii(match[0])[1:-1], text)
 
 
 def write(text: str) -> None:

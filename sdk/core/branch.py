@@ -7,6 +7,7 @@ import copy
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from forkpoint.core.backend import ALL, Ask, Capabilities, Cursor, Form
 from forkpoint.core.chooser import Chooser
@@ -15,12 +16,15 @@ from forkpoint.core.ensemble import Ensemble
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import FinishReason, Halt, Ledger
 from forkpoint.core.plan import Plan, applicable
+from forkpoint.core.prompt import THINK_CLOSE
 from forkpoint.core.reader import Reader
-from forkpoint.core.result import Chunk
+from forkpoint.core.result import Chunk, Sample
 from forkpoint.core.rng import Rng
 from forkpoint.core.rule import AnyRule, Force, Rewind, Stop
+from forkpoint.core.samples import read_sample
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token, ends_inside_character
+from forkpoint.core.trace import RANKS, Trace
 from forkpoint.core.transcript import Transcript
 from forkpoint.core.turn import Turn
 
@@ -36,11 +40,17 @@ class Call:
     ledger: Ledger
     max_tokens: int
     top_logprobs: int = 0
+    """As the caller asked."""
+    watched_ranks: int = 0
+    """Kept with each token, for the caller or the search."""
+    trace: Trace | None = None
     emit: Callable[[Chunk], None] | None = None
     turn: Turn | None = None
     """How a reply begins that may be more than prose."""
     unsteered: Sampling = NEUTRAL
     """The settings for what is not prose."""
+    details: dict[str, Any] = field(default_factory=dict)
+    traced: list[tuple[Branch, Trace]] = field(default_factory=list)
     published: dict[int, Branch] = field(default_factory=dict)
 
 
@@ -63,12 +73,20 @@ class Branch:
         self.rewinds: int = parent.rewinds if parent else 0
         self.selected: bool = parent.selected if parent else False
         """Whether a search has picked it, or its start, by looking at what had been written."""
+        self.answer: str | None = parent.answer if parent else None
+        self.score: float | None = parent.score if parent else None
         self._ledger = call.ledger
+        self._trace: Trace | None = (
+            parent._trace and parent._trace.fork(cursor.position) if parent else call.trace
+        )
+        if self._trace:
+            call.traced.append((self, self._trace))
+        self._next_text: str = parent._next_text if parent else ""
         self._plan = Plan.fit(rules, call.capabilities, call.ledger)
         self._ensemble: Ensemble = Ensemble(
             rules, rng, transcript, call.ledger, parent._ensemble if parent else None
         )
-        self._chooser = Chooser(self._ensemble, self._plan, call.ledger, rng, call.top_logprobs)
+        self._chooser = Chooser(self._ensemble, self._plan, call.ledger, rng, call.watched_ranks)
         self._steps_left = _STEPS_PER_TOKEN * (call.max_tokens + 20)
         self._turn: Turn | None = copy.copy(parent._turn if parent else call.turn)
         self._unsteered_asks: dict[Form, Ask] = {}
@@ -80,6 +98,15 @@ class Branch:
     def tokens(self) -> Sequence[Kept]:
         return self.transcript.kept
 
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether a budget or the deadline ended it."""
+        return self.finish_reason in ("budget", "deadline")
+
+    def sample(self) -> Sample:
+        """What it has written so far."""
+        return read_sample(self.transcript, self.finish_reason or "error")
+
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
         """An independent branch from here on, or from the earlier position `at`, under `rules` if given."""
         rules = self.rules if rules is None else rules
@@ -89,16 +116,16 @@ class Branch:
             fork.transcript.restart_at(at)
             fork._ensemble.rewound(at, by=None)
             fork.fork_position, fork.finish_reason, fork.selected = at, None, True
+            if fork._trace:
+                fork._trace.fork_position = at
             if fork._turn:
                 fork._turn.return_to_prose()
         return fork
 
     def can_fork_at(self, position: int) -> bool:
         """Whether a backend can take up the output there: in prose, and between whole characters."""
-        before, offset = self.tokens[position - 1], self.transcript.offsets[position]
-        is_prose = before.channel == self.tokens[position].channel == "answer"
-        is_whole = not ends_inside_character(bytes(self.transcript.text[max(0, offset - 3) : offset]))
-        return is_prose and is_whole and (before.token.resumable or bool(before.token.bytes))
+        is_prose = self.tokens[position - 1].channel == self.tokens[position].channel == "answer"
+        return is_prose and not self.transcript.is_inside_character(position)
 
     async def peek(self, ranks: int) -> Step | None:
         """The next window that the rules leave to a draw. None if the branch ends first."""
@@ -107,6 +134,8 @@ class Branch:
                 await self._count_step()
                 if self._turn and not self._turn.is_steered:
                     await self._pass_through(self._turn)
+                    continue
+                if await self._insert_next_text():
                     continue
                 step = await self.cursor.peek(Ask(ranks, self.cursor.position + 1, self.rng))
                 if not await self._obey(step, self.excluded(step)):
@@ -117,8 +146,8 @@ class Branch:
         markers = self._turn.towards_call(self.transcript, step) if self._turn else ()
         return self._ensemble.excluded(step).union(markers)
 
-    def forbid(self, position: int, tokens: Collection[Token]) -> None:
-        """Exclude `tokens` at `position`, until a rewind goes past it."""
+    def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
+        """Exclude what `tokens` then returns at `position`, until a rewind goes past it."""
         self._ensemble.forbid(position, tokens)
 
     def choose(self, token: Token, step: Step) -> None:
@@ -130,7 +159,7 @@ class Branch:
         limit = min(self.call.max_tokens, ALL if tokens is None else self.cursor.position + tokens)
         plan = self._plan
         ask = Ask(
-            ranks=max(plan.needs.ranks, self.call.top_logprobs),
+            ranks=max(plan.needs.ranks, self._recorded_ranks),
             limit=min(limit + _CHARACTER_ROOM, self.call.max_tokens),
             rng=self.rng,
             sampling=plan.sampling,
@@ -154,13 +183,17 @@ class Branch:
         """Declare this branch to be sample `index`, so that its final text streams from now on."""
         if self._reader is None:
             self.call.published[index] = self
+            if self._trace:
+                self._trace.sample = index
             self._reader = Reader(index, with_tokens=bool(self.call.top_logprobs))
             self._stream()
 
     # The loop.
 
     async def _step(self, ask: Ask) -> None:
-        self._ensemble.labels.clear()
+        self._ensemble.begin_step()
+        if self._next_text and await self._insert_next_text():
+            return None
         step = await self.cursor.peek(ask)
         if step.channel == "tool" or not self._is_steered:
             return self._keep(self._chooser.as_drafted(step), step)
@@ -190,6 +223,16 @@ class Branch:
         return self._keep(choice, step) if isinstance(choice, Kept) else self.cursor.forget()
 
     @property
+    def _recorded_ranks(self) -> int:
+        return max(self.call.watched_ranks, RANKS if self._trace and self.call.capabilities.ranks else 0)
+
+    async def _insert_next_text(self) -> bool:
+        """What a rewind brought along. It needs no window, and so no request."""
+        text, self._next_text = self._next_text, ""
+        step = (self.cursor.node.step or Step()).without_draft()
+        return bool(text) and await self._force(Force(text), step, self._ensemble.excluded(step))
+
+    @property
     def _is_steered(self) -> bool:
         return self._turn is None or self._turn.is_steered
 
@@ -202,9 +245,9 @@ class Branch:
             return
         if form not in self._unsteered_asks:  # a draft goes on only under the very ask that began it
             sampling = applicable(call.unsteered, call.capabilities, call.ledger)
-            ask = Ask(call.top_logprobs, call.max_tokens, self.rng, sampling, binding=True, form=form)
+            ask = Ask(self._recorded_ranks, call.max_tokens, self.rng, sampling, binding=True, form=form)
             self._unsteered_asks[form] = ask
-        self._ensemble.labels.clear()
+        self._ensemble.begin_step()
         step = await self.cursor.fetch(self._unsteered_asks[form])
         self._keep(self._chooser.as_drafted(step, binding=True), step)
 
@@ -227,14 +270,14 @@ class Branch:
     def _back_out(self) -> None:
         """Take back the token that led to a dead end, and forbid it there."""
         position = self.cursor.position - 1
-        self.forbid(position, [self.cursor.tokens[position]])
+        self.forbid(position, self.cursor.tokens[position:].copy)
         self._rewind(position, by=None)
 
     async def _obey(self, step: Step, excluded: Collection[Token]) -> bool:
         """True if a rule settled the step without a draw."""
         action = self._ensemble.force(step)
         if isinstance(action, Stop):
-            self._finish("stop")
+            self._end("stop")
             return True
         return action is not None and await self._force(action, step, excluded)
 
@@ -255,6 +298,8 @@ class Branch:
 
         # Inserted text carries on from the token before it, even where the server was about to stop thinking.
         channel = self.cursor.channels[-1] if self.cursor.channels else step.channel
+        if what.startswith(THINK_CLOSE):
+            channel = "answer"
         rewinds, window = self.rewinds, replace(step, channel=channel)
         for token in tokens:
             if self.call.capabilities.ranks == ALL and token not in window.tokens:
@@ -269,31 +314,43 @@ class Branch:
         """Add a token, and let the rules review it."""
         if step.draft is None or kept.token != step.draft.token:
             self._ledger.produced_tokens += 1  # a draft was booked by its backend
+        if self._trace:
+            before, target = bytes(self.transcript.text[-3:]), self._chooser.shown_target(kept, step)
+            self._trace.add(kept, before, self.cursor.position, step, target)
         self.cursor.advance(kept.token, kept.channel)
         self.transcript.append(kept)
-        is_draft = self._is_steered and not self._plan.binding
-        if self._turn and (start := self._turn.after_token(self.transcript, is_draft)) is not None:
-            return self._rewind(start, by=None)
+        if self._turn and self._changes_form(self._turn):
+            return
 
         rule, verdict = (self._is_steered and self._ensemble.review(kept)) or (None, None)
         if isinstance(verdict, Rewind):
-            self._rewind(verdict.position, by=rule)
+            self._rewind(verdict.position, rule, verdict.then)
         elif verdict or kept.token.is_end or self.transcript.stopped_at is not None:
-            self._finish("stop")
+            self._end("stop")
         elif self.cursor.position >= self.call.max_tokens:
-            self._finish("length")
+            self._end("length")
         else:
             self.transcript.settle(self._reach())
             if self._turn:
                 self._turn.after_review(self.transcript)
             self._stream()
-        return None
+
+    def _changes_form(self, turn: Turn) -> bool:
+        """True if the token was taken back, since it began a call or showed that none is coming."""
+        was_steered = turn.is_steered
+        start = turn.after_token(self.transcript, is_draft=was_steered and not self._plan.binding)
+        if start is not None:
+            self._rewind(start, by=None)
+        if was_steered and turn.calling and self._objects_to_ending():
+            turn.return_to_prose()
+            return True
+        return start is not None
 
     def _reach(self) -> int:
         position = self._ensemble.reach() if self._is_steered else self.cursor.position
         return self._turn.reach(self.transcript, position) if self._turn else position
 
-    def _rewind(self, position: int, by: AnyRule | None) -> None:
+    def _rewind(self, position: int, by: AnyRule | None, then: str = "") -> None:
         if by is not None and not self.transcript.final <= position < self.cursor.position:
             raise ConfigError(
                 f"{by.title()} rewound to position {position}, but only {self.transcript.final} to "
@@ -304,6 +361,26 @@ class Branch:
         self.rewinds += 1
         self._ledger.rewinds += 1
         self._ensemble.rewound(position, by)
+        self._next_text = then
+        if self._trace:
+            self._trace.rewind(position)
+
+    def _objects_to_ending(self) -> bool:
+        """True if a rule has rewound, now that it knows that no more prose follows."""
+        if objection := self._ensemble.ending():
+            self._rewind(objection[1].position, objection[0], objection[1].then)
+        return bool(objection)
+
+    def _end(self, reason: FinishReason) -> None:
+        if not (self._is_steered and self._objects_to_ending()):
+            self._finish(reason)
+
+    def _halt(self, reason: FinishReason) -> None:
+        """Nothing more can be drawn, so what a rule objects to is only cut off."""
+        if self.finish_reason is None:
+            while self._is_steered and self._objects_to_ending():
+                pass
+            self._finish(reason)
 
     def _finish(self, reason: FinishReason) -> None:
         called = reason == "stop" and any(kept.tool_calls for kept in self.transcript.kept)
@@ -326,11 +403,11 @@ class Branch:
             async with deadline:
                 yield
         except Halt as halt:
-            self._finish(halt.reason)
+            self._halt(halt.reason)
         except TimeoutError:
             if not deadline.expired():
                 raise
-            self._finish(self.finish_reason or "deadline")
+            self._halt("deadline")
         finally:
             await self.cursor.release()
 

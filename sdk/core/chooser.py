@@ -11,7 +11,7 @@ import msgspec
 
 from forkpoint.core import verify
 from forkpoint.core.backend import ALL
-from forkpoint.core.distribution import total
+from forkpoint.core.distribution import NEUTRAL, total
 from forkpoint.core.ensemble import Ensemble
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import Ledger
@@ -33,11 +33,14 @@ class Chooser:
     ledger: Ledger
     rng: Rng
     top_logprobs: int
+    target: Floats | None = None
+    """Of the last token that was drawn here."""
     _redrafts: int = 0
 
     def as_drafted(self, step: Step, binding: bool = False) -> Kept:
         draft = step.draft
         assert draft is not None, "a backend drafts when it is bound to, and whenever it has no window"
+        self.target = None
         behavior = step.draft_logprob() if binding or self.plan.binding else None
         return self.record(draft.token, "sampled", draft.logprob, behavior, step)
 
@@ -47,7 +50,7 @@ class Chooser:
         if not step.tokens:
             self.ledger.note(step.withheld)
             return "dead end" if draft and draft.token in excluded else self.as_drafted(step)
-        target = self._target(step, excluded)
+        target = self.target = self._target(step, excluded)
         if target is None:
             return "dead end"
         rank = verify.draw(target, step, self.rng)
@@ -68,10 +71,22 @@ class Chooser:
     ) -> Kept:
         self._redrafts, shown = 0, self.top_logprobs
         top = tuple(zip(step.tokens[:shown], step.logprobs[:shown].tolist(), strict=True)) if shown else ()
-        if not self.ledger.logprobs:
-            logprob = behavior = None
+        if origin == "sampled" and self.ensemble.has_drawn:
+            behavior = None
         labels = self.ensemble.labels.copy() or None
         return Kept(token, origin, logprob, behavior, step.channel, labels, top, step.tool_calls)
+
+    def shown_target(self, kept: Kept, step: Step) -> Floats | None:
+        """π over the window, for a trace. Under the backend's own sampling it rests on the tail."""
+        if kept.origin != "sampled" or not step.tokens:
+            return None
+        if self.target is not None or not step.draft:
+            return self.target
+        sampling = step.draft.sampling or (self.plan.sampling if self.plan.binding else None)
+        if sampling is None or sampling.repetition_penalty != 1:
+            return None
+        whole = sampling.apply(step.distribution(_ESTIMATED_RANKS))
+        return step.probabilities if sampling == NEUTRAL else whole.probabilities[: len(step.tokens)]
 
     def _target(self, step: Step, excluded: Collection[Token]) -> Floats | None:
         """π over the window, or None if the rules leave nothing to draw."""

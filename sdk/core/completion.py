@@ -49,7 +49,8 @@ def usage(result: Result) -> dict[str, int]:
 
 
 def extra_field(result: Result) -> dict[str, Any]:
-    return {"forkpoint": msgspec.to_builtins({"usage": result.usage, "fidelity": result.fidelity})}
+    details = {"details": result.details} if result.details else {}
+    return {"forkpoint": msgspec.to_builtins({"usage": result.usage, "fidelity": result.fidelity, **details})}
 
 
 def entries(tokens: Iterable[SampleToken], top_logprobs: int) -> dict[str, Any] | None:

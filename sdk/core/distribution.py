@@ -52,9 +52,9 @@ class Distribution:
     def is_empty(self) -> bool:
         return not np.count_nonzero(self.weights[: len(self.tokens)])
 
-    def nucleus_size(self, mass: float) -> int:
-        """How many of the likeliest tokens it takes to reach `mass`."""
-        return _nucleus_size(self.weights[self.order], mass)
+    def nucleus_size(self, mass: float, order: Ranks | None = None) -> int:
+        """How many tokens it takes to reach `mass`, from the likeliest or in the given `order`."""
+        return _nucleus_size(self.weights[self.order if order is None else order], mass)
 
     def temperature(self, temperature: float) -> Distribution:
         return self.sampled(temperature=temperature)
@@ -104,6 +104,11 @@ class Distribution:
         """Multiply the weight of each token for which `where` holds."""
         weights = self.weights.copy()
         weights[[index for index, token in enumerate(self.tokens) if where(token)]] *= factor
+        return Distribution(self.tokens, weights)
+
+    def dropping(self, ranks: Ranks | Sequence[int]) -> Distribution:
+        weights = self.weights.copy()
+        weights[np.asarray(ranks, dtype=np.intp)] = 0
         return Distribution(self.tokens, weights)
 
     def without(self, *tokens: Token) -> Distribution:

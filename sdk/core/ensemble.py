@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from forkpoint.core.distribution import Distribution
@@ -15,7 +15,7 @@ from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token
 from forkpoint.core.transcript import Transcript
 
-_HOOKS = ("exclude", "force", "reshape", "review", "rewound", "reach")
+_HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
 
 
 class Ensemble:
@@ -31,7 +31,9 @@ class Ensemble:
     ) -> None:
         self.labels: dict[str, str] = {}
         self._transcript, self._ledger = transcript, ledger
-        self._forbidden: dict[int, set[Token]] = copy.deepcopy(parent._forbidden) if parent else {}
+        self._forbidden: list[tuple[int, Callable[[], Collection[Token]]]] = (
+            parent._forbidden.copy() if parent else []
+        )
 
         inherited = parent._runs if parent else []
         self._runs: list[tuple[AnyRule, Run[Any]]] = []
@@ -42,7 +44,8 @@ class Ensemble:
         self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in _HOOKS}
 
     def excluded(self, step: Step) -> set[Token]:
-        tokens = set(self._forbidden.get(len(self._transcript.kept), ()))
+        position = len(self._transcript.kept)
+        tokens = {token for at, forbidden in self._forbidden if at == position for token in forbidden()}
         if self._using["exclude"]:
             step = step.with_draft_listed()
         for rule, run in self._using["exclude"]:
@@ -76,20 +79,34 @@ class Ensemble:
                 verdict = rule, action
         return verdict
 
+    def ending(self) -> tuple[AnyRule, Rewind] | None:
+        return next(((rule, it) for rule, run in self._using["ending"] if (it := rule.ending(run))), None)
+
+    def begin_step(self) -> None:
+        self.labels.clear()
+        for _, run in self._runs:
+            run.has_drawn = False
+
+    @property
+    def has_drawn(self) -> bool:
+        """Whether a rule has used its generator in this step."""
+        return any(run.has_drawn for _, run in self._runs)
+
     def rewound(self, position: int, by: Rule[Any] | None) -> None:
-        self._forbidden = {at: tokens for at, tokens in self._forbidden.items() if at <= position}
+        self._forbidden = [it for it in self._forbidden if it[0] <= position]
         for rule, run in self._using["rewound"]:
             rule.rewound(position, rule is by, run)
 
-    def forbid(self, position: int, tokens: Collection[Token]) -> None:
-        self._forbidden.setdefault(position, set()).update(tokens)
+    def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
+        self._forbidden.append((position, tokens))
 
     def reach(self) -> int:
         """The earliest position that the rules might rewind to between them.
 
         One rule's rewind can revive another's partial match, so this iterates to a fixed point.
         """
-        position = len(self._transcript.kept)
+        # A stop string cuts the output back too, and its end can complete a word.
+        position = self._transcript.stop_reach if self._using["ending"] else len(self._transcript.kept)
         while self._using["reach"]:
             earlier = min(rule.reach(position, run) for rule, run in self._using["reach"])
             if earlier >= position:

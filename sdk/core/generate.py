@@ -13,11 +13,10 @@ from forkpoint.core.ledger import Ledger, Usage
 from forkpoint.core.options import Options
 from forkpoint.core.plan import Plan
 from forkpoint.core.prompt import Prompt
-from forkpoint.core.reader import TokenReader
 from forkpoint.core.result import Chunk, Result, Sample
 from forkpoint.core.rng import Rng
 from forkpoint.core.search import Independent, Strategy
-from forkpoint.core.tools import join_calls
+from forkpoint.core.trace import Trace
 from forkpoint.core.transcript import Transcript
 from forkpoint.core.turn import Turn
 
@@ -54,7 +53,16 @@ async def generate(
     if _is_too_long(cursor, options):
         return _placeholders(backend, cursor, ledger, options, n)
 
-    call = Call(offered, ledger, options.max_tokens, options.top_logprobs, emit, unsteered=unsteered)
+    call = Call(
+        capabilities=offered,
+        ledger=ledger,
+        max_tokens=options.max_tokens,
+        top_logprobs=options.top_logprobs,
+        watched_ranks=max(options.top_logprobs, search.watches),
+        trace=Trace() if options.trace else None,
+        emit=emit,
+        unsteered=unsteered,
+    )
     if not prompt.format.is_prose:
         steered = not strategy.only_samples or bool(options.top_logprobs)
         call.turn = Turn.begin(prompt, cursor, steered)
@@ -80,7 +88,7 @@ def _unsteered(strategy: Strategy, options: Options) -> Sampling:
 
 def _without_steering(strategy: Strategy, ledger: Ledger) -> Strategy:
     """For a reply that cannot be prose. A search that only compares whole replies stays."""
-    if strategy.search.needs == Needs():
+    if not strategy.search.needs.prefill:
         return Strategy(strategy.search, ())
     ledger.note("fallback", f"{strategy.search.title()} works on prose, so plain samples were drawn instead.")
     return Strategy(Independent(), ())
@@ -101,7 +109,7 @@ async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: 
     """Have the backend verify what this call will lean on, and no more."""
     plan = strategy.plan
     needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
-    if plan.sampling.changed() and options.logprobs:
+    if options.trace or (plan.sampling.changed() and options.logprobs):
         needs |= Needs(ranks=1)  # to record logprobs, it must be known whether these settings alter them
     offered = await backend.capabilities(needs)
     if offered.ranks and plan.sampling.changed() - offered.settings:
@@ -152,6 +160,8 @@ def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Opt
 
 
 def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Result:
+    for branch, trace in root.call.traced:
+        trace.answer, trace.score = branch.answer, branch.score
     kept = [token for branch in branches for token in branch.transcript.kept]
     return Result(
         samples=tuple(_sample(branch, branches) for branch in branches),
@@ -162,23 +172,27 @@ def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Resul
         prompt_ids=root.cursor.prompt_ids,
         prompt_length=len(root.cursor.prompt_ids or ()) or root.call.ledger.prompt_length,
         weights=root.cursor.weights,
+        details=root.call.details,
+        trace=root.call.trace,
         has_logprobs=root.call.ledger.logprobs,
     )
 
 
 def _sample(branch: Branch, siblings: Sequence[Branch]) -> Sample:
-    transcript = branch.transcript
-    spans = transcript.visible(finished=True)
-    inline = {channel: transcript.text[span.start : span.stop] for channel, span in spans.items()}
-    apart = b"".join(kept.token.bytes for kept in transcript.kept if kept.channel == "reasoning")
-    return Sample(
-        text=inline["answer"].decode(errors="ignore"),
-        finish_reason=branch.finish_reason or "error",
-        tokens=tuple(TokenReader().read(transcript, spans, len(transcript.kept))),
-        reasoning=(apart + inline["reasoning"]).decode(errors="ignore"),
+    sample, call = branch.sample(), branch.call
+    tokens = sample.tokens
+    # A search reads what it needs, and the caller gets what was asked for.
+    if call.watched_ranks > call.top_logprobs:
+        tokens = tuple(replace(it, top_logprobs=it.top_logprobs[: call.top_logprobs]) for it in tokens)
+    if not call.ledger.logprobs:
+        tokens = tuple(replace(it, logprob=None, behavior_logprob=None) for it in tokens)
+    return replace(
+        sample,
+        tokens=tokens,
         rewinds=branch.rewinds,
         parent=siblings.index(branch.parent) if branch.parent in siblings else None,
         fork_position=branch.fork_position,
+        answer=branch.answer,
+        score=branch.score,
         selected=branch.selected,
-        tool_calls=join_calls(part for kept in transcript.kept for part in kept.tool_calls),
     )

@@ -38,6 +38,8 @@ class Usage:
     kept_tokens: int = 0
     discarded_tokens: int = 0
     """Drafted or drawn, and then rejected, rewound or pruned."""
+    billed_tokens: int = 0
+    """Prompt tokens and all that were generated, of which a prefix that samples share counts once."""
     rewinds: int = 0
     estimated: bool = False
     """True if the server left some prompt's length unreported, so that it was counted here."""
@@ -129,6 +131,7 @@ class Ledger:
             cached_tokens=self.cached_tokens,
             kept_tokens=kept_tokens + self.unseen_tokens,
             discarded_tokens=max(0, self.produced_tokens - distinct_tokens),
+            billed_tokens=self.prompt_tokens + self.produced_tokens + self.unseen_tokens,
             rewinds=self.rewinds,
             estimated=self.estimated,
         )

@@ -21,6 +21,7 @@ class Options(Settings):
     stop: Text | tuple[Text, ...] = ()
     seed: int | None = None
     strict: bool = False
+    trace: bool = False
     logprobs: bool = True
     top_logprobs: Natural = 0
 

@@ -12,6 +12,7 @@ from forkpoint.core.fidelity import Fidelity
 from forkpoint.core.ledger import FinishReason, Usage
 from forkpoint.core.tokens import Channel, Origin, Token
 from forkpoint.core.tools import ToolCall
+from forkpoint.core.trace import Trace
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletion
@@ -59,6 +60,10 @@ class Sample:
     """The index of the sample that this one branched from, if that is in the result."""
     fork_position: int = 0
     """How many tokens it had when it branched off."""
+    answer: str | None = None
+    """What it voted for, under a search that votes."""
+    score: float | None = None
+    """What a search ranked or weighed it by."""
     selected: bool = False
     """Whether a search picked it, or its start, by looking at what had been written."""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -85,6 +90,9 @@ class Result:
     prompt_length: int = field(default=0, repr=False)
     weights: str | None = None
     """Their name, where a backend's weights can change."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """What the search found on the way, such as the count of a vote."""
+    trace: Trace | None = field(default=None, repr=False, compare=False)
     has_logprobs: bool = field(default=True, repr=False)
     """False if the call switched them off."""
 

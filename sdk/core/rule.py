@@ -28,9 +28,10 @@ class Force:
 
 @dataclass(frozen=True, slots=True)
 class Rewind:
-    """Keep the first `position` tokens, and go on from there."""
+    """Keep the first `position` tokens, and go on from there, with the text `then` if there is any."""
 
     position: int
+    then: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +42,21 @@ class Stop:
 class Run(Generic[State]):
     """One rule's view of one generation. Only `state` is the rule's to change."""
 
-    __slots__ = ("_labels", "_ledger", "_transcript", "rng", "state")
+    __slots__ = ("_labels", "_ledger", "_rng", "_transcript", "has_drawn", "state")
 
     def __init__(
         self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, labels: dict[str, str]
     ) -> None:
         self.state = state
-        self.rng = rng
+        self.has_drawn = False
+        self._rng = rng
         self._transcript, self._ledger, self._labels = transcript, ledger, labels
+
+    @property
+    def rng(self) -> Rng:
+        """A token that a rule has used it for gets no behaviour logprob, which would depend on that draw."""
+        self.has_drawn = True
+        return self._rng
 
     @property
     def tokens(self) -> Sequence[Kept]:
@@ -65,6 +73,20 @@ class Run(Generic[State]):
         return self._transcript.text
 
     @property
+    def answer(self) -> bytes:
+        """`text` without a thinking block."""
+        return bytes(self.text[self._transcript.answer_start :])
+
+    @property
+    def end(self) -> int:
+        """The offset in `text` at which the output ends, which is before a stop string."""
+        return len(self.text) if self._transcript.stopped_at is None else self._transcript.stopped_at
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._transcript.is_thinking
+
+    @property
     def prompt_ids(self) -> Sequence[int] | None:
         return self._transcript.prompt_ids
 
@@ -72,6 +94,31 @@ class Run(Generic[State]):
     def final(self) -> int:
         """The earliest position that can still be rewound to."""
         return self._transcript.final
+
+    def offset_of(self, position: int) -> int:
+        return self._transcript.offsets[position]
+
+    def position_of(self, offset: int) -> int:
+        """The position to rewind to, to take back that byte of `text` and the rest of its character."""
+        return self._transcript.character_start(self._transcript.position_of(offset))
+
+    def text_between(self, start: int, end: int) -> tuple[int, str]:
+        """The whole characters between two offsets, and the offset of the first."""
+        start, text = max(0, start), self.text
+        while start < end and text[start] & 0xC0 == 0x80:
+            start += 1
+        return start, text[start:end].decode(errors="ignore")
+
+    def start_of(self, text: str, position: int) -> int:
+        """The earliest position from which the output up to `position` could still grow into `text`."""
+        end = self.offset_of(position)
+        begun = self._transcript.overlap(text.encode(), range(end))
+        return min(position, self.position_of(end - begun)) if begun else position
+
+    def cut(self, offset: int, then: str = "") -> Rewind:
+        """Take back `text` from `offset` on, even from within a token, and go on with `then`."""
+        position = max(self.position_of(offset), self.final)
+        return Rewind(position, self.text_between(self.offset_of(position), offset)[1] + then)
 
     def label(self, name: str, value: str) -> None:
         """Record something about the token being decided, in its `labels`."""
@@ -127,6 +174,10 @@ class Rule(Settings, Generic[State]):
         """Look at the token just added. A rule that rewinds must also override `reach`."""
         return None
 
+    def ending(self, run: Run[State]) -> Rewind | None:
+        """The prose is about to end, for whatever reason. If a budget ends it, a rewind only cuts it."""
+        return None
+
     def rewound(self, position: int, own: bool, run: Run[State]) -> None:
         """The output was cut back to `position`, by this rule if `own`."""
 
@@ -137,7 +188,7 @@ class Rule(Settings, Generic[State]):
     @property
     def intervenes(self) -> bool:
         """Whether it can overrule a draw that the backend made."""
-        return any(self.uses(hook) for hook in ("exclude", "force", "review"))
+        return any(self.uses(hook) for hook in ("exclude", "force", "review", "ending"))
 
     @classmethod
     def uses(cls, hook: str) -> bool:

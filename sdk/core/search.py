@@ -30,6 +30,11 @@ class Search(Settings, ABC):
     def runs_on(self, offered: Capabilities) -> bool:
         return not offered.lacks(self.needs)
 
+    @property
+    def watches(self) -> int:
+        """How many ranks it reads in each kept token's `top_logprobs`."""
+        return 0
+
     def breadth(self, n: int) -> int:
         """How many branches it may run to return `n`. Budgets and limits go by this."""
         return n
@@ -43,6 +48,11 @@ class Search(Settings, ABC):
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
         """The rules that its branches follow, given those listed beside it."""
         return rules
+
+    @staticmethod
+    def unless_reshaped(rules: Sequence[AnyRule], default: AnyRule) -> Sequence[AnyRule]:
+        """For a search that has its own way to sample, which a reshaping rule replaces."""
+        return rules if any(rule.uses("reshape") for rule in rules) else [*rules, default]
 
     @abstractmethod
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:

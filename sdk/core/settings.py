@@ -28,6 +28,9 @@ class Settings:
     plain_text: ClassVar[Collection[str]] = ()
     """The settings whose text is never a path, pattern or code. An HTTP request may set no other to text."""
 
+    example: ClassVar[Mapping[str, Any]] = {}
+    """Settings to try it with, if it cannot do without."""
+
     def __post_init__(self) -> None:
         for name, (annotation, default) in _checked_fields(cast(Any, type(self))).items():
             if (value := getattr(self, name)) is not default:

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Sequence
 
 from forkpoint.core.prompt import THINK_CLOSE, THINK_OPEN
-from forkpoint.core.tokens import Channel, Kept
+from forkpoint.core.tokens import Channel, Kept, ends_inside_character
 
 _OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
 _HEAD = 16 + len(_OPEN)  # <think> must end within this many bytes, after nothing but whitespace
@@ -27,7 +27,7 @@ class Transcript:
         """Where in `text` a stop string begins."""
         self.prompt_ids = prompt_ids
         self.stops = [stop.encode() for stop in stops]
-        self._starts_thinking = thinking
+        self._starts_thinking = self._prompt_thinks = thinking
         self._is_plain = False
         """Whether final text has ruled out an inline thinking block."""
 
@@ -35,6 +35,10 @@ class Transcript:
         before = len(self.text)
         self.kept.append(kept)
         if kept.channel == "answer":
+            if not self.text and self._prompt_thinks and kept.origin == "inserted":
+                self._starts_thinking |= kept.token.bytes.startswith(
+                    _CLOSE
+                )  # it ends reasoning that was kept apart
             self.text += kept.token.bytes
         elif not self.text:
             self._starts_thinking = False  # the server keeps the reasoning apart itself
@@ -54,6 +58,8 @@ class Transcript:
     def truncate(self, position: int) -> None:
         del self.kept[position:], self.text[self.offsets[position] :], self.offsets[position + 1 :]
         self.stopped_at = None
+        if not self.text and self.kept[-1:] and self.kept[-1].channel == "reasoning":
+            self._starts_thinking = False
 
     def fork(self) -> Transcript:
         twin = copy.copy(self)
@@ -69,6 +75,23 @@ class Transcript:
         """The position of the token that holds this byte of `text`."""
         return bisect.bisect_right(self.offsets, offset) - 1
 
+    def character_start(self, position: int) -> int:
+        """`position`, or the one before it at which its character begins."""
+        while position > self.final and self.is_inside_character(position):
+            position -= 1
+        return position
+
+    def is_inside_character(self, position: int) -> bool:
+        offset, before = self.offsets[position], self.kept[position - 1].token if position else None
+        is_unspelled = before is not None and not (before.bytes or before.resumable)
+        return is_unspelled or ends_inside_character(bytes(self.text[max(0, offset - 3) : offset]))
+
+    @property
+    def stop_reach(self) -> int:
+        """Where the output would end, if the stop string that may have begun were completed."""
+        held = max((self.overlap(stop, range(len(self.text))) for stop in self.stops), default=0)
+        return self.position_of(len(self.text) - held) if held else len(self.kept)
+
     @property
     def answer_start(self) -> int:
         """Where in `text` the answer begins, which is its end while a thinking block is open."""
@@ -76,10 +99,12 @@ class Transcript:
 
     @property
     def is_thinking(self) -> bool:
-        """Whether `text` ends inside an inline thinking block, or in what may yet open one."""
+        """Whether `text` ends inside an inline thinking block, or in reasoning that can be gone on with."""
+        if self.kept[-1:] and self.kept[-1].channel == "reasoning":
+            return self._prompt_thinks
         if self._starts_thinking or self.text[:_HEAD].lstrip().startswith(_OPEN):
             return _CLOSE not in self.text
-        return len(self.text.lstrip()) > 2 and self._may_yet_think()
+        return False
 
     def visible(self, finished: bool) -> dict[Channel, range]:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""

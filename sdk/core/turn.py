@@ -78,7 +78,7 @@ class Turn:
                 self.instead, self._opening, self._refusals = "prose", len(transcript.kept), 0
 
     def return_to_prose(self) -> None:
-        self.form, self.instead, self.calling = "prose", None, False
+        self.form, self.instead, self.calling, self.lead = "prose", None, False, ""
 
     def towards_call(self, transcript: Transcript, step: Step) -> list[Token]:
         """The listed tokens that begin a marker, or go on with one."""

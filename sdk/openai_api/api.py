@@ -113,7 +113,7 @@ class Api:
 
     async def _client_for(self, request: ChatRequest) -> Client:
         llm = self._llm.profile(request.model) if request.model in self._profiles else self._llm
-        search = specs.parse(llm.strategy if request.strategy is None else request.strategy).search
+        search = specs.parse(llm._parts if request.strategy is None else request.strategy).search
         self._limits.require("n", search.breadth(request.n), "The number of samples")
         if request.forwarded and not (await llm.backend.capabilities(Needs())).extra_body:
             raise CapabilityError(

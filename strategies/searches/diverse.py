@@ -39,9 +39,7 @@ class Diverse(Search):
         return Needs(ranks=self.candidates, prefill=True)
 
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
-        if any(rule.uses("reshape") for rule in rules):
-            return rules
-        return [*rules, Sample(**{name: getattr(self, name) for name in Sample.fields()})]
+        return self.unless_reshaped(rules, Sample(**{name: getattr(self, name) for name in Sample.fields()}))
 
     def runs_on(self, offered: Capabilities) -> bool:
         return bool(offered.ranks) and offered.prefill != "none"  # an emulated opening will do
@@ -60,7 +58,7 @@ class Diverse(Search):
             if n > 1 and branch.finish_reason in ("stop", "length", "tool_calls"):
                 branch.call.ledger.note("fallback", "The output ended before all the samples could differ.")
             return [branch.fork() for _ in range(n)]
-        forks = self._open(branch, step, n)
+        forks = self.openings(branch, step, n)
         if not forks:
             return self._independent(branch, n, "The backend listed no token to open with.")
         if len(forks) == n:
@@ -72,19 +70,20 @@ class Diverse(Search):
         deeper = await together(self._spread(fork, share) for fork, share in crowded)
         return [fork for family in deeper for fork in family] + forks[len(crowded) :]
 
-    def _open(self, branch: Branch, step: Step, n: int) -> list[Branch]:
+    def openings(self, branch: Branch, step: Step, n: int) -> list[Branch]:
         """Up to n forks, each with a different next token."""
-        position, forks, taken = branch.cursor.position, list[Branch](), list[Token]()
+        position, forks = branch.cursor.position, list[Branch]()
         for token in self._candidates(branch, step):
             fork = branch.fork()
             fork.choose(token, step)
             if fork.cursor.position > position:  # else a rule has taken it back
                 forks.append(fork)
-                taken.append(token)
             if len(forks) == n:
                 break
         for fork in forks:  # should a rule rewind this far later on, it must not borrow a sibling's opening
-            fork.forbid(position, [token for token in taken if token != fork.cursor.tokens[position]])
+            fork.forbid(
+                position, lambda: [kept.token for it in forks for kept in it.tokens[position : position + 1]]
+            )
         return forks
 
     def _candidates(self, branch: Branch, step: Step) -> Iterator[Token]:

@@ -45,7 +45,10 @@ async def test_n_samples_from_a_server_that_refuses_n(serve):
 @pytest.mark.parametrize("prefill", ["ignore", "refuse"])
 async def test_a_prefill_that_is_not_continued_is_an_error(serve, prefill):
     _, llm = await serve(Simulated(WORDS, prefill=prefill))
-    with pytest.raises(fp.CapabilityError, match=r"entropy needs prefill.*do run here: greedy, sample"):
+    with pytest.raises(
+        fp.CapabilityError,
+        match=r"entropy needs prefill.*do run here: best_of, deepconf, greedy, sample, vote",
+    ):
         await llm.generate("x", strategy="entropy")
     with pytest.raises(fp.CapabilityError, match="does not continue a prefill"):
         await llm.generate("x", prefill="One")

@@ -1,0 +1,115 @@
+"""The final answer in a text, and the vote among several."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from decimal import Decimal
+from typing import NamedTuple
+
+from forkpoint.core.branch import Branch
+from forkpoint.core.errors import unknown
+
+Extractor = str | Callable[[str], str | None]
+"""The name of one below, or a function from a text to its answer."""
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+
+class Answer(NamedTuple):
+    value: str
+    """In a form under which equal answers are equal."""
+    span: range
+    """Its characters in the text."""
+
+
+def _last(pattern: re.Pattern[str], text: str, group: int = 0) -> range | None:
+    matches = list(pattern.finditer(text))
+    return range(*matches[-1].span(group)) if matches else None
+
+
+def _whole(text: str) -> range | None:
+    return range(len(text)) if text.strip() else None
+
+
+def _auto(text: str) -> range | None:
+    return (_is_json(text) and _whole(text)) or _last(_BOXED, text, 1) or _last(_NUMBER, text) or _whole(text)
+
+
+_FINDERS: dict[str, Callable[[str], range | None]] = {
+    "auto": _auto,
+    "boxed": lambda text: _last(_BOXED, text, 1),
+    "number": lambda text: _last(_NUMBER, text),
+    "last_line": lambda text: _last(re.compile(r"\S.*"), text),
+    "text": _whole,
+}
+
+
+def check_extractor(extractor: Extractor) -> None:
+    if not (callable(extractor) or (isinstance(extractor, str) and extractor in _FINDERS)):
+        raise unknown("answer extractor", extractor, _FINDERS)
+
+
+def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:
+    if isinstance(extractor, str):
+        span = _FINDERS[extractor](text)
+        return Answer(_normalised(text[span.start : span.stop]), span) if span else None
+    if (found := extractor(text)) is None:
+        return None
+    at = text.rfind(value := str(found))
+    return Answer(value, range(at, at + len(value)) if at >= 0 else range(len(text)))
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def answer_of(branch: Branch, extractor: Extractor) -> str | None:
+    """A branch that a budget cut off has no answer, and one that calls tools answers with its calls."""
+    sample = branch.sample()
+    if sample.tool_calls:
+        return " ".join(call.name + _normalised(call.arguments) for call in sample.tool_calls)
+    found = None if branch.was_cut_off else find_answer(sample.text, extractor)
+    return found.value if found else None
+
+
+def tally(votes: Iterable[tuple[str | None, float]]) -> dict[str, float]:
+    """Each answer's weight, the heaviest first. Of equals, the one that came first leads."""
+    totals: dict[str, float] = defaultdict(float)
+    for answer, weight in votes:
+        if answer is not None:
+            totals[answer] += weight
+    return dict(sorted(totals.items(), key=lambda it: -it[1]))
+
+
+def by_vote(branches: Iterable[Branch], votes: dict[str, float], n: int) -> list[Branch]:
+    """The n best: by their answer's place in the vote, and then by their own score."""
+    places: dict[str | None, int] = {answer: place for place, answer in enumerate(votes)}
+    ranked = sorted(
+        branches, key=lambda it: (places.get(it.answer, len(places)), it.was_cut_off, -(it.score or 0))
+    )
+    if not votes:
+        ranked[0].call.ledger.note(
+            "fallback", "No sample had an answer to vote on. Check the answer setting."
+        )
+    for branch in ranked:
+        branch.selected = True
+    return ranked[:n]
+
+
+def _normalised(answer: str) -> str:
+    if _is_json(answer):
+        return json.dumps(json.loads(answer), sort_keys=True, ensure_ascii=False)
+    answer = " ".join(answer.split()).casefold().strip(".!*")
+    if is_number(answer) and "/" not in answer:
+        digits = f"{Decimal(re.sub('[,$]', '', answer)):f}"
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    return answer
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text), dict | list)
+    return False

@@ -1,0 +1,113 @@
+"""Finding phrases and patterns in text that is still being written."""
+
+import functools
+import json
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.text import decode
+
+_PATTERN_CONTEXT = 256  # bytes of earlier text that a regular expression can look back on
+_ALIKE = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\n\t", "''\"\"    ")
+
+
+class Matcher:
+    """Its cost for each character does not grow with the number of phrases."""
+
+    def __init__(
+        self, phrases: Sequence[str], patterns: Sequence[str], ignore_case: bool, whole_words: bool
+    ) -> None:
+        import ahocorasick
+        import regex
+
+        self._ignore_case, self._whole_words = ignore_case, whole_words
+        self._phrases = ahocorasick.Automaton(ahocorasick.STORE_LENGTH)
+        for phrase in phrases:
+            self._phrases.add_word(self._fold(phrase))
+        self._phrases.make_automaton()
+        try:
+            self._patterns = [regex.compile(it, regex.IGNORECASE if ignore_case else 0) for it in patterns]
+        except regex.error as error:
+            raise ConfigError(
+                f"A pattern is not a regular expression: {error}. Check {patterns!r:.200}."
+            ) from None
+        longest = max((len(phrase.encode()) for phrase in phrases), default=0)
+        self.context = max(2 * longest + 8, _PATTERN_CONTEXT * bool(patterns))
+        """How many bytes before new text can bear on a match."""
+
+    def matches(self, text: str, start: int, ended: bool) -> Iterator[range]:
+        """Those from `start` on that no later text could undo."""
+        for last, length in self._phrases.iter(self._fold(text), start) if len(self._phrases) else ():
+            begin, end = last + 1 - length, last + 1
+            may_grow = end == len(text) and not ended and self._whole_words and _is_in_word(text[last])
+            if self._is_boundary(text, begin) and self._is_boundary(text, end) and not may_grow:
+                yield range(begin, end)
+        for pattern in self._patterns:
+            for match in pattern.finditer(text, start, overlapped=True):
+                # One that reaches the end of the text may lean on that, through \b or $.
+                if match.start() < match.end() < len(text) + ended:
+                    yield range(*match.span())
+
+    def earliest_open(self, text: str, start: int) -> int:
+        """Where, from `start` on, a match may have begun that is not decided yet. Else the text's length."""
+        folded, earliest = self._fold(text), len(text)
+        for at in range(start, len(text)) if len(self._phrases) else ():
+            if self._phrases.match(folded[at:]) and self._is_boundary(text, at):
+                earliest = at
+                break
+        for pattern in self._patterns:
+            open_at = (at for at in range(start, earliest) if pattern.fullmatch(text, at, partial=True))
+            earliest = next(open_at, earliest)
+        return earliest
+
+    def _is_boundary(self, text: str, at: int) -> bool:
+        if not (self._whole_words and 0 < at < len(text)):
+            return True
+        before, after = text[at - 1], text[at]
+        # Denied " Paris", a model writes "Paris" without the space, as in "ofParis".
+        return not (_is_in_word(before) and _is_in_word(after)) or (before.islower() and after.isupper())
+
+    def _fold(self, text: str) -> str:
+        """Character for character, so that an index means the same before and after."""
+        text = text.translate(_ALIKE)
+        if not self._ignore_case:
+            return text
+        folded = text.casefold()
+        return folded if len(folded) == len(text) else "".join(it.casefold()[0] for it in text)
+
+
+matcher = functools.lru_cache(maxsize=16)(Matcher)
+
+
+def _is_in_word(character: str) -> bool:
+    """Chinese, Japanese, Thai and their like put no spaces between words, so any place is a boundary."""
+    if character.isascii():
+        return character.isalnum() or character == "_"
+    is_unspaced = unicodedata.east_asian_width(character) == "W" or "\u0e00" <= character <= "\u109f"
+    return unicodedata.category(character)[0] in "LMN" and not is_unspaced
+
+
+def read_phrases(file: str) -> list[str]:
+    """A phrase on each line, where # starts a comment. Or a JSON list, of phrases or of [phrase, weight]."""
+    try:
+        text = decode(Path(file).expanduser().read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot read the phrases in {file}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise ConfigError(f"{file} is not UTF-8. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{file} is not plain text. Save it as UTF-8, with a phrase on each line.")
+    if not file.lower().endswith(".json"):
+        return [line for line in text.replace("\ufeff", "").split("\n") if not line.lstrip().startswith("#")]
+    try:
+        entries = json.loads(text)
+        phrases = (
+            [it[0] if isinstance(it, list) else it for it in entries] if isinstance(entries, list) else [None]
+        )
+    except (ValueError, IndexError) as error:
+        raise ConfigError(f"{file} is not a valid JSON list: {error}.") from None
+    if not all(isinstance(it, str) for it in phrases):
+        raise ConfigError(f'{file} must be a JSON list of phrases, like ["a testament to", "delve"].')
+    return [str(it) for it in phrases]

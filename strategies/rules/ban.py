@@ -1,0 +1,123 @@
+"""Phrases that never appear: antislop backtracking (Paech et al. 2025), with a hard ban.
+
+On a match it goes back to the token where the match began, and draws again without that token. That
+also loses the token's innocent continuations, so the result is not the model conditioned on the ban.
+It costs one request, and one more for each rewind.
+"""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from forkpoint.core.backend import Needs
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.prompt import require_unicode
+from forkpoint.core.rule import Rewind, Rule, Run
+from forkpoint.core.settings import Count, Natural, Text
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Kept, Token
+from forkpoint.strategies.phrases import Matcher, matcher, read_phrases
+
+
+@dataclass(slots=True)
+class Memory:
+    tried: dict[int, set[Token]] = field(default_factory=dict)
+    """For a position, the tokens that led to a match there."""
+    reach: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ban(Rule[Memory]):
+    """Rewind a banned phrase or pattern, and draw again."""
+
+    name = "ban"
+    plain_text = ("phrases",)
+    example = MappingProxyType({"phrases": "the"})
+
+    phrases: Text | tuple[Text, ...] = field(default=(), repr=False)
+    file: Text | None = None
+    patterns: Text | tuple[Text, ...] = ()
+    ignore_case: bool = True
+    whole_words: bool = True
+    """For phrases. A pattern says so itself, with \\b."""
+    depth: Natural = 2
+    """Tokens that stay open before a possible match, to back out into at a dead end."""
+    ranks: Count = 20
+    """How many alternatives to have an endpoint list."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self._phrases or self.patterns):
+            raise ConfigError("ban has nothing to ban. Give it phrases, a file of them, or patterns.")
+        _ = self._matcher  # so that a bad pattern fails here
+
+    def changed(self) -> dict[str, Any]:
+        """What the file says counts, and not where it lies."""
+        settings = {name: value for name, value in super().changed().items() if name != "file"}
+        return {**settings, "phrases": self._phrases} if self._phrases else settings
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=self.ranks, prefill=True)
+
+    def start(self) -> Memory:
+        return Memory()
+
+    def exclude(self, step: Step, run: Run[Memory]) -> Collection[Token]:
+        return run.state.tried.get(run.position, ())
+
+    def review(self, kept: Kept, run: Run[Memory]) -> Rewind | None:
+        run.state.reach = None
+        return self._object(run, len(run.text), ended=False)
+
+    def ending(self, run: Run[Memory]) -> Rewind | None:
+        return self._object(run, run.end, ended=True)
+
+    def rewound(self, position: int, own: bool, run: Run[Memory]) -> None:
+        for later in [at for at in run.state.tried if at > position]:
+            del run.state.tried[later]
+
+    def reach(self, position: int, run: Run[Memory]) -> int:
+        # With a long list nearly every word begins some phrase, so going back from its own answer would
+        # never end. Nor need it: a match that starts in final text can be broken at a later token.
+        if position != run.state.reach:
+            run.state.reach = max(run.final, self._open_from(position, run) - self.depth)
+        return min(position, run.state.reach or 0)
+
+    def _object(self, run: Run[Memory], end: int, ended: bool) -> Rewind | None:
+        start, text = run.text_between(run.offset_of(run.final) - self._matcher.context, end)
+        for match in sorted(self._matcher.matches(text, int(start > 0), ended), key=lambda it: it.start):
+            first, last = (
+                run.position_of(start + len(text[:at].encode())) for at in (match.start, match.stop)
+            )
+            # Where the first token is final or had no alternative, any other breaks the match too.
+            for position in range(max(first, run.final), min(last + 1, run.position)):
+                token, tried = run.tokens[position].token, run.state.tried.setdefault(position, set())
+                if token not in tried:
+                    tried.add(token)
+                    return Rewind(position)
+            run.note("dead_end", "A banned phrase stands, since no way round it was left.")
+        return None
+
+    def _open_from(self, position: int, run: Run[Memory]) -> int:
+        """Where a match might begin that goes on past `position`."""
+        open_from = run.offset_of(run.final)
+        start, text = run.text_between(open_from - self._matcher.context, run.offset_of(position))
+        settled = len(run.text_between(start, open_from)[1])
+        at = self._matcher.earliest_open(text, settled)
+        return min(position, run.position_of(start + len(text[:at].encode())))
+
+    @functools.cached_property
+    def _phrases(self) -> tuple[str, ...]:
+        given = [*_many(self.phrases), *(read_phrases(self.file) if self.file else ())]
+        return tuple(require_unicode(phrase.strip(), "A phrase") for phrase in given if phrase.strip())
+
+    @functools.cached_property
+    def _matcher(self) -> Matcher:
+        return matcher(self._phrases, _many(self.patterns), self.ignore_case, self.whole_words)
+
+
+def _many(given: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else given

@@ -1,0 +1,65 @@
+"""Temperatures that follow the entropy of each step."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from forkpoint.core.backend import ALL, Needs
+from forkpoint.core.distribution import Distribution, Sampling
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.rule import Rule, Run
+from forkpoint.core.settings import Natural, NonNegative, Positive
+from forkpoint.core.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicTemperature(Rule[None]):
+    """Cool where one token leads, and hot where many are alike."""
+
+    name = "dynamic_temperature"
+
+    min_temperature: NonNegative = 0.5
+    max_temperature: NonNegative = 1.5
+    exponent: Positive = 1.0
+    top_k: Natural = 20
+    """The number of tokens enters the formula, so cutting to a fixed one makes all backends agree."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_temperature < self.min_temperature:
+            raise ConfigError("dynamic_temperature: max_temperature is below min_temperature. Swap them.")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=self.top_k or ALL, prefill=True)
+
+    @property
+    def draft_hint(self) -> Sampling:
+        return Sampling(temperature=(self.min_temperature + self.max_temperature) / 2, top_k=self.top_k)
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        allowed = distribution.top_k(self.top_k)
+        p = allowed.probabilities[allowed.weights > 0]
+        if len(p) == 1:
+            return allowed
+        spread = (max(0.0, -float(p @ np.log(p))) / math.log(len(p))) ** self.exponent
+        return allowed.temperature(
+            self.min_temperature + (self.max_temperature - self.min_temperature) * spread
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveTemperature(Rule[None]):
+    """Sharpen at middling entropies, by the curve of Veličković et al. 2024."""
+
+    name = "adaptive_temperature"
+
+    @property
+    def draft_hint(self) -> Sampling:
+        return Sampling(temperature=0.6)
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        h = step.entropy * math.log(2)
+        beta = -0.037 * h**4 + 0.481 * h**3 - 2.3 * h**2 + 4.917 * h - 1.791
+        return distribution.temperature(1 / beta) if h > 0.5 and beta > 1 else distribution

@@ -1,0 +1,57 @@
+"""The best of several whole samples. With a scorer it needs neither logprobs nor prefill."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forkpoint.core.backend import Needs
+from forkpoint.core.branch import Branch
+from forkpoint.core.search import Search, together
+from forkpoint.core.settings import Count
+from forkpoint.strategies import scoring
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestOf(Search):
+    """The best of `width` samples, by logprob or by your own score."""
+
+    name = "best_of"
+
+    width: Count = 8
+    score: scoring.Scorer | None = None
+    per_token: bool = True
+    """Without a scorer: by the mean logprob. The sum favours short samples."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        scoring.check_function("best_of: score", self.score)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=self.watches)
+
+    @property
+    def watches(self) -> int:
+        return 0 if self.score else 1
+
+    def breadth(self, n: int) -> int:
+        return max(self.width, n)
+
+    async def run(self, root: Branch, n: int) -> Sequence[Branch]:
+        branches = await together(self._draw(root.fork()) for _ in range(self.breadth(n)))
+        return sorted(branches, key=lambda it: (it.was_cut_off, math.inf if it.score is None else -it.score))[
+            :n
+        ]
+
+    async def _draw(self, branch: Branch) -> Branch:
+        await branch.extend()
+        branch.selected = True
+        if self.score and branch.tokens:
+            branch.score = await scoring.apply(self.score, branch.sample().text)
+        elif logprobs := [kept.logprob for kept in branch.tokens if kept.logprob is not None]:
+            branch.score = sum(logprobs) / (len(logprobs) if self.per_token else 1)
+        elif branch.tokens:
+            branch.call.ledger.note(
+                "no_logprobs", "A sample came without logprobs, so it could not be ranked."
+            )
+        return branch

@@ -1,0 +1,87 @@
+"""CoT-decoding (Wang & Zhou 2024): a model is surer of an answer that it has reasoned its way to.
+
+It costs one request for the first window, and then one for each path, all at once.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forkpoint.core.backend import Needs
+from forkpoint.core.branch import Branch
+from forkpoint.core.result import SampleToken
+from forkpoint.core.rule import AnyRule
+from forkpoint.core.search import Search, together
+from forkpoint.core.settings import Count
+from forkpoint.strategies.answers import Extractor, answer_of, by_vote, check_extractor, find_answer, tally
+from forkpoint.strategies.rules.sample import Greedy
+from forkpoint.strategies.searches.diverse import Diverse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cot(Search):
+    """Decode greedily from each of the likeliest first tokens, and trust the surest answer."""
+
+    name = "cot"
+    plain_text = ("answer",)
+
+    width: Count = 10
+    answer: Extractor = "auto"
+    aggregate: bool = True
+    """Sum the scores of the paths that share an answer. Otherwise the best path alone decides."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_extractor(self.answer)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=max(self.width, 2), prefill=True)
+
+    @property
+    def watches(self) -> int:
+        return 2
+
+    def breadth(self, n: int) -> int:
+        return max(self.width, n)
+
+    def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
+        return self.unless_reshaped(rules, Greedy())
+
+    async def run(self, root: Branch, n: int) -> Sequence[Branch]:
+        width = self.breadth(n)
+        step = await root.peek(width)
+        paths = Diverse(candidates=width, temperature=0).openings(root, step, width) if step else []
+        paths = await together(path.extend() for path in paths or [root.fork()])
+        for path in paths:
+            path.answer, path.score = answer_of(path, self.answer), self._margin(path)
+
+        votes = tally((path.answer, path.score or 0) for path in paths)
+        if not self.aggregate:
+            best = {it: max(path.score or 0 for path in paths if path.answer == it) for it in votes}
+            votes = tally(best.items())
+        root.call.details["votes"] = votes
+        ranked = by_vote(paths, votes, n)
+        if len(ranked) < n:
+            root.call.ledger.note("fallback", f"There were only {len(ranked)} paths, so some samples repeat.")
+        return [
+            *ranked,
+            *(path.fork() for path in itertools.islice(itertools.cycle(ranked), n - len(ranked))),
+        ]
+
+    def _margin(self, path: Branch) -> float | None:
+        """Δ: the mean of p1 − p2 over the tokens that spell the answer."""
+        sample, margins, end = path.sample(), [], 0
+        found = find_answer(sample.text, self.answer)
+        for token in (it for it in sample.tokens if it.channel == "answer" and found):
+            start, end = end, end + len(token.text)
+            if found and start < found.span.stop and end > found.span.start and token.top_logprobs:
+                margins.append(_lead(token))
+        return statistics.fmean(margins) if margins else None
+
+
+def _lead(token: SampleToken) -> float:
+    first, second, *_ = *(math.exp(logprob) for _, logprob in token.top_logprobs[:2]), 0.0
+    return first - second

@@ -1,0 +1,101 @@
+"""SMC steering (Lew et al. 2023): samples of p(x) · [constraint holds] · exp(score(x)).
+
+Masking tokens step by step favours prefixes that run into dead ends. Weighing each particle by the mass
+that its masks left undoes that. Rules beside this search shape p.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from forkpoint.core.backend import ALL, Needs
+from forkpoint.core.branch import Branch
+from forkpoint.core.distribution import Distribution
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.rule import AnyRule, Rule, Run, Stop
+from forkpoint.core.settings import Count
+from forkpoint.core.step import Step
+from forkpoint.core.tokens import Kept
+from forkpoint.strategies import scoring
+from forkpoint.strategies.searches.particles import Particles
+
+Constraint = Callable[[str, bool], bool]
+"""Given a text and whether it is complete: whether it is, or can still become, acceptable."""
+
+_UNTESTED = 0.01  # of the mass that was found to be allowed
+_LOG_MASS = "log allowed mass"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Smc(Particles):
+    """Particles steered by your own constraint or score."""
+
+    name = "smc"
+    example = MappingProxyType({"score": len, "width": 4})
+
+    constraint: Constraint | None = None
+    score: scoring.Scorer | None = None
+    """The log of a text's weight. It is asked about prefixes too."""
+    candidates: Count = 1024
+    """The most tokens to test against the constraint at one step."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        scoring.check_function("smc: constraint", self.constraint)
+        scoring.check_function("smc: score", self.score)
+        if not (self.constraint or self.score):
+            raise ConfigError("smc needs a constraint or a score, as a function in Python.")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(prefill=True)
+
+    def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
+        return [*rules, _Mask(self.constraint, self.candidates)] if self.constraint else rules
+
+    async def log_weight(self, particle: Branch) -> float:
+        text = particle.sample().text
+        if self.constraint and not self.constraint(text, particle.finish_reason == "stop"):
+            return -math.inf
+        masks = sum(float(kept.labels.get(_LOG_MASS, 0)) for kept in particle.tokens if kept.labels)
+        return masks + (await scoring.apply(self.score, text) if self.score else 0)
+
+
+@dataclass(frozen=True)
+class _Mask(Rule[None]):
+    """Tests the likeliest tokens only. One of the rest may be drawn and fail, which leaves no bias."""
+
+    constraint: Constraint
+    candidates: int
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(ranks=ALL, prefill=True)
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        if run.is_thinking:
+            return distribution
+        p, written, refused = distribution.probabilities, run.answer, []
+        allowed, untested = 0.0, 1.0
+        for rank in distribution.order[: self.candidates].tolist():
+            if untested <= _UNTESTED * allowed or not p[rank]:
+                break
+            untested -= p[rank]
+            token = step.tokens[rank] if rank < len(step.tokens) else None
+            if token is None or self.constraint(
+                (written + token.bytes).decode(errors="ignore"), token.is_end
+            ):
+                allowed += p[rank]
+            else:
+                refused.append(rank)
+        masked = distribution.dropping(refused)
+        if masked.is_empty:  # the draw fails whatever it is, and ends this particle
+            return distribution
+        run.label(_LOG_MASS, repr(math.log(masked.weights.sum() / distribution.weights.sum())))
+        return masked
+
+    def review(self, kept: Kept, run: Run[None]) -> Stop | None:
+        return (
+            None if run.is_thinking or self.constraint(run.answer.decode(errors="ignore"), False) else Stop()
+        )

@@ -1,0 +1,46 @@
+"""Self-consistency (Wang et al. 2022): the answer that most samples give.
+
+It draws only as many as could settle the vote, so it stops once the leader cannot be caught. It needs
+neither logprobs nor prefill.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forkpoint.core.branch import Branch
+from forkpoint.core.search import Search, together
+from forkpoint.core.settings import Count
+from forkpoint.strategies.answers import Extractor, answer_of, by_vote, check_extractor, tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vote(Search):
+    """The most common answer among `width` samples."""
+
+    name = "vote"
+    plain_text = ("answer",)
+
+    width: Count = 9
+    answer: Extractor = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_extractor(self.answer)
+
+    def breadth(self, n: int) -> int:
+        return max(self.width, n)
+
+    async def run(self, root: Branch, n: int) -> Sequence[Branch]:
+        branches, votes = list[Branch](), dict[str, float]()
+        lead, left = 0, self.breadth(n)
+        while left and lead <= left and not any(branch.was_cut_off for branch in branches[n:]):
+            # The fewest that would settle it, if all of them went to the leader.
+            wave = min(left, max((left - lead) // 2 + 1, n - len(branches)))
+            for branch in await together(root.fork().extend() for _ in range(wave)):
+                branch.answer = answer_of(branch, self.answer)
+                branches.append(branch)
+            votes = tally((branch.answer, 1) for branch in branches)
+            first, second, *_ = *votes.values(), 0, 0
+            lead, left = int(first - second), left - wave
+        root.call.details["votes"] = votes
+        return by_vote(branches, votes, n)

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.common import hardware
 
 MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
-PROBLEMS = 60
+PROBLEMS = 100
 
 _THINGS = ["apples", "books", "coins", "stamps", "pencils", "shells"]
 _PLACES = ["shop", "school", "club", "library"]
@@ -28,6 +28,26 @@ _SUBJECTS = [
     "the sea",
     "a robot",
     "an old map",
+]
+
+# Left to itself the model is so wordy that a comparison would mostly measure who is cut off.
+_WORKED = [
+    {
+        "role": "user",
+        "content": "A farm has 30 eggs. It sells 12, then finds 5. How many eggs does it have in the end?",
+    },
+    {
+        "role": "assistant",
+        "content": "After selling, 30 - 12 = 18. After finding, 18 + 5 = 23. The answer is 23.",
+    },
+    {
+        "role": "user",
+        "content": "A bus has 4 rows of 6 seats, and 2 are broken. How many good seats does it have?",
+    },
+    {
+        "role": "assistant",
+        "content": "All the seats are 4 * 6 = 24. Without the broken ones, 24 - 2 = 22. The answer is 22.",
+    },
 ]
 
 REASONING = [
@@ -61,10 +81,11 @@ def problem(rng):
             (f"has {a} {things}. It gets {b} more, then gives away {c}", a + b - c),
             (f"has {few} boxes with {b} {things} in each, and {c} loose {things}", few * b + c),
             (f"buys {few} packs of {b} {things} and uses {few + 1} {things}", few * b - few - 1),
-            (f"has {a} red {things}, and {b} fewer blue {things} than red ones", 2 * a - b),
+            (f"has {a + 20} {things}. It sells {b}, then loses {c}", a + 20 - b - c),
         ]
     )
-    return {"question": f"A {place} {story}. How many {things} does it have in the end?", "answer": answer}
+    question = f"A {place} {story}. How many {things} does it have in the end?"
+    return {"messages": [*_WORKED, {"role": "user", "content": question}], "answer": answer}
 
 
 def compare(folder, name, rows, strategies, *options):
@@ -90,7 +111,7 @@ def compare(folder, name, rows, strategies, *options):
 def main(folder):
     print(hardware(), flush=True)
     rng = random.Random(0)
-    compare(folder, "problems", [problem(rng) for _ in range(PROBLEMS)], REASONING, "--max-tokens", "128")
+    compare(folder, "problems", [problem(rng) for _ in range(PROBLEMS)], REASONING, "--max-tokens", "96")
     stories = [{"question": f"Write the opening of a story about {subject}."} for subject in _SUBJECTS]
     compare(folder, "writing", stories, WRITING, "--max-tokens", "48", "-n", "4")
 

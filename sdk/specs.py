@@ -118,8 +118,14 @@ def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str,
             rules[index] = _replace(rules[index], name, value)
         elif reshaped or name not in search.fields():
             left[name] = value
-    if left and not any(isinstance(rule, Greedy) for rule in rules):  # no sampler moves the likeliest token
-        rules.append(Sample.parse(left))
+    # Unless a rule reshapes, the values amend the search's own way to sample, if it has one.
+    last = [
+        rule
+        for rule in search.rules_for(rules)
+        if isinstance(rule, Greedy) or (isinstance(rule, Sample) and not reshaped)
+    ]
+    if left and not any(isinstance(rule, Greedy) for rule in last):  # no sampler moves the likeliest token
+        rules.append(Sample.parse({**(last[-1].changed() if last else {}), **left}))
     return Strategy(search, rules)
 
 

@@ -3,19 +3,23 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import NamedTuple
 
 from forkpoint.core.branch import Branch
 from forkpoint.core.errors import unknown
+from forkpoint.core.result import Sample
 
 Extractor = str | Callable[[str], str | None]
 """The name of one below, or a function from a text to its answer."""
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?")
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-−]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)"
+)
+_BOX = "\\boxed{"
+_DECORATION = re.compile(r"\\[$%!,]|[$%]|(?<=\d)\s*\\(?:text|mathrm)\{[^{}]*\}$|\^\{?\\circ\}?")  # and units
 
 
 class Answer(NamedTuple):
@@ -25,9 +29,19 @@ class Answer(NamedTuple):
     """Its characters in the text."""
 
 
-def _last(pattern: re.Pattern[str], text: str, group: int = 0) -> range | None:
+def _last(pattern: re.Pattern[str], text: str) -> range | None:
     matches = list(pattern.finditer(text))
-    return range(*matches[-1].span(group)) if matches else None
+    return range(*matches[-1].span()) if matches else None
+
+
+def _boxed(text: str) -> range | None:
+    before, box, _ = text.rpartition(_BOX)
+    start, depth = len(before + box), 1
+    for at in range(start, len(text)) if box else ():
+        depth += (text[at] == "{") - (text[at] == "}")
+        if not depth:
+            return range(start, at)
+    return None
 
 
 def _whole(text: str) -> range | None:
@@ -35,12 +49,12 @@ def _whole(text: str) -> range | None:
 
 
 def _auto(text: str) -> range | None:
-    return (_is_json(text) and _whole(text)) or _last(_BOXED, text, 1) or _last(_NUMBER, text) or _whole(text)
+    return (_is_json(text) and _whole(text)) or _boxed(text) or _last(_NUMBER, text) or _whole(text)
 
 
 _FINDERS: dict[str, Callable[[str], range | None]] = {
     "auto": _auto,
-    "boxed": lambda text: _last(_BOXED, text, 1),
+    "boxed": _boxed,
     "number": lambda text: _last(_NUMBER, text),
     "last_line": lambda text: _last(re.compile(r"\S.*"), text),
     "text": _whole,
@@ -66,12 +80,20 @@ def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text))
 
 
-def answer_of(branch: Branch, extractor: Extractor) -> str | None:
-    """A branch that a budget cut off has no answer, and one that calls tools answers with its calls."""
-    sample = branch.sample()
+def read_answers(branches: Sequence[Branch], extractor: Extractor) -> None:
+    """Set each one's `answer`. Of a text that was cut short, it counts only if all of them were."""
+    any_whole = any(branch.finish_reason in ("stop", "tool_calls") for branch in branches)
+    for branch in branches:
+        if branch.was_cut_off or (any_whole and branch.finish_reason == "length"):
+            branch.answer = None
+        elif branch.answer is None:
+            branch.answer = _answer_of(branch.sample(), extractor)
+
+
+def _answer_of(sample: Sample, extractor: Extractor) -> str | None:
     if sample.tool_calls:
         return " ".join(call.name + _normalised(call.arguments) for call in sample.tool_calls)
-    found = None if branch.was_cut_off else find_answer(sample.text, extractor)
+    found = find_answer(sample.text, extractor)
     return found.value if found else None
 
 
@@ -102,9 +124,11 @@ def by_vote(branches: Iterable[Branch], votes: dict[str, float], n: int) -> list
 def _normalised(answer: str) -> str:
     if _is_json(answer):
         return json.dumps(json.loads(answer), sort_keys=True, ensure_ascii=False)
-    answer = " ".join(answer.split()).casefold().strip(".!*")
+    answer = " ".join(answer.split()).casefold().strip("*").rstrip(".!*")
+    bare = _DECORATION.sub("", answer).replace("{,}", ",").replace("−", "-").strip()
+    answer = bare if is_number(bare) else re.sub(r"^\\text\{(.*)\}$", r"\1", answer)
     if is_number(answer) and "/" not in answer:
-        digits = f"{Decimal(re.sub('[,$]', '', answer)):f}"
+        digits = f"{Decimal(answer.replace(',', '')):f}"
         return digits.rstrip("0").rstrip(".") if "." in digits else digits
     return answer
 

@@ -1,7 +1,9 @@
 """Finding phrases and patterns in text that is still being written."""
 
+import bisect
 import functools
 import json
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +12,8 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.text import decode
 
 _PATTERN_CONTEXT = 256  # bytes of earlier text that a regular expression can look back on
-_ALIKE = str.maketrans("\u2018\u2019\u201c\u201d\u00a0\u202f\n\t", "''\"\"    ")
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_SPACE = re.compile(r"\s")
 
 
 class Matcher:
@@ -25,10 +28,13 @@ class Matcher:
         self._ignore_case, self._whole_words = ignore_case, whole_words
         self._phrases = ahocorasick.Automaton(ahocorasick.STORE_LENGTH)
         for phrase in phrases:
-            self._phrases.add_word(self._fold(phrase))
+            self._phrases.add_word(self._fold(phrase.translate(_QUOTES))[0])
         self._phrases.make_automaton()
         try:
-            self._patterns = [regex.compile(it, regex.IGNORECASE if ignore_case else 0) for it in patterns]
+            self._patterns = [
+                regex.compile(it.translate(_QUOTES), regex.IGNORECASE if ignore_case else 0)
+                for it in patterns
+            ]
         except regex.error as error:
             raise ConfigError(
                 f"A pattern is not a regular expression: {error}. Check {patterns!r:.200}."
@@ -39,8 +45,10 @@ class Matcher:
 
     def matches(self, text: str, start: int, ended: bool) -> Iterator[range]:
         """Those from `start` on that no later text could undo."""
-        for last, length in self._phrases.iter(self._fold(text), start) if len(self._phrases) else ():
-            begin, end = last + 1 - length, last + 1
+        text = text.translate(_QUOTES)
+        folded, origins = self._fold(text)
+        for at, length in self._phrases.iter(folded, start) if len(self._phrases) else ():
+            begin, last, end = origins[at + 1 - length], origins[at], origins[at] + 1
             may_grow = end == len(text) and not ended and self._whole_words and _is_in_word(text[last])
             if self._is_boundary(text, begin) and self._is_boundary(text, end) and not may_grow:
                 yield range(begin, end)
@@ -52,11 +60,11 @@ class Matcher:
 
     def earliest_open(self, text: str, start: int) -> int:
         """Where, from `start` on, a match may have begun that is not decided yet. Else the text's length."""
-        folded, earliest = self._fold(text), len(text)
-        for at in range(start, len(text)) if len(self._phrases) else ():
-            if self._phrases.match(folded[at:]) and self._is_boundary(text, at):
-                earliest = at
-                break
+        text = text.translate(_QUOTES)
+        folded, origins = self._fold(text)
+        starts = range(bisect.bisect_left(origins, start), len(folded)) if len(self._phrases) else ()
+        begun = (origins[at] for at in starts if self._phrases.match(folded[at:]))
+        earliest = next((at for at in begun if self._is_boundary(text, at)), len(text))
         for pattern in self._patterns:
             open_at = (at for at in range(start, earliest) if pattern.fullmatch(text, at, partial=True))
             earliest = next(open_at, earliest)
@@ -69,13 +77,16 @@ class Matcher:
         # Denied " Paris", a model writes "Paris" without the space, as in "ofParis".
         return not (_is_in_word(before) and _is_in_word(after)) or (before.islower() and after.isupper())
 
-    def _fold(self, text: str) -> str:
-        """Character for character, so that an index means the same before and after."""
-        text = text.translate(_ALIKE)
-        if not self._ignore_case:
-            return text
-        folded = text.casefold()
-        return folded if len(folded) == len(text) else "".join(it.casefold()[0] for it in text)
+    def _fold(self, text: str) -> tuple[str, Sequence[int]]:
+        """With one space for each run of whitespace, and for each character its index in `text`."""
+        text = _SPACE.sub(" ", text)
+        if self._ignore_case:
+            folded = text.casefold()
+            text = folded if len(folded) == len(text) else "".join(it.casefold()[0] for it in text)
+        if "  " not in text:
+            return text, range(len(text))
+        origins = [at for at in range(len(text)) if text[max(0, at - 1) : at + 1] != "  "]
+        return "".join(text[at] for at in origins), origins
 
 
 matcher = functools.lru_cache(maxsize=16)(Matcher)
@@ -84,7 +95,7 @@ matcher = functools.lru_cache(maxsize=16)(Matcher)
 def _is_in_word(character: str) -> bool:
     """Chinese, Japanese, Thai and their like put no spaces between words, so any place is a boundary."""
     if character.isascii():
-        return character.isalnum() or character == "_"
+        return character.isalnum()  # not the underscore, which Markdown puts round a word
     is_unspaced = unicodedata.east_asian_width(character) == "W" or "\u0e00" <= character <= "\u109f"
     return unicodedata.category(character)[0] in "LMN" and not is_unspaced
 

@@ -46,7 +46,9 @@ def compare(
 ) -> None:
     """Run strategies on the same rows and seeds, and print the quality and the cost of each."""
     source = Source(data, (column.strip().lower(),) if column else ("question", *PROMPT_COLUMNS), limit=rows)
-    contenders = {_label(spec): spec for it in strategy if (spec := arguments.strategy_spec([it]))}
+    contenders = {
+        _label(spec): spec for spec in (arguments.strategy_spec([it]) or ["sample"] for it in strategy)
+    }
     keywords = generation.keywords
     keywords["seed"] = generation.seed or 0
     if generation.n is None and not any(name.lower() == "answer" for row in source for name in row.fields):

@@ -230,7 +230,10 @@ class Branch:
         """What a rewind brought along. It needs no window, and so no request."""
         text, self._next_text = self._next_text, ""
         step = (self.cursor.node.step or Step()).without_draft()
-        return bool(text) and await self._force(Force(text), step, self._ensemble.excluded(step))
+        inserted = bool(text) and await self._force(Force(text), step, self._ensemble.excluded(step))
+        if text and not inserted:
+            self._ledger.note("overruled")
+        return inserted
 
     @property
     def _is_steered(self) -> bool:

@@ -22,6 +22,7 @@ Code = Literal[
     "sampler_order",
     "ignored_setting",
     "fallback",
+    "overruled",
     "dead_end",
     "step_limit",
 ]
@@ -45,6 +46,7 @@ EXPLANATIONS: dict[Code, str] = {
     "sampler_order": "The server may apply temperature, min-p, top-k and top-p in another order.",
     "ignored_setting": "The backend cannot apply a setting.",
     "fallback": "The strategy cannot run on this backend, so plain samples were drawn.",
+    "overruled": "One rule's exclusion kept another rule from inserting its text.",
     "dead_end": "Nothing was left to draw and the text before was final, so the rules were set aside.",
     "step_limit": "The rules kept rewinding, so the generation was stopped.",
 }

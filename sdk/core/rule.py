@@ -73,9 +73,9 @@ class Run(Generic[State]):
         return self._transcript.text
 
     @property
-    def answer(self) -> bytes:
-        """`text` without a thinking block."""
-        return bytes(self.text[self._transcript.answer_start :])
+    def sections(self) -> Sequence[range]:
+        """The offsets of a thinking block, less its tags, and of the answer."""
+        return self._transcript.sections
 
     @property
     def end(self) -> int:
@@ -94,6 +94,10 @@ class Run(Generic[State]):
     def final(self) -> int:
         """The earliest position that can still be rewound to."""
         return self._transcript.final
+
+    def answer_with(self, more: bytes = b"") -> tuple[str, bool]:
+        """What the answer would show with `more` added, and whether a stop string would end it."""
+        return self._transcript.answer_with(more)
 
     def offset_of(self, position: int) -> int:
         return self._transcript.offsets[position]

@@ -93,6 +93,21 @@ class Transcript:
         return self.position_of(len(self.text) - held) if held else len(self.kept)
 
     @property
+    def sections(self) -> list[range]:
+        """Where in `text` an inline thinking block lies, less its tags, and then the answer."""
+        return list(self._split(len(self.text), True).values())
+
+    def answer_with(self, more: bytes) -> tuple[str, bool]:
+        """What the answer would show with `more` added, and whether a stop string would end it."""
+        data = bytes(self.text[self.answer_start :]) + more
+        if found := [at for stop in self.stops if (at := data.find(stop)) >= 0]:
+            return data[: min(found)].decode(errors="ignore"), True
+        held = max(
+            (n for stop in self.stops for n in range(1, len(stop)) if data.endswith(stop[:n])), default=0
+        )
+        return data[: len(data) - held].decode(errors="ignore"), False
+
+    @property
     def answer_start(self) -> int:
         """Where in `text` the answer begins, which is its end while a thinking block is open."""
         return self._split(len(self.text), True)["answer"].start

@@ -70,6 +70,11 @@ class Scores:
 
 def is_right(reply: str, expected: str) -> bool:
     """A number must be the reply's last, or its boxed one. Other answers must stand in it as words."""
+    if len(expected) == 1 and expected.isalpha():  # a choice, which the word "a" must not pass for
+        boxed = find_answer(reply, "boxed")
+        return (
+            boxed.value if boxed else "".join(re.findall(r"\b[A-HJ-Z]\b", reply)[-1:]).lower()
+        ) == expected
     if not is_number(expected):
         return bool(re.search(rf"(?<!\w){re.escape(expected)}(?!\w)", " ".join(reply.split()).casefold()))
     found = find_answer(reply, "boxed") or find_answer(reply, "number")

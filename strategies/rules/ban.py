@@ -6,7 +6,8 @@ It costs one request, and one more for each rewind.
 """
 
 import functools
-from collections.abc import Collection
+import unicodedata
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -87,11 +88,7 @@ class Ban(Rule[Memory]):
         return min(position, run.state.reach or 0)
 
     def _object(self, run: Run[Memory], end: int, ended: bool) -> Rewind | None:
-        start, text = run.text_between(run.offset_of(run.final) - self._matcher.context, end)
-        for match in sorted(self._matcher.matches(text, int(start > 0), ended), key=lambda it: it.start):
-            first, last = (
-                run.position_of(start + len(text[:at].encode())) for at in (match.start, match.stop)
-            )
+        for first, last in self._matches(run, end, ended):
             # Where the first token is final or had no alternative, any other breaks the match too.
             for position in range(max(first, run.final), min(last + 1, run.position)):
                 token, tried = run.tokens[position].token, run.state.tried.setdefault(position, set())
@@ -101,10 +98,23 @@ class Ban(Rule[Memory]):
             run.note("dead_end", "A banned phrase stands, since no way round it was left.")
         return None
 
+    def _matches(self, run: Run[Memory], end: int, ended: bool) -> Iterator[tuple[int, int]]:
+        """The position of each one's first character, and of the character after it."""
+        open_from = run.offset_of(run.final)
+        for section in (it for it in run.sections if it and it.stop >= open_from):
+            start, text = run.text_between(
+                max(section.start, open_from - self._matcher.context), min(section.stop, end)
+            )
+            found = self._matcher.matches(text, int(start > section.start), ended or section.stop < end)
+            for match in sorted(found, key=lambda it: it.start):
+                first, last = (start + len(text[:at].encode()) for at in (match.start, match.stop))
+                yield run.position_of(first), run.position_of(last)
+
     def _open_from(self, position: int, run: Run[Memory]) -> int:
         """Where a match might begin that goes on past `position`."""
-        open_from = run.offset_of(run.final)
-        start, text = run.text_between(open_from - self._matcher.context, run.offset_of(position))
+        open_from, end = run.offset_of(run.final), run.offset_of(position)
+        section = max((it.start for it in run.sections if it and it.start <= end), default=0)
+        start, text = run.text_between(max(section, open_from - self._matcher.context), end)
         settled = len(run.text_between(start, open_from)[1])
         at = self._matcher.earliest_open(text, settled)
         return min(position, run.position_of(start + len(text[:at].encode())))
@@ -112,7 +122,9 @@ class Ban(Rule[Memory]):
     @functools.cached_property
     def _phrases(self) -> tuple[str, ...]:
         given = [*_many(self.phrases), *(read_phrases(self.file) if self.file else ())]
-        return tuple(require_unicode(phrase.strip(), "A phrase") for phrase in given if phrase.strip())
+        # Models write an accented letter as one character, and some editors save it as two.
+        composed = (unicodedata.normalize("NFC", phrase.strip()) for phrase in given)
+        return tuple(require_unicode(phrase, "A phrase") for phrase in composed if phrase)
 
     @functools.cached_property
     def _matcher(self) -> Matcher:

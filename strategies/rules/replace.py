@@ -37,7 +37,8 @@ class Replace(Rule[list[Swap]]):
     def review(self, kept: Kept, run: Run[list[Swap]]) -> Rewind | None:
         swaps = run.state
         at = run.text.find(self.find.encode(), max(run.offset_of(run.final), swaps[-1].end if swaps else 0))
-        if at < 0 or len(swaps) == self.count:
+        # Two such rules could otherwise replace each other's text for ever.
+        if at < 0 or len(swaps) == self.count or run.tokens[run.position_of(at)].origin == "inserted":
             return None
         rewind = run.cut(at, then=self.text)
         swaps.append(Swap(rewind.position, at + len(self.text.encode())))

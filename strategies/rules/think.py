@@ -66,6 +66,8 @@ class Think(Rule[Thought]):
         rewind = run.cut(tag, then=self.nudge) if tag >= 0 else Rewind(run.position - 1, then=self.nudge)
         if rewind.position >= self.min_tokens or kept.origin == "inserted":
             return None
+        if rewind.position in thought.nudges:  # another rule would not have the nudge there
+            return None
         thought.nudges.append(rewind.position)
         return rewind
 

@@ -15,7 +15,7 @@ from forkpoint.core.result import SampleToken
 from forkpoint.core.rule import AnyRule
 from forkpoint.core.search import Search, together
 from forkpoint.core.settings import Count
-from forkpoint.strategies.answers import Extractor, answer_of, by_vote, check_extractor, find_answer, tally
+from forkpoint.strategies.answers import Extractor, by_vote, check_extractor, find_answer, read_answers, tally
 from forkpoint.strategies.rules.sample import Greedy
 from forkpoint.strategies.searches.diverse import Diverse
 
@@ -55,8 +55,9 @@ class Cot(Search):
         step = await root.peek(width)
         paths = Diverse(candidates=width, temperature=0).openings(root, step, width) if step else []
         paths = await together(path.extend() for path in paths or [root.fork()])
+        read_answers(paths, self.answer)
         for path in paths:
-            path.answer, path.score = answer_of(path, self.answer), self._margin(path)
+            path.score = self._margin(path)
 
         votes = tally((path.answer, path.score or 0) for path in paths)
         if not self.aggregate:

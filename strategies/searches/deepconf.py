@@ -15,7 +15,7 @@ from forkpoint.core.rule import AnyRule, Rule, Run, Stop
 from forkpoint.core.search import Search, together
 from forkpoint.core.settings import Count, Mass, NonNegative
 from forkpoint.core.tokens import Kept
-from forkpoint.strategies.answers import Extractor, answer_of, by_vote, check_extractor, tally
+from forkpoint.strategies.answers import Extractor, by_vote, check_extractor, read_answers, tally
 from forkpoint.strategies.rules.sample import Sample
 
 
@@ -65,6 +65,7 @@ class DeepConf(Search):
             root.call.ledger.note("partial_window", f"Confidence came from {listed} ranks, not {self.ranks}.")
         width = self.breadth(n)
         whole = await self._traces(root, root.rules, min(width, max(self.warmup, n)))
+        read_answers(whole, self.answer)
         scores = [trace.score for trace in whole if trace.score is not None and not trace.was_cut_off]
         watch = _Watch(float(np.quantile(scores or [0], 1 - self.keep)), self.window, self.ranks)
         voters, drawn = [trace for trace in whole if (trace.score or 0) >= watch.threshold], len(whole)
@@ -73,6 +74,7 @@ class DeepConf(Search):
             wave = await self._traces(root, [*root.rules, watch], min(self.warmup, width - drawn))
             survivors = [trace for trace in wave if not watch.drops(trace)]
             whole, voters, drawn = whole + survivors, voters + survivors, drawn + len(wave)
+            read_answers(whole, self.answer)
 
         votes = _weighed(voters)
         majority = tally((trace.answer, 1) for trace in whole)
@@ -84,7 +86,7 @@ class DeepConf(Search):
     async def _traces(self, root: Branch, rules: Sequence[AnyRule], count: int) -> list[Branch]:
         traces = await together(root.fork(rules).extend() for _ in range(count))
         for trace in traces:
-            trace.answer, trace.score = answer_of(trace, self.answer), self._lowest_group(trace)
+            trace.score = self._lowest_group(trace)
         return traces
 
     def _lowest_group(self, trace: Branch) -> float | None:

@@ -34,17 +34,20 @@ class Particles(Search):
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         particles = [root.fork() for _ in range(self.width)]
+        totals = np.zeros(self.width)
         spent = np.zeros(self.width)  # the part of each weight that resampling has turned into copies
         while True:
-            await together(particle.extend(self.block) for particle in particles)
-            totals = np.array(await together(self.log_weight(particle) for particle in particles))
+            growing = [index for index, particle in enumerate(particles) if not particle.finish_reason]
+            await together(particles[index].extend(self.block) for index in growing)
+            totals[growing] = await together(self.log_weight(particles[index]) for index in growing)
             log_weights = totals - spent
             weights, log_mean = _normalised(log_weights)
             if log_mean == -math.inf or all(particle.finish_reason for particle in particles):
                 break
             if 1 / (weights @ weights) < self.resample_below * self.width:
                 picks = [root.rng.pick(weights) for _ in particles]
-                particles, spent = [particles[pick].fork() for pick in picks], totals[picks] - log_mean
+                particles, totals = [particles[pick].fork() for pick in picks], totals[picks]
+                spent = totals - log_mean
 
         root.call.details["log_normalizer"] = log_mean if log_mean > -math.inf else None
         if log_mean == -math.inf:

@@ -53,7 +53,7 @@ class Power(Particles):
             return self.alpha * kept.logprob - kept.behavior_logprob
         if not (kept.top_logprobs and self._tempered in particle.rules):
             particle.call.ledger.note(
-                "no_logprobs", "Some tokens' probabilities are not known, so power skipped them."
+                "no_logprobs", "power left out tokens whose chance a rule or the server hid."
             )
             return 0.0
         top, p = kept.top_logprobs[0][1], [math.exp(logprob) for _, logprob in kept.top_logprobs]

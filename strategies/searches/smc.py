@@ -4,6 +4,7 @@ Masking tokens step by step favours prefixes that run into dead ends. Weighing e
 that its masks left undoes that. Rules beside this search shape p.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,10 @@ class Smc(Particles):
         super().__post_init__()
         scoring.check_function("smc: constraint", self.constraint)
         scoring.check_function("smc: score", self.score)
+        if inspect.iscoroutinefunction(self.constraint):
+            raise ConfigError(
+                "smc: constraint is asked at every step, and cannot be async. Use score for that."
+            )
         if not (self.constraint or self.score):
             raise ConfigError("smc needs a constraint or a score, as a function in Python.")
 
@@ -55,8 +60,8 @@ class Smc(Particles):
         return [*rules, _Mask(self.constraint, self.candidates)] if self.constraint else rules
 
     async def log_weight(self, particle: Branch) -> float:
-        text = particle.sample().text
-        if self.constraint and not self.constraint(text, particle.finish_reason == "stop"):
+        text = particle.sample().text if particle.finish_reason else particle.transcript.answer_with(b"")[0]
+        if self.constraint and not self.constraint(text, particle.finish_reason in ("stop", "length")):
             return -math.inf
         masks = sum(float(kept.labels.get(_LOG_MASS, 0)) for kept in particle.tokens if kept.labels)
         return masks + (await scoring.apply(self.score, text) if self.score else 0)
@@ -76,26 +81,23 @@ class _Mask(Rule[None]):
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         if run.is_thinking:
             return distribution
-        p, written, refused = distribution.probabilities, run.answer, []
-        allowed, untested = 0.0, 1.0
-        for rank in distribution.order[: self.candidates].tolist():
+        p, refused = distribution.probabilities[: len(step.tokens)], []
+        allowed, untested = 0.0, float(p.sum())
+        for rank in (rank for rank in distribution.order[: self.candidates].tolist() if rank < len(p)):
             if untested <= _UNTESTED * allowed or not p[rank]:
                 break
             untested -= p[rank]
-            token = step.tokens[rank] if rank < len(step.tokens) else None
-            if token is None or self.constraint(
-                (written + token.bytes).decode(errors="ignore"), token.is_end
-            ):
+            text, stops = run.answer_with(step.tokens[rank].bytes)
+            if self.constraint(text, stops or step.tokens[rank].is_end):
                 allowed += p[rank]
             else:
                 refused.append(rank)
         masked = distribution.dropping(refused)
         if masked.is_empty:  # the draw fails whatever it is, and ends this particle
             return distribution
-        run.label(_LOG_MASS, repr(math.log(masked.weights.sum() / distribution.weights.sum())))
+        drawable = masked.weights[: len(step.tokens)].sum()  # what an endpoint does not list is lost too
+        run.label(_LOG_MASS, repr(math.log(drawable / distribution.weights.sum())))
         return masked
 
     def review(self, kept: Kept, run: Run[None]) -> Stop | None:
-        return (
-            None if run.is_thinking or self.constraint(run.answer.decode(errors="ignore"), False) else Stop()
-        )
+        return None if run.is_thinking or self.constraint(*run.answer_with()) else Stop()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from forkpoint.core.branch import Branch
 from forkpoint.core.search import Search, together
 from forkpoint.core.settings import Count
-from forkpoint.strategies.answers import Extractor, answer_of, by_vote, check_extractor, tally
+from forkpoint.strategies.answers import Extractor, by_vote, check_extractor, read_answers, tally
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +36,8 @@ class Vote(Search):
         while left and lead <= left and not any(branch.was_cut_off for branch in branches[n:]):
             # The fewest that would settle it, if all of them went to the leader.
             wave = min(left, max((left - lead) // 2 + 1, n - len(branches)))
-            for branch in await together(root.fork().extend() for _ in range(wave)):
-                branch.answer = answer_of(branch, self.answer)
-                branches.append(branch)
+            branches += await together(root.fork().extend() for _ in range(wave))
+            read_answers(branches, self.answer)
             votes = tally((branch.answer, 1) for branch in branches)
             first, second, *_ = *votes.values(), 0, 0
             lead, left = int(first - second), left - wave

@@ -38,6 +38,7 @@ def test_the_measures():
         ("Yorkshire", "york"),
     ]
     assert [is_right(*case) for case in cases] == [True, False, True, False]
+    assert [is_right("I say C, as a dog barks.", it) for it in "ac"] == [False, True]
 
 
 @pytest.mark.parametrize(("selected", "accuracy"), [(False, 0.5), (True, 0)])

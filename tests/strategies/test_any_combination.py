@@ -4,7 +4,7 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import forkpoint as fp
@@ -53,7 +53,7 @@ OPTIONS = [
 ]
 
 
-@settings(max_examples=400)
+@settings(max_examples=400, phases=[Phase.generate])  # shrinking a failure takes minutes
 @given(
     search=st.sampled_from(SEARCHES),
     rules=st.lists(st.sampled_from(RULES), max_size=3),
@@ -83,6 +83,7 @@ def test_it_ends_streams_its_result_and_keeps_the_ban(search, rules, ban, place,
 
     chunks, result = asyncio.run(run())
     assert len(result.samples) == 2
+    assert "step_limit" not in result.fidelity.codes
     for index, sample in enumerate(result.samples):
         for field in ("text", "reasoning"):
             assert "".join(getattr(it, field) for it in chunks if it.index == index) == getattr(sample, field)

@@ -32,7 +32,7 @@ async def test_a_ban_beats_a_replacement():
     result = await toy(model).generate(
         "x", strategy=["greedy", Replace(find="cat", text="dog"), Ban(phrases="dog")]
     )
-    assert (result.text, result.fidelity.exact) == ("cat", True)
+    assert (result.text, result.fidelity.codes) == ("cat", ("overruled",))
 
 
 def thinker(text):
@@ -74,6 +74,12 @@ async def test_a_prefill_that_opens_thinking_and_one_wait_give_one_block():
     (sample,) = stream.result.samples
     assert ("".join(it.reasoning for it in chunks), "".join(it.text for it in chunks)) == ("m.Waitm.", "A")
     assert b"".join(token.bytes for token in sample.tokens) == b"m.Waitm.</think>A"
+
+
+async def test_a_banned_nudge_is_given_up():
+    strategy = [Think(min_tokens=9), Ban(phrases="wait", whole_words=False)]
+    result = await toy(ToyModel(thinker)).generate("x", strategy=strategy, prefill="<think>", seed=0)
+    assert (result.text, result.fidelity.codes) == ("A", ("overruled",))
 
 
 def apart(request):

@@ -72,3 +72,18 @@ async def test_when_no_particle_survives_it_says_so():
     assert (len(result.samples), result.fidelity.codes) == (2, ("dead_end",))
     with pytest.raises(fp.ConfigError, match="only in Python"):
         Smc(score="len")
+
+
+async def test_what_an_endpoint_does_not_list_carries_no_weight():
+    model = constant({"a": 0.4, "b": 0.2, **{f"t{it}": 0.04 for it in range(10)}})
+    search = Smc(constraint=lambda text, _: text == "b", width=1)
+    assert await unnormalised(ToyBackend(model, window=3), search, max_tokens=1) == pytest.approx(
+        {"b": 0.2}, rel=0.02
+    )
+
+
+async def test_a_stop_string_completes_the_text():
+    search = Smc(constraint=lambda text, complete: text == "1" if complete else text in ("", "1"), width=1)
+    assert await unnormalised(
+        ToyBackend(ToyModel.script("1", "E", "ND")), search, stop="END"
+    ) == pytest.approx({"1": 1})

@@ -7,6 +7,7 @@ import math
 import pytest
 
 import forkpoint as fp
+from forkpoint import specs
 from forkpoint.strategies import BestOf, Cot, DeepConf, Vote
 from forkpoint.strategies.answers import find_answer
 from forkpoint.testing import END, ToyBackend, ToyModel, outcomes, text_distribution
@@ -24,6 +25,9 @@ COIN = table({"": {"1": 0.6, "2": 0.4}})
         ("It is 10-3", "auto", "3"),
         ("It fell to -7.0 degrees", "number", "-7"),
         ("So \\boxed{\\frac{1}{2}}, by step 3", "auto", "\\frac{1}{2}"),
+        ("\\boxed{\\$1{,}000 \\text{ dollars}}", "auto", "1000"),
+        ("\\boxed{\\frac{\\sqrt{3}}{2}}", "auto", "\\frac{\\sqrt{3}}{2}"),
+        ("It is −.50", "auto", "-0.5"),
         (" Paris.\n", "auto", "paris"),
         ('{"b": 1, "a": 2}', "auto", '{"a": 2, "b": 1}'),
         ("Well\nYes!\n\n", "last_line", "yes"),
@@ -50,6 +54,20 @@ async def test_vote_returns_n_with_the_winners_first_and_says_when_nothing_could
     answers = [sample.answer for sample in result.samples]
     assert (answers, chunks) == (sorted(answers, key=answers.count, reverse=True), answers)
     assert (await toy(COIN).generate("x", strategy=Vote(answer="boxed"))).fidelity.codes == ("fallback",)
+
+
+async def test_a_sample_that_was_cut_short_has_no_vote():
+    model = ToyModel(
+        lambda text: {"7": 0.8, "42": 0.2} if not text else {END: 1} if text == b"42" else {" and": 1}
+    )
+    assert set(
+        (await toy(model).generate("x", strategy=Vote(), n=9, max_tokens=4, seed=0)).details["votes"]
+    ) == {"42"}
+
+
+def test_base_values_amend_a_searchs_own_way_to_sample():
+    plans = [specs.parse(name, {"top_k": 5}).plan.sampling for name in ("cot", "power", "vote")]
+    assert [(it.temperature, it.top_k) for it in plans] == [(0, 0), (0.25, 5), (1, 5)]
 
 
 async def test_best_of_exactly():
@@ -95,10 +113,10 @@ async def test_deepconf_weighs_by_confidence_exactly():
     search = DeepConf(width=3, keep=1, window=1, temperature=1, top_p=1)
     # The lowest confidence is ln 2 for a trace of 1, and −ln(0.24)/2 for one of 2. After a "." it is 0.
     async for _, result in outcomes(ToyBackend(model), search, n=3, max_tokens=2):
-        twos = sum(sample.answer == "2" for sample in result.samples)
+        ones, twos = (sum(sample.answer == it for sample in result.samples) for it in "12")
         assert result.details["majority"].get("2", 0) == twos
         assert result.details["votes"].get("2", 0) == pytest.approx(twos * -math.log(0.24) / 2)
-        assert result.details["votes"].get("1", 0) == pytest.approx((3 - twos) * math.log(2))
+        assert result.details["votes"].get("1", 0) == pytest.approx(ones * math.log(2))
 
 
 async def test_deepconf_drops_weak_traces_midway_and_can_beat_the_majority(serve):

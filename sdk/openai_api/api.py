@@ -115,6 +115,7 @@ class Api:
         llm = self._llm.profile(request.model) if request.model in self._profiles else self._llm
         search = specs.parse(llm._parts if request.strategy is None else request.strategy).search
         self._limits.require("n", search.breadth(request.n), "The number of samples")
+        self._limits.require("ranks", max(search.watches, request.top_logprobs), "The number of logprobs")
         if request.forwarded and not (await llm.backend.capabilities(Needs())).extra_body:
             raise CapabilityError(
                 f"This backend cannot apply {', '.join(request.forwarded)}. Leave that out."

@@ -29,7 +29,11 @@ class Limits(Settings):
     """Texts in a request's strategy, all told."""
     phrase_length: Count = 1_000
     """Characters in one of those, or in a stop string."""
+    phrase_characters: Count = 1_000_000
+    """In all of them together. Their index takes some 40 bytes for each."""
     rules: Count = 16
+    ranks: Count = 128
+    """Alternatives kept with each token, for the caller or for a search."""
     max_requests: Count = 20_000
     max_billed_tokens: Count = 50_000_000
     queue: Count = 1_024
@@ -76,6 +80,7 @@ def check_strategy(spec: Any, limits: Limits) -> None:
             texts += value if isinstance(value, list) else [value]
     limits.require("phrases", len(texts), "The number of phrases")
     limits.require("phrase_length", max((len(str(it)) for it in texts), default=0), "A phrase's length")
+    limits.require("phrase_characters", sum(len(str(it)) for it in texts), "The length of all phrases")
 
 
 def check_schema(schema: Any, limits: Limits) -> None:

@@ -10,12 +10,11 @@ import msgspec
 from forkpoint.client import Keywords
 from forkpoint.core.errors import ConfigError, unknown
 from forkpoint.core.prompt import Message
-from forkpoint.core.settings import Count
+from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api import guard
 from forkpoint.openai_api.guard import Limits
 
 DEFAULT_MAX_TOKENS = 4096  # a request without a length expects to be let finish
-_MOST_LOGPROBS = 128
 _LEAST_MASS = 1e-9
 
 _FORWARDED = ("frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "verbosity")
@@ -49,7 +48,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     temperature: float | None = None
     top_p: float | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: Natural = 0
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -136,8 +135,6 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     def _check(self, limits: Limits) -> None:
         if self.top_logprobs and not self.logprobs:
             raise ConfigError("top_logprobs needs logprobs to be true.")
-        if not 0 <= self.top_logprobs <= _MOST_LOGPROBS:
-            raise ConfigError(f"top_logprobs must be from 0 to {_MOST_LOGPROBS}.")
         has_prefill = self.messages and self.messages[-1].get("role") == "assistant"
         if has_prefill and (self.add_generation_prompt or not self.continue_final_message):
             raise ConfigError("A final assistant message is always continued. Add a user message after it.")

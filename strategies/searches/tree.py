@@ -4,6 +4,7 @@ A shared prefix is generated once. Under plain sampling it costs one request for
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,9 +46,9 @@ class Tree(Search):
 
             # Every tree's best position comes first, should there be room for only some.
             points = [(rank, tree, it) for tree in trees for rank, it in enumerate(self._points(tree, used))]
-            wanted = [it for it in sorted(points, key=lambda it: it[0]) for _ in range(self.children)]
+            wanted = (it for it in sorted(points, key=lambda it: it[0]) for _ in range(self.children))
             sprouts = []
-            for _, tree, (branch, position) in wanted[: n - len(leaves)]:
+            for _, tree, (branch, position) in itertools.islice(wanted, n - len(leaves)):
                 used.add((branch, position))
                 sprouts.append(branch.fork(at=position))
                 tree.append(sprouts[-1])

@@ -18,7 +18,8 @@ from forkpoint.core.experience import Experience
 from forkpoint.core.fidelity import Fidelity
 from forkpoint.core.ledger import Usage
 from forkpoint.core.result import Chunk, Result, Sample
-from forkpoint.core.rule import Force, Rewind, Rule, Run, Stop
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Force, Rewind, Run, Stop
 from forkpoint.core.search import Search, finish_all
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token

@@ -5,12 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
 from forkpoint.core.branch import Branch
 from forkpoint.core.errors import unknown
 from forkpoint.core.result import Sample
+from forkpoint.core.search import Search
+from forkpoint.core.settings import Count
 
 Extractor = str | Callable[[str], str | None]
 """The name of one below, or a function from a text to its answer."""
@@ -61,9 +64,22 @@ _FINDERS: dict[str, Callable[[str], range | None]] = {
 }
 
 
-def check_extractor(extractor: Extractor) -> None:
-    if not (callable(extractor) or (isinstance(extractor, str) and extractor in _FINDERS)):
-        raise unknown("answer extractor", extractor, _FINDERS)
+@dataclass(frozen=True, kw_only=True)
+class Poll(Search):
+    """A search that votes among the answers of up to `width` branches."""
+
+    plain_text = ("answer",)
+
+    width: Count
+    answer: Extractor = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (callable(self.answer) or (isinstance(self.answer, str) and self.answer in _FINDERS)):
+            raise unknown("answer extractor", self.answer, _FINDERS)
+
+    def breadth(self, n: int) -> int:
+        return max(self.width, n)
 
 
 def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:

@@ -10,7 +10,8 @@ from forkpoint.core.distribution import Distribution
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.ledger import Ledger
 from forkpoint.core.rng import Rng
-from forkpoint.core.rule import AnyRule, Force, Rewind, Rule, Run, Stop
+from forkpoint.core.rule import AnyRule, Rule
+from forkpoint.core.run import Force, Rewind, Run, Stop
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token
 from forkpoint.core.transcript import Transcript

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from forkpoint.core.backend import Backend, Capabilities, Cursor, Needs
-from forkpoint.core.branch import Branch, Call
+from forkpoint.core.branch import Branch
+from forkpoint.core.call import Call
 from forkpoint.core.distribution import NEUTRAL, Sampling
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError, ForkpointError
 from forkpoint.core.ledger import Ledger, Usage
 from forkpoint.core.options import Options
+from forkpoint.core.output import Output
 from forkpoint.core.plan import Plan
 from forkpoint.core.prompt import Prompt
 from forkpoint.core.result import Chunk, Result, Sample
@@ -63,19 +65,20 @@ async def generate(
         emit=emit,
         unsteered=unsteered,
     )
-    if not prompt.format.is_prose:
-        steered = not strategy.only_samples or bool(options.top_logprobs)
-        call.turn = Turn.begin(prompt, cursor, steered)
+    steered = not strategy.only_samples or bool(options.top_logprobs)
+    turn = None if prompt.format.is_prose else Turn.begin(prompt, cursor, steered)
     transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
-    root = Branch(call, cursor, transcript, rules, rng)
+    root = Branch(Output(call, cursor, transcript, rules, rng, turn))
     try:
         branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
     except ForkpointError as error:
-        error.partial = _result(backend, root, [b for _, b in sorted(call.published.items())] or [root])
+        error.partial = _result(
+            backend, cursor, call, [b for _, b in sorted(call.published.items())] or [root]
+        )
         raise
     for index, branch in enumerate(branches):
         branch.publish(index)
-    return _result(backend, root, branches)
+    return _result(backend, cursor, call, branches)
 
 
 def _unsteered(strategy: Strategy, options: Options) -> Sampling:
@@ -159,22 +162,22 @@ def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Opt
     )
 
 
-def _result(backend: Backend, root: Branch, branches: Sequence[Branch]) -> Result:
-    for branch, trace in root.call.traced:
+def _result(backend: Backend, cursor: Cursor, call: Call, branches: Sequence[Branch]) -> Result:
+    for branch, trace in call.traced:
         trace.answer, trace.score = branch.answer, branch.score
-    kept = [token for branch in branches for token in branch.transcript.kept]
+    kept = [token for branch in branches for token in branch.tokens]
     return Result(
         samples=tuple(_sample(branch, branches) for branch in branches),
-        usage=root.call.ledger.usage(len(kept), len(set(map(id, kept)))),
-        fidelity=root.call.ledger.fidelity(),
+        usage=call.ledger.usage(len(kept), len(set(map(id, kept)))),
+        fidelity=call.ledger.fidelity(),
         model=backend.model,
-        prompt_text=root.cursor.prompt_text,
-        prompt_ids=root.cursor.prompt_ids,
-        prompt_length=len(root.cursor.prompt_ids or ()) or root.call.ledger.prompt_length,
-        weights=root.cursor.weights,
-        details=root.call.details,
-        trace=root.call.trace,
-        has_logprobs=root.call.ledger.logprobs,
+        prompt_text=cursor.prompt_text,
+        prompt_ids=cursor.prompt_ids,
+        prompt_length=len(cursor.prompt_ids or ()) or call.ledger.prompt_length,
+        weights=cursor.weights,
+        details=call.details,
+        trace=call.trace,
+        has_logprobs=call.ledger.logprobs,
     )
 
 
@@ -189,7 +192,6 @@ def _sample(branch: Branch, siblings: Sequence[Branch]) -> Sample:
     return replace(
         sample,
         tokens=tokens,
-        rewinds=branch.rewinds,
         parent=siblings.index(branch.parent) if branch.parent in siblings else None,
         fork_position=branch.fork_position,
         answer=branch.answer,

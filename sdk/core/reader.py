@@ -8,8 +8,10 @@ import codecs
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from forkpoint.core.result import Chunk, SampleToken, spelling
+from forkpoint.core.ledger import FinishReason
+from forkpoint.core.result import Chunk, Sample, SampleToken, spelling
 from forkpoint.core.tokens import Channel
+from forkpoint.core.tools import join_calls
 from forkpoint.core.transcript import Transcript
 
 
@@ -94,3 +96,17 @@ class TokenReader:
                 labels=kept.labels or {},
                 top_logprobs=kept.top_logprobs,
             )
+
+
+def read_sample(transcript: Transcript, finish_reason: FinishReason, rewinds: int) -> Sample:
+    spans = transcript.visible(finished=True)
+    inline = {channel: transcript.text[span.start : span.stop] for channel, span in spans.items()}
+    apart = b"".join(kept.token.bytes for kept in transcript.kept if kept.channel == "reasoning")
+    return Sample(
+        text=inline["answer"].decode(errors="ignore"),
+        finish_reason=finish_reason,
+        tokens=tuple(TokenReader().read(transcript, spans, len(transcript.kept))),
+        reasoning=(apart + inline["reasoning"]).decode(errors="ignore"),
+        rewinds=rewinds,
+        tool_calls=join_calls(part for kept in transcript.kept for part in kept.tool_calls),
+    )

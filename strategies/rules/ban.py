@@ -15,7 +15,8 @@ from typing import Any
 from forkpoint.core.backend import Needs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.prompt import require_unicode
-from forkpoint.core.rule import Rewind, Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Rewind, Run
 from forkpoint.core.settings import Count, Natural, Text
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token
@@ -27,6 +28,7 @@ class Memory:
     tried: dict[int, set[Token]] = field(default_factory=dict)
     """For a position, the tokens that led to a match there."""
     reach: int | None = None
+    """Its last answer, since the newest token."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +85,12 @@ class Ban(Rule[Memory]):
     def reach(self, position: int, run: Run[Memory]) -> int:
         # With a long list nearly every word begins some phrase, so going back from its own answer would
         # never end. Nor need it: a match that starts in final text can be broken at a later token.
-        if position != run.state.reach:
-            run.state.reach = max(run.final, self._open_from(position, run) - self.depth)
-        return min(position, run.state.reach or 0)
+        memory = run.state
+        if memory.reach is None:
+            memory.reach = self._open_from(position, run) - self.depth
+        elif position < memory.reach:
+            memory.reach = self._open_from(position, run)
+        return min(position, memory.reach)
 
     def _object(self, run: Run[Memory], end: int, ended: bool) -> Rewind | None:
         for first, last in self._matches(run, end, ended):

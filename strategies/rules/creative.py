@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from forkpoint.core.backend import ALL, Needs
 from forkpoint.core.distribution import Distribution, Sampling
-from forkpoint.core.rule import Force, Rewind, Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Force, Rewind, Run
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Probability
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept, Token

@@ -8,7 +8,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from forkpoint.core.distribution import Distribution
-from forkpoint.core.rule import Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Run
 from forkpoint.core.settings import Count, NonNegative, Text
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Token

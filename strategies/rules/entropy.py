@@ -9,7 +9,8 @@ from typing import Literal
 
 from forkpoint.core.backend import Needs
 from forkpoint.core.distribution import Distribution, Sampling
-from forkpoint.core.rule import Force, Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Force, Run
 from forkpoint.core.settings import Count, Mass, NonNegative, Probability, Text
 from forkpoint.core.step import Attention, Step
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from forkpoint.core.rule import Rewind, Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Rewind, Run
 from forkpoint.core.settings import Count, Text
 from forkpoint.core.tokens import Kept
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from forkpoint.core.backend import ALL, Needs
 from forkpoint.core.distribution import Distribution, Sampling
-from forkpoint.core.rule import Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Run
 from forkpoint.core.settings import Mass, Natural, NonNegative, Positive, Probability
 from forkpoint.core.step import Step
 

@@ -8,7 +8,8 @@ import numpy as np
 from forkpoint.core.backend import ALL, Needs
 from forkpoint.core.distribution import Distribution, Sampling
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.rule import Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Run
 from forkpoint.core.settings import Natural, NonNegative, Positive
 from forkpoint.core.step import Step
 

@@ -8,7 +8,8 @@ from types import MappingProxyType
 
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.prompt import THINK_CLOSE
-from forkpoint.core.rule import Force, Rewind, Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Force, Rewind, Run
 from forkpoint.core.settings import Count, Natural, Text
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept

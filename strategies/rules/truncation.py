@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from forkpoint.core.distribution import Distribution
-from forkpoint.core.rule import Rule, Run
+from forkpoint.core.rule import Rule
+from forkpoint.core.run import Run
 from forkpoint.core.settings import Mass, Probability
 from forkpoint.core.step import Step
 

@@ -47,7 +47,7 @@ class BestOf(Search):
         await branch.extend()
         branch.selected = True
         if self.score and branch.tokens:
-            branch.score = await scoring.apply(self.score, branch.sample().text)
+            branch.score = await scoring.apply(self.score, branch.text)
         elif logprobs := [kept.logprob for kept in branch.tokens if kept.logprob is not None]:
             branch.score = sum(logprobs) / (len(logprobs) if self.per_token else 1)
         elif branch.tokens:

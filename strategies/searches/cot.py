@@ -13,28 +13,22 @@ from forkpoint.core.backend import Needs
 from forkpoint.core.branch import Branch
 from forkpoint.core.result import SampleToken
 from forkpoint.core.rule import AnyRule
-from forkpoint.core.search import Search, together
+from forkpoint.core.search import together
 from forkpoint.core.settings import Count
-from forkpoint.strategies.answers import Extractor, by_vote, check_extractor, find_answer, read_answers, tally
+from forkpoint.strategies.answers import Poll, by_vote, find_answer, read_answers, tally
 from forkpoint.strategies.rules.sample import Greedy
 from forkpoint.strategies.searches.diverse import Diverse
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cot(Search):
+class Cot(Poll):
     """Decode greedily from each of the likeliest first tokens, and trust the surest answer."""
 
     name = "cot"
-    plain_text = ("answer",)
 
     width: Count = 10
-    answer: Extractor = "auto"
     aggregate: bool = True
     """Sum the scores of the paths that share an answer. Otherwise the best path alone decides."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_extractor(self.answer)
 
     @property
     def needs(self) -> Needs:
@@ -43,9 +37,6 @@ class Cot(Search):
     @property
     def watches(self) -> int:
         return 2
-
-    def breadth(self, n: int) -> int:
-        return max(self.width, n)
 
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
         return self.unless_reshaped(rules, Greedy())

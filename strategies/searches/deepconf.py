@@ -11,20 +11,20 @@ import numpy as np
 
 from forkpoint.core.backend import Needs
 from forkpoint.core.branch import Branch
-from forkpoint.core.rule import AnyRule, Rule, Run, Stop
-from forkpoint.core.search import Search, together
+from forkpoint.core.rule import AnyRule, Rule
+from forkpoint.core.run import Run, Stop
+from forkpoint.core.search import together
 from forkpoint.core.settings import Count, Mass, NonNegative
 from forkpoint.core.tokens import Kept
-from forkpoint.strategies.answers import Extractor, by_vote, check_extractor, read_answers, tally
+from forkpoint.strategies.answers import Poll, by_vote, read_answers, tally
 from forkpoint.strategies.rules.sample import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepConf(Search):
+class DeepConf(Poll):
     """Vote by confidence, and drop a trace as soon as its confidence sags."""
 
     name = "deepconf"
-    plain_text = ("answer",)
 
     width: Count = 32
     warmup: Count = 16
@@ -36,15 +36,10 @@ class DeepConf(Search):
     ranks: Count = 20
     consensus: Mass = 0.95
     min_voters: Count = 4
-    answer: Extractor = "auto"
 
     # Unless a rule beside the search reshapes.
     temperature: NonNegative = 0.6
     top_p: Mass = 0.95
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_extractor(self.answer)
 
     @property
     def needs(self) -> Needs:
@@ -53,9 +48,6 @@ class DeepConf(Search):
     @property
     def watches(self) -> int:
         return self.ranks
-
-    def breadth(self, n: int) -> int:
-        return max(self.width, n)
 
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
         return self.unless_reshaped(rules, Sample(temperature=self.temperature, top_p=self.top_p))

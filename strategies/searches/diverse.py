@@ -72,11 +72,11 @@ class Diverse(Search):
 
     def openings(self, branch: Branch, step: Step, n: int) -> list[Branch]:
         """Up to n forks, each with a different next token."""
-        position, forks = branch.cursor.position, list[Branch]()
+        position, forks = len(branch.tokens), list[Branch]()
         for token in self._candidates(branch, step):
             fork = branch.fork()
             fork.choose(token, step)
-            if fork.cursor.position > position:  # else a rule has taken it back
+            if len(fork.tokens) > position:  # else a rule has taken it back
                 forks.append(fork)
             if len(forks) == n:
                 break

@@ -14,7 +14,8 @@ from forkpoint.core.backend import ALL, Needs
 from forkpoint.core.branch import Branch
 from forkpoint.core.distribution import Distribution
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.rule import AnyRule, Rule, Run, Stop
+from forkpoint.core.rule import AnyRule, Rule
+from forkpoint.core.run import Run, Stop
 from forkpoint.core.settings import Count
 from forkpoint.core.step import Step
 from forkpoint.core.tokens import Kept
@@ -60,7 +61,7 @@ class Smc(Particles):
         return [*rules, _Mask(self.constraint, self.candidates)] if self.constraint else rules
 
     async def log_weight(self, particle: Branch) -> float:
-        text = particle.sample().text if particle.finish_reason else particle.transcript.answer_with(b"")[0]
+        text = particle.text
         if self.constraint and not self.constraint(text, particle.finish_reason in ("stop", "length")):
             return -math.inf
         masks = sum(float(kept.labels.get(_LOG_MASS, 0)) for kept in particle.tokens if kept.labels)

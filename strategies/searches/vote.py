@@ -8,27 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.branch import Branch
-from forkpoint.core.search import Search, together
+from forkpoint.core.search import together
 from forkpoint.core.settings import Count
-from forkpoint.strategies.answers import Extractor, by_vote, check_extractor, read_answers, tally
+from forkpoint.strategies.answers import Poll, by_vote, read_answers, tally
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vote(Search):
+class Vote(Poll):
     """The most common answer among `width` samples."""
 
     name = "vote"
-    plain_text = ("answer",)
 
     width: Count = 9
-    answer: Extractor = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_extractor(self.answer)
-
-    def breadth(self, n: int) -> int:
-        return max(self.width, n)
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         branches, votes = list[Branch](), dict[str, float]()

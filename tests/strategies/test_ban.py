@@ -149,7 +149,9 @@ def test_mistakes(settings, message):
 
 
 async def test_text_streams_even_where_every_word_begins_a_phrase():
-    stream = toy(constant({" a": 1})).stream("x", strategy=Ban(phrases="a b"), max_tokens=20)
+    stream = toy(constant({" a": 1})).stream(
+        "x", strategy=[Ban(phrases="a b"), Ban(phrases="z", depth=1)], max_tokens=20
+    )
     assert len((await read(stream))[0]) == 17
 
 

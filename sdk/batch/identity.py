@@ -1,0 +1,108 @@
+"""What makes a run the same run: its input, its model and its settings."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import logging
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from forkpoint import specs
+from forkpoint.batch.journal import Journal
+from forkpoint.batch.rows import Row, Source
+from forkpoint.client import Client, Keywords
+from forkpoint.core.backend import Needs
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.options import Options
+
+FINGERPRINT_BYTES = 8
+_SHAPING_SETTINGS = ("dialect", "draft_length", "dtype", "emulate_prefill", "max_logprobs", "tokenizer")
+_LONGEST_SHOWN = 100  # bytes of a setting; a longer one is stored as its digest
+
+
+def _fingerprint(row: Row) -> bytes:
+    """Of what it says, however the file was saved."""
+    data = msgspec.json.encode([row.prompt, row.fields], order="sorted")
+    return hashlib.blake2b(data, digest_size=FINGERPRINT_BYTES).digest()
+
+
+def unchanged(source: Source, fingerprints: bytes) -> Iterator[Row]:
+    expected = (
+        fingerprints[at : at + FINGERPRINT_BYTES] for at in range(0, len(fingerprints), FINGERPRINT_BYTES)
+    )
+    for row, fingerprint in itertools.zip_longest(source, expected):
+        if row is None or _fingerprint(row) != fingerprint:
+            raise ConfigError(
+                f"{source.path} changed during the run. Restore it and run again, or start a new output."
+            )
+        yield row
+
+
+def survey(source: Source) -> bytes:
+    """Each row's fingerprint, end to end."""
+    fingerprints, total, bad, first = bytearray(), 0, 0, ""
+    for row in source:
+        fingerprints += _fingerprint(row)
+        total, bad = total + 1, bad + bool(row.problem)
+        first = first or (f"Line {row.line}: {row.problem}" if row.problem else "")
+    if bad == total:
+        raise ConfigError(f"{source.path} has no usable rows. {first}".strip())
+    if bad:
+        logging.getLogger("forkpoint").warning(
+            "%s: %d of %d rows cannot be used. %s", source.path, bad, total, first
+        )
+    return bytes(fingerprints)
+
+
+async def settings_of(
+    llm: Client, keywords: Keywords, fingerprints: bytes, experiences: bool
+) -> dict[str, Any]:
+    """All that shapes a row's result. Where the model is served, and how fast, may change between runs."""
+    given: dict[str, Any] = {name: it for name, it in keywords.items() if it is not None}
+    strategy = specs.parse(given.pop("strategy", None))
+    options = Options.parse(given)
+    options.prompt("A mistake in the options would otherwise fail every row.")
+    if not llm.backend.model:
+        await llm.backend.capabilities(Needs())
+    settings = {"model": llm.backend.model, "strategy": specs.describe(strategy), **options.changed()}
+    settings |= {
+        name: it
+        for name, it in (llm._recipe.settings if llm._recipe else {}).items()
+        if name in _SHAPING_SETTINGS
+    }
+    settings["input"] = hashlib.blake2b(fingerprints, digest_size=8).hexdigest()
+    if experiences:
+        settings["experiences"] = True
+    settings.pop("deadline", None)  # a row that meets it counts as failed
+    return {name: _shortened(value) for name, value in settings.items()}
+
+
+def _shortened(value: Any) -> Any:
+    data = msgspec.json.encode(value, enc_hook=lambda it: getattr(it, "__qualname__", type(it).__qualname__))
+    return (
+        msgspec.json.decode(data)
+        if len(data) <= _LONGEST_SHOWN
+        else hashlib.blake2b(data, digest_size=8).hexdigest()
+    )
+
+
+def continuing(journal: Journal, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` with the seed to go on with, if they are those that the output was begun with."""
+    earlier = journal.earlier_run()
+    run = {"seed": earlier.get("seed") if earlier else secrets.randbits(31), **settings}
+    if earlier and earlier.get("input") != run["input"]:
+        raise ConfigError(
+            f"{journal.path} was made from another input. Restore that, or choose another output."
+        )
+    if earlier and (names := sorted(it for it in {*run, *earlier} if run.get(it) != earlier.get(it))):
+        changes = "; ".join(
+            f"{it} was {earlier.get(it, 'unset')}, and is now {run.get(it, 'unset')}" for it in names
+        )
+        raise ConfigError(
+            f"{journal.path} was made with other settings: {changes}. Restore them, or choose another output."
+        )
+    return run

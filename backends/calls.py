@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Message, Prompt
-from forkpoint.core.tools import ToolCall, new_call_id
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.request.tools import ToolCall, new_call_id
 
 OPENERS = tuple(
     marker.encode()

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from forkpoint.backends.templates import continuation, render
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.tokens import Token
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.tokens import Token
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from forkpoint.backends.calls import with_parsed_arguments
 from forkpoint.core.errors import CapabilityError, ConfigError, missing_extra
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.tokens import Token
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.tokens import Token
 
 END_TOKENS = (
     "<|im_end|>",

@@ -7,8 +7,8 @@ from typing import Any
 
 from forkpoint.backends.templates import END_TOKENS
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.prompt import THINK_CLOSE, THINK_OPEN
-from forkpoint.core.tokens import Token
+from forkpoint.core.request.prompt import THINK_CLOSE, THINK_OPEN
+from forkpoint.core.sampling.tokens import Token
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 

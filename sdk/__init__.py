@@ -1,12 +1,16 @@
 """Token-level sampling strategies for models you don't host."""
 
 from forkpoint import strategies
-from forkpoint.batching import Outcome
-from forkpoint.blocking import BlockingClient, connect_blocking
-from forkpoint.client import Client, connect
-from forkpoint.core.backend import ALL, Needs
-from forkpoint.core.branch import Branch
-from forkpoint.core.distribution import Distribution, Sampling
+from forkpoint.client.blocking import BlockingClient, connect_blocking
+from forkpoint.client.client import Client, connect
+from forkpoint.client.fanout import Outcome
+from forkpoint.client.stream import Stream
+from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.ledger import Usage
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.contracts.search import Search, finish_all
 from forkpoint.core.errors import (
     BackendError,
     CapabilityError,
@@ -14,18 +18,14 @@ from forkpoint.core.errors import (
     ContextLengthError,
     ForkpointError,
 )
-from forkpoint.core.experience import Experience
-from forkpoint.core.fidelity import Fidelity
-from forkpoint.core.ledger import Usage
-from forkpoint.core.result import Chunk, Result, Sample
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Force, Rewind, Run, Stop
-from forkpoint.core.search import Search, finish_all
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Kept, Token
-from forkpoint.core.tools import ToolCall
-from forkpoint.core.training import collate, tree_advantages
-from forkpoint.stream import Stream
+from forkpoint.core.request.tools import ToolCall
+from forkpoint.core.results.experience import Experience
+from forkpoint.core.results.fidelity import Fidelity
+from forkpoint.core.results.result import Chunk, Result, Sample
+from forkpoint.core.results.training import collate, tree_advantages
+from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept, Token
 
 __all__ = [
     "ALL",

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.text import decode
+from forkpoint.core.files import decode
 
 _PATTERN_CONTEXT = 256  # bytes of earlier text that a regular expression can look back on
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import forkpoint as fp
-from forkpoint.core import ledger
+from forkpoint.core.contracts import ledger
 from tests.support import real_servers
 from tests.support.http_server import HttpServer
 

@@ -7,8 +7,8 @@ from asyncio.subprocess import PIPE
 
 import pytest
 
-from forkpoint import specs
 from forkpoint.cli.terminal import printable
+from forkpoint.client import specs
 from forkpoint.testing import ToyModel
 from tests.support.helpers import constant, table
 from tests.support.real_servers import free_port

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import forkpoint as fp
-from forkpoint import specs
+from forkpoint.client import specs
 from forkpoint.testing import ToyBackend, ToyModel
 from tests.support.helpers import constant, toy
 from tests.support.simulated import Simulated

@@ -9,14 +9,14 @@ from typing import get_args
 import pytest
 
 import forkpoint as fp
-from forkpoint import specs
 from forkpoint.backends.local import LocalSettings
 from forkpoint.backends.remote import RemoteSettings
 from forkpoint.backends.remote.dialects import DIALECTS
 from forkpoint.backends.tinker import TinkerSettings
-from forkpoint.client import Keywords
-from forkpoint.core.fidelity import EXPLANATIONS, Code
-from forkpoint.core.options import Options
+from forkpoint.client import specs
+from forkpoint.client.client import Keywords
+from forkpoint.core.request.options import Options
+from forkpoint.core.results.fidelity import EXPLANATIONS, Code
 from forkpoint.openai_api import Limits
 from forkpoint.openai_api.request import ChatRequest
 

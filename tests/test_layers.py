@@ -34,12 +34,10 @@ def test_lower_layers(folder, allowed):
 
 def test_the_client_knows_no_face():
     """But for the transports, which `llm.openai()` loads when it is called."""
-    client = [path for path in (ROOT / "sdk").glob("*.py") if path.name != "__main__.py"]
-    faces = {path.name for path in (ROOT / "sdk").iterdir() if path.is_dir()} - {"core"}
-    used = {
-        name for path in client for name in imports(path) if name.split(".")[1:2] in [[it] for it in faces]
-    }
-    assert used == {"forkpoint.openai_api.transport"}
+    used = {name for path in (ROOT / "sdk/client").glob("*.py") for name in imports(path)}
+    below = ("forkpoint.core.", "forkpoint.client.", "forkpoint.backends.", "forkpoint.strategies")
+    above = {name for name in used if name.startswith("forkpoint.") and not name.startswith(below)}
+    assert above == {"forkpoint.openai_api.transport"}
 
 
 def test_nothing_is_imported_by_its_folders_name():

@@ -14,13 +14,13 @@ from forkpoint.backends.calls import HERMES, CallFormat, tools_into_messages
 from forkpoint.backends.local.job import Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
 from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
-from forkpoint.core.backend import Ask, Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.backend import Ask, Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
-from forkpoint.core.ledger import Halt, Ledger
 from forkpoint.core.once import Once
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine

@@ -5,7 +5,7 @@ from typing import Any
 
 from forkpoint.backends.calls import TRIAL_NAME, TRIAL_TOOL, CallFormat
 from forkpoint.backends.templates import END_TOKENS
-from forkpoint.core.prompt import THINK_CLOSE
+from forkpoint.core.request.prompt import THINK_CLOSE
 
 _PROSE = "zqprose"
 _CALL = rf'{TRIAL_NAME}(.*?)\{{"key": ?"value"\}}'

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.backends.calls import CallFormat, CallReader
-from forkpoint.core.backend import Form
+from forkpoint.core.contracts.backend import Form
 from forkpoint.core.errors import BackendError, ConfigError
-from forkpoint.core.prompt import THINK_CLOSE
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
-from forkpoint.core.tools import Json, ReplyFormat
+from forkpoint.core.request.prompt import THINK_CLOSE
+from forkpoint.core.request.tools import Json, ReplyFormat
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 
 # Fixed spacing, as in the models' training data. Given free whitespace, a small model can write it for ever.
 _JSON_STYLE = {

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from forkpoint.core.distribution import Sampling
-from forkpoint.core.step import Step
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.step import Step
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.cache import Arena

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from forkpoint.backends.local.job import Job
 from forkpoint.core.errors import BackendError
-from forkpoint.core.step import Step
+from forkpoint.core.sampling.step import Step
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine

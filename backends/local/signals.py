@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from forkpoint.backends.local.job import Job
-from forkpoint.core.distribution import Sampling
 from forkpoint.core.errors import BackendError
-from forkpoint.core.step import Attention, Draft, Step
-from forkpoint.core.tokens import Token
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.step import Attention, Draft, Step
+from forkpoint.core.sampling.tokens import Token
 
 Key = TypeVar("Key")
 

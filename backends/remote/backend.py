@@ -16,11 +16,11 @@ from forkpoint.backends.remote.routes.entries import IMPOSSIBLE
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.server import Server
 from forkpoint.backends.remote.settings import RemoteSettings
-from forkpoint.core.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
-from forkpoint.core.ledger import Ledger
 from forkpoint.core.once import Once
-from forkpoint.core.prompt import Prompt
+from forkpoint.core.request.prompt import Prompt
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

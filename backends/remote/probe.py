@@ -14,11 +14,11 @@ from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.dialects.servers import CONTINUE_FINAL_MESSAGE
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.route import Context, Exchange, Route
-from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, ConfigError
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.step import Step
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.step import Step
 
 _QUESTION = [{"role": "user", "content": "Name some days of the week."}]
 # Any language model goes on with ", Friday", and none opens a new turn that way.

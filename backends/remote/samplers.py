@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.core.distribution import NEUTRAL, Sampling
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.step import Draft, Step
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.step import Draft, Step
 
 _COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
 _CUTS = {"top_k", "top_p", "min_p"}

@@ -10,7 +10,7 @@ from forkpoint.backends.remote.dialects import Choice, Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.probe import Findings, probe_logprobs, probe_prefill
 from forkpoint.backends.remote.routes import ROUTES, Route
-from forkpoint.core.backend import Capabilities, Needs
+from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
 

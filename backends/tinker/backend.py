@@ -13,11 +13,11 @@ from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.backends.tinker.cursor import Service, TinkerCursor
 from forkpoint.backends.tinker.sampler import Sampler, translated_errors
 from forkpoint.backends.vocabulary import read_vocabulary
-from forkpoint.core.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError, missing_extra
-from forkpoint.core.ledger import Ledger
 from forkpoint.core.once import Once
-from forkpoint.core.prompt import Prompt
+from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.settings import Count, Settings, Text
 
 _PATH = "tinker://"

@@ -10,13 +10,13 @@ import numpy as np
 
 from forkpoint.backends.codec import Codec
 from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
-from forkpoint.core.backend import Ask
-from forkpoint.core.distribution import NEUTRAL, Sampling
-from forkpoint.core.drafts import DraftCursor
+from forkpoint.core.contracts.backend import Ask
+from forkpoint.core.contracts.drafts import DraftCursor
+from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ContextLengthError
-from forkpoint.core.ledger import Halt, Ledger
-from forkpoint.core.step import Draft, Step
-from forkpoint.core.tokens import Token
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.step import Draft, Step
+from forkpoint.core.sampling.tokens import Token
 
 _FIRST_CHUNK = 64  # where a rule or a stop string may cut a draft short; each later one doubles the output
 _PADDING = -9000.0

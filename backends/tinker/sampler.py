@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from forkpoint.core.distribution import Sampling
 from forkpoint.core.errors import BackendError, ContextLengthError, ForkpointError
+from forkpoint.core.sampling.distribution import Sampling
 
 Window = Sequence[tuple[int, float]]
 

@@ -13,10 +13,10 @@ from unittest import mock
 
 from forkpoint.batch.job import Doer, Done, Task
 from forkpoint.batch.rows import Row
-from forkpoint.client import Client
-from forkpoint.core.backend import Needs
+from forkpoint.client.client import Client
+from forkpoint.client.targets import Recipe
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
-from forkpoint.targets import Recipe
 
 LOCAL = "local"
 

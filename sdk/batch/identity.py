@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from forkpoint import specs
 from forkpoint.batch.journal import Journal
 from forkpoint.batch.rows import Row, Source
-from forkpoint.client import Client, Keywords
-from forkpoint.core.backend import Needs
+from forkpoint.client import specs
+from forkpoint.client.client import Client, Keywords
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.options import Options
+from forkpoint.core.request.options import Options
 
 FINGERPRINT_BYTES = 8
 _SHAPING_SETTINGS = ("dialect", "draft_length", "dtype", "emulate_prefill", "max_logprobs", "tokenizer")

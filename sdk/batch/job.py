@@ -12,9 +12,9 @@ from typing import Any
 from forkpoint.batch import identity, lines
 from forkpoint.batch.journal import Journal, open_journal
 from forkpoint.batch.rows import Row, Source
-from forkpoint.batching import DEFAULT_CONCURRENCY, bounded
-from forkpoint.client import Client, Keywords
-from forkpoint.core.backend import Needs
+from forkpoint.client.client import Client, Keywords
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, bounded
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import CapabilityError, ConfigError
 
 

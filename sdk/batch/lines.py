@@ -11,8 +11,8 @@ import msgspec
 
 from forkpoint.batch.rows import Row
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.experience import Experience
-from forkpoint.core.result import Result
+from forkpoint.core.results.experience import Experience
+from forkpoint.core.results.result import Result
 
 VERSION = 1
 OPENING = b'{"version":'

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import msgspec
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.text import decoded
+from forkpoint.core.files import decoded
 
 Format = Literal["jsonl", "csv", "lines"]
 

@@ -9,10 +9,10 @@ import typer
 
 from forkpoint.batch import job
 from forkpoint.batch.rows import PROMPT_COLUMNS, Format, Source
-from forkpoint.batching import DEFAULT_CONCURRENCY
 from forkpoint.cli import arguments
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import printable
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.core.errors import ConfigError
 
 SOME_ROWS_FAILED = 3

@@ -14,15 +14,15 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from forkpoint import specs
 from forkpoint.batch import job
 from forkpoint.batch.rows import PROMPT_COLUMNS, Source
-from forkpoint.batching import DEFAULT_CONCURRENCY
 from forkpoint.cli import arguments
 from forkpoint.cli.batch import SOME_ROWS_FAILED
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import printable, table, write
-from forkpoint.client import Client, Keywords
+from forkpoint.client import specs
+from forkpoint.client.client import Client, Keywords
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.report.scores import Scores, as_table, comparison_page
 

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from forkpoint import specs
 from forkpoint.cli import arguments
 from forkpoint.cli.terminal import table, write
-from forkpoint.client import Client, connect
-from forkpoint.core.backend import ALL, Needs
+from forkpoint.client import specs
+from forkpoint.client.client import Client, connect
+from forkpoint.core.contracts.backend import ALL, Needs
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.fidelity import Note
+from forkpoint.core.results.fidelity import Note
 
 _TRIAL_TOKENS = 6
 _PREFILL = {"ids": "yes, as token ids", "text": "yes, as text", "emulated": "emulated", "none": "no"}

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from forkpoint import specs
 from forkpoint.cli import arguments
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import write
-from forkpoint.client import Client, Keywords
+from forkpoint.client import specs
+from forkpoint.client.client import Client, Keywords
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.result import Result
-from forkpoint.core.text import decode
+from forkpoint.core.files import decode
+from forkpoint.core.results.result import Result
 from forkpoint.report import trace_page
 
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from forkpoint import specs
 from forkpoint.cli import arguments
-from forkpoint.client import Client, Keywords, connect
+from forkpoint.client import specs
+from forkpoint.client.client import Client, Keywords, connect
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import typer
 
 from forkpoint.cli import arguments
 from forkpoint.cli.groups import Connection, with_groups
-from forkpoint.config import variable
+from forkpoint.client.config import variable
 from forkpoint.openai_api import Limits, make_app, server
 
 

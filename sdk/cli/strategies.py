@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-from forkpoint import specs
 from forkpoint.cli.terminal import write
-from forkpoint.core.backend import ALL
+from forkpoint.client import specs
+from forkpoint.core.contracts.backend import ALL
+from forkpoint.core.contracts.search import Search
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.search import Search
 
 
 def strategies(name: Annotated[str | None, typer.Argument(help="Show only this one.")] = None) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from forkpoint.core.result import Result
+    from forkpoint.core.results.result import Result
 
 
 class ForkpointError(Exception):

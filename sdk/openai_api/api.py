@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from forkpoint import specs
-from forkpoint.client import Client
-from forkpoint.core.backend import Needs
-from forkpoint.core.completion import completion
+from forkpoint.client import specs
+from forkpoint.client.client import Client
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.result import Result
+from forkpoint.core.results.completion import completion
+from forkpoint.core.results.result import Result
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.events import DONE, Events, event
 from forkpoint.openai_api.guard import Limits

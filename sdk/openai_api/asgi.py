@@ -11,7 +11,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from forkpoint.client import Client
+from forkpoint.client.client import Client
 from forkpoint.openai_api.api import Api, Head, json_reply, log
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.events import DONE, event

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.core import completion
-from forkpoint.core.result import Chunk, Result
+from forkpoint.core.results import completion
+from forkpoint.core.results.result import Chunk, Result
 from forkpoint.openai_api.request import ChatRequest
 
 DONE = b"data: [DONE]\n\n"

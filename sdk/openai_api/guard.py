@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from forkpoint import specs
+from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.settings import Count, Positive, Settings
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from forkpoint.client import Keywords
+from forkpoint.client.client import Keywords
 from forkpoint.core.errors import ConfigError, unknown
-from forkpoint.core.prompt import Message
+from forkpoint.core.request.prompt import Message
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api import guard
 from forkpoint.openai_api.guard import Limits

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import httpx2
 import openai
 
-from forkpoint.client import Client
-from forkpoint.core.backend import ALL
-from forkpoint.loop_thread import LoopThread
+from forkpoint.client.client import Client
+from forkpoint.client.loop_thread import LoopThread
+from forkpoint.core.contracts.backend import ALL
 from forkpoint.openai_api.api import Api, Head
 from forkpoint.openai_api.guard import Limits
 

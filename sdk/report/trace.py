@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.result import Result
-from forkpoint.core.tokens import Token
-from forkpoint.core.trace import Trace, TracedToken
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.trace import Trace, TracedToken
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.report.page import Axes, Page, text, ticks
 
 _HOTTEST = 8.0  # bits

@@ -7,14 +7,14 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from forkpoint.client import Client
-from forkpoint.core.backend import Ask, Backend, Cursor, Needs
-from forkpoint.core.distribution import Sampling
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.rng import Rng
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
+from forkpoint.client.client import Client
+from forkpoint.core.contracts.backend import Ask, Backend, Cursor, Needs
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 
 _QUESTION = "Count from one to twenty in words, with commas between them."
 _PREFILL = "One, two, three"

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from forkpoint import specs
-from forkpoint.core.backend import Backend
-from forkpoint.core.generate import generate
-from forkpoint.core.options import Options
-from forkpoint.core.result import Result
-from forkpoint.core.rng import Floats, Rng
+from forkpoint.client import specs
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.decoding.generate import generate
+from forkpoint.core.request.options import Options
+from forkpoint.core.results.result import Result
+from forkpoint.core.sampling.rng import Floats, Rng
 
 Key = TypeVar("Key")
 

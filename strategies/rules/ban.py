@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from forkpoint.core.backend import Needs
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Rewind, Run
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.prompt import require_unicode
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Rewind, Run
+from forkpoint.core.request.prompt import require_unicode
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Count, Natural, Text
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Kept, Token
 from forkpoint.strategies.phrases import Matcher, matcher, read_phrases
 
 

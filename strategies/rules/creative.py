@@ -6,13 +6,13 @@ It disagrees with a server at about every second token, so its home is the local
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from forkpoint.core.backend import ALL, Needs
-from forkpoint.core.distribution import Distribution, Sampling
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Force, Rewind, Run
+from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Force, Rewind, Run
+from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Probability
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Kept, Token
 
 
 class Checkpoint(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from forkpoint.core.distribution import Distribution
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Run
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Run
+from forkpoint.core.sampling.distribution import Distribution
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.settings import Count, NonNegative, Text
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
 
 _LONGEST = 50
 

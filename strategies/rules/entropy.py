@@ -7,12 +7,12 @@ layer's attention tunes it, where the backend has attention; elsewhere those sig
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from forkpoint.core.backend import Needs
-from forkpoint.core.distribution import Distribution, Sampling
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Force, Run
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Force, Run
+from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.step import Attention, Step
 from forkpoint.core.settings import Count, Mass, NonNegative, Probability, Text
-from forkpoint.core.step import Attention, Step
 
 Regime = Literal["confident", "clarify", "explore", "uncertain", "adaptive"]
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Rewind, Run
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Rewind, Run
+from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Text
-from forkpoint.core.tokens import Kept
 
 
 class Swap(NamedTuple):

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.backend import ALL, Needs
-from forkpoint.core.distribution import Distribution, Sampling
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Run
+from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Run
+from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.step import Step
 from forkpoint.core.settings import Mass, Natural, NonNegative, Positive, Probability
-from forkpoint.core.step import Step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ It needs prefill but no logprobs, and costs one request for each time that it st
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Force, Rewind, Run
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.prompt import THINK_CLOSE
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Force, Rewind, Run
+from forkpoint.core.request.prompt import THINK_CLOSE
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Natural, Text
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Kept
 
 
 @dataclass(slots=True)

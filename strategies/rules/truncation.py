@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.distribution import Distribution
-from forkpoint.core.rule import Rule
-from forkpoint.core.run import Run
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Run
+from forkpoint.core.sampling.distribution import Distribution
+from forkpoint.core.sampling.step import Step
 from forkpoint.core.settings import Mass, Probability
-from forkpoint.core.step import Step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forkpoint.core.backend import Needs
-from forkpoint.core.branch import Branch
-from forkpoint.core.search import Search, together
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.search import Search, together
 from forkpoint.core.settings import Count
 from forkpoint.strategies import scoring
 

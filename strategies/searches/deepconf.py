@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.backend import Needs
-from forkpoint.core.branch import Branch
-from forkpoint.core.rule import AnyRule, Rule
-from forkpoint.core.run import Run, Stop
-from forkpoint.core.search import together
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.rule import AnyRule, Rule
+from forkpoint.core.contracts.run import Run, Stop
+from forkpoint.core.contracts.search import together
+from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Mass, NonNegative
-from forkpoint.core.tokens import Kept
 from forkpoint.strategies.answers import Poll, by_vote, read_answers, tally
 from forkpoint.strategies.rules.sample import Sample
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.backend import Capabilities, Needs
-from forkpoint.core.branch import Branch
-from forkpoint.core.rule import AnyRule
-from forkpoint.core.search import Search, finish_all, together
+from forkpoint.core.contracts.backend import Capabilities, Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.search import Search, finish_all, together
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
 from forkpoint.strategies.rules.sample import Sample
 
 

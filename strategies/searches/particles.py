@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.branch import Branch
-from forkpoint.core.rng import Floats
-from forkpoint.core.search import Search, together
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.search import Search, together
+from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.settings import Count, Probability
 
 

@@ -8,11 +8,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forkpoint.core.backend import Needs
-from forkpoint.core.branch import Branch
-from forkpoint.core.rule import AnyRule
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Positive
-from forkpoint.core.tokens import Kept
 from forkpoint.strategies.rules.sample import Sample
 from forkpoint.strategies.searches.particles import Particles
 

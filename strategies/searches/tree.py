@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from forkpoint.core.backend import Needs
-from forkpoint.core.branch import Branch
-from forkpoint.core.search import Search, together
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.search import Search, together
 from forkpoint.core.settings import Count
 
 ForkPoint = tuple[Branch, int]

@@ -14,7 +14,7 @@ import httpx
 import pytest
 
 import forkpoint as fp
-from forkpoint import specs
+from forkpoint.client import specs
 from forkpoint.openai_api import Limits
 from tests.support.agents import QUESTION, events_of, served
 from tests.support.helpers import constant, toy

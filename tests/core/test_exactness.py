@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import forkpoint as fp
-from forkpoint.core import verify
-from forkpoint.core.step import Draft, Step
+from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.step import Draft, Step
 from forkpoint.testing import END, ToyBackend, ToyModel, distance, outcomes, text_distribution
 from tests.support.helpers import constant
 

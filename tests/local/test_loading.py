@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Prompt
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.request.prompt import Prompt
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fresh_logprobs, tiny_model
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import forkpoint as fp
-from forkpoint import specs
+from forkpoint.client import specs
 from forkpoint.testing import check_backend
 from tests.support.helpers import Avoid
 from tests.support.http_server import eventually

@@ -6,8 +6,8 @@ import openai
 import pytest
 
 import forkpoint as fp
-from forkpoint import specs
 from forkpoint.backends.local import LocalBackend
+from forkpoint.client import specs
 from forkpoint.strategies import Ban, Replace, Smc, Think
 from tests.support.agents import served
 from tests.support.real_servers import MODEL

@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pytest
 
 import forkpoint as fp
-from forkpoint.core.step import Attention
+from forkpoint.core.sampling.step import Attention
 from forkpoint.strategies import Entropy
 from forkpoint.testing import ToyBackend, distance, text_distribution
 from tests.support.helpers import constant, toy

@@ -1,6 +1,6 @@
 import pytest
 
-from forkpoint import specs
+from forkpoint.client import specs
 from forkpoint.strategies import Creative, Diverse, Entropy, Greedy, Sample
 from forkpoint.testing import ToyBackend, text_distribution
 from tests.support.helpers import constant, toy

@@ -7,7 +7,7 @@ import math
 import pytest
 
 import forkpoint as fp
-from forkpoint import specs
+from forkpoint.client import specs
 from forkpoint.strategies import BestOf, Cot, DeepConf, Vote
 from forkpoint.strategies.answers import find_answer
 from forkpoint.testing import END, ToyBackend, ToyModel, outcomes, text_distribution

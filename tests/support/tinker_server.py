@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tinker.proto import tinker_public_pb2 as wire
 
-from forkpoint.loop_thread import LoopThread
+from forkpoint.client.loop_thread import LoopThread
 from tests.support.http_server import HttpServer, Reply
 
 KEY = "tml-test-key"

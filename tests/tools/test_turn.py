@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 import forkpoint as fp
-from forkpoint.core.step import Draft
+from forkpoint.core.sampling.step import Draft
 from forkpoint.testing import END, ToyBackend, ToyModel, outcomes
 from forkpoint.testing.toy import _ToyCursor
 from tests.support.agents import CITY_FORMAT, WEATHER

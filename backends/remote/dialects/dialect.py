@@ -5,9 +5,9 @@ from fnmatch import fnmatch
 from typing import Any, Literal
 
 from forkpoint.backends.templates import END_TOKENS
-from forkpoint.core.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.step import TYPICAL_VOCABULARY
 from forkpoint.core.settings import Count, Natural, Positive, Settings
-from forkpoint.core.step import TYPICAL_VOCABULARY
 
 Sampler = Literal["repetition_penalty", "temperature", "min_p", "top_k", "top_p"]
 

@@ -11,12 +11,12 @@ from forkpoint.backends.remote.routes.entries import piece
 from forkpoint.backends.remote.routes.parsed import choice_fields
 from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_token_ids, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
-from forkpoint.core.fidelity import Code
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import THINK_CLOSE, Message, Prompt
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
+from forkpoint.core.request.prompt import THINK_CLOSE, Message, Prompt
+from forkpoint.core.results.fidelity import Code
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 
 _LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
 

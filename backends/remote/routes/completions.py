@@ -8,10 +8,10 @@ from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_token_ids
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.backends.templates import load_tokenizer, render
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.step import Step
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.step import Step
 
 
 class CompletionsRoute(OpenAIRoute):

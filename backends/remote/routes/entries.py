@@ -19,10 +19,10 @@ import numpy as np
 
 from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote.routes.route import Exchange
-from forkpoint.core.fidelity import Code
-from forkpoint.core.step import Draft, Step
-from forkpoint.core.tokens import Channel, Token, ends_inside_character, is_whole
-from forkpoint.core.tools import ToolCall
+from forkpoint.core.request.tools import ToolCall
+from forkpoint.core.results.fidelity import Code
+from forkpoint.core.sampling.step import Draft, Step
+from forkpoint.core.sampling.tokens import Channel, Token, ends_inside_character, is_whole
 
 IMPOSSIBLE = -9000.0
 """Servers write −9999, −99999 or the lowest float for "no value". Anything below this is that."""

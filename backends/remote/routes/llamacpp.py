@@ -15,12 +15,12 @@ from forkpoint.backends.remote.routes.entries import Entry, piece, sealed, to_st
 from forkpoint.backends.remote.routes.route import Context, Exchange, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
-from forkpoint.core.ledger import Ledger
 from forkpoint.core.once import Once
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token, ends_inside_character, is_whole
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token, ends_inside_character, is_whole
 
 Reply = TypeVar("Reply")
 

@@ -12,11 +12,11 @@ from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import Aligner
 from forkpoint.backends.remote.routes.route import ChatTurn, Context, Exchange, Route, refuse_token_ids
 from forkpoint.backends.remote.routes.wire import CallDelta, CallParts, Drafted, listed_entries, read_finish
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Message, Prompt
-from forkpoint.core.step import Step
-from forkpoint.core.tools import Json
+from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.request.tools import Json
+from forkpoint.core.sampling.step import Step
 
 _DEFAULT_CONTEXT = 8192  # a model's full context can need more memory than the machine has
 

@@ -10,9 +10,9 @@ from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import call_step
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route, template_fields
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.prompt import THINK_CLOSE, Message, Prompt
-from forkpoint.core.step import Step
-from forkpoint.core.tools import Json, ReplyFormat
+from forkpoint.core.request.prompt import THINK_CLOSE, Message, Prompt
+from forkpoint.core.request.tools import Json, ReplyFormat
+from forkpoint.core.sampling.step import Step
 
 
 async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step], None]:

@@ -12,14 +12,14 @@ from typing import Any, ClassVar, Literal
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.faults import Transient
-from forkpoint.core.backend import Form
-from forkpoint.core.distribution import Sampling
+from forkpoint.core.contracts.backend import Form
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Message, Prompt
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Channel, Token
-from forkpoint.core.tools import Json
+from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.request.tools import Json
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Channel, Token
 
 Finish = Literal["stop", "length", "content_filter"]
 

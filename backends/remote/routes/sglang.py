@@ -10,7 +10,7 @@ from forkpoint.backends.remote.routes.entries import Aligner, Entry
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.routes.wire import read_finish
-from forkpoint.core.step import Step
+from forkpoint.core.sampling.step import Step
 
 _Triple = tuple[float | None, int, Any]  # logprob, id, text
 _TOP = msgspec.json.Decoder(list[_Triple] | None)

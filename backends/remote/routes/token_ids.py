@@ -13,10 +13,10 @@ from forkpoint.backends.remote.routes.entries import read_token
 from forkpoint.backends.remote.routes.route import Context, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
-from forkpoint.core.ledger import Ledger
-from forkpoint.core.prompt import Prompt
-from forkpoint.core.tokens import Token, is_whole
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.tokens import Token, is_whole
 
 # Tokenizers cut between a letter and the punctuation after it, so no token contains this.
 _SEPARATOR = "Q~"

@@ -8,8 +8,8 @@ from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.routes.wire import openai_fields, openai_stream
 from forkpoint.core.errors import BackendError
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 
 
 class _Logprobs(msgspec.Struct):

@@ -13,9 +13,9 @@ from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
 from forkpoint.core.errors import BackendError
-from forkpoint.core.step import Step
-from forkpoint.core.tokens import Token
-from forkpoint.core.tools import ToolCall, new_call_id
+from forkpoint.core.request.tools import ToolCall, new_call_id
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Token
 
 _FINISHES: dict[str, Finish] = {
     "stop": "stop",

@@ -1,0 +1,254 @@
+"""The client: a backend, a default strategy, and the two ways to call them."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, Unpack, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forkpoint.client import specs, targets
+from forkpoint.client.config import Profile, load
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, bounded, prompt_keywords, row_seed
+from forkpoint.client.stream import Emit, Stream
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.decoding.generate import generate
+from forkpoint.core.decoding.plan import Unrunnable
+from forkpoint.core.errors import ConfigError, ForkpointError, unknown
+from forkpoint.core.request.options import Options
+from forkpoint.core.request.prompt import Message
+from forkpoint.core.results.result import Result
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.settings import Count, Natural, checked
+
+if TYPE_CHECKING:
+    import httpx2
+    from openai import AsyncOpenAI
+
+
+class SamplingClient(Protocol):
+    """Tinker's, whose package need not be installed."""
+
+    def get_base_model(self) -> str: ...
+
+
+PromptArgument = str | Iterable[Message] | None
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords of `generate` and `stream`. None stands for the default."""
+
+    strategy: specs.Spec | None
+    n: int | None
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    seed: int | None
+    strict: bool
+    trace: bool
+    logprobs: bool
+    top_logprobs: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    system: str | None
+    prefill: str | None
+    raw: str | None
+    token_ids: Sequence[int] | None
+    max_prompt_tokens: int | None
+    truncate_prompt: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    extra_body: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    response_format: Mapping[str, Any] | type | None
+    max_requests: int | None
+    max_billed_tokens: int | None
+    deadline: float | None
+
+
+def connect(
+    target: str | AsyncOpenAI | Backend | SamplingClient | None = None,
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    dialect: str | Mapping[str, Any] | None = None,
+    strategy: specs.Spec | None = None,
+    config: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Client:
+    """A client for a base URL, `local:MODEL`, `tinker:MODEL`, a profile, or a client or backend object.
+
+    With no target it takes FORKPOINT_BACKEND, then the config's default, then a small local model.
+    Nothing is sent or loaded until the first call. `settings` go to the backend.
+    """
+    found = targets.resolve(target, api_key, config, {"model": model, "dialect": dialect, **settings})
+    client = Client(
+        found.backend, found.strategy if strategy is None else strategy, found.backend is not target
+    )
+    client._config, client._recipe = config, found.recipe
+    return client
+
+
+class Client:
+    """Safe to share: any number of calls can run on it at once, each with its own settings."""
+
+    def __init__(
+        self, backend: Backend, strategy: specs.Spec | None = None, owns_backend: bool = False
+    ) -> None:
+        self.backend, self.strategy = backend, strategy
+        self._owns_backend = owns_backend
+        self._running: set[asyncio.Task[Result]] = set()
+        self._closed = False
+        self._config: str | os.PathLike[str] | None = None
+        self._recipe: targets.Recipe | None = None
+        self._siblings: dict[str, Client] = {}
+
+    @property
+    def strategy(self) -> specs.Spec | None:
+        """For a call that names none."""
+        return self._spec
+
+    @strategy.setter
+    def strategy(self, spec: specs.Spec | None) -> None:
+        self._parts, self._spec = specs.build(spec), spec  # once, since it may read and index a file
+
+    def __repr__(self) -> str:
+        return f"Client({self.backend!r})"
+
+    async def generate(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Result:
+        """Draw `n` samples for a user's text or a list of OpenAI-style messages."""
+        task = self._prepare(prompt, keywords)(None)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if caller and not caller.cancelling():
+                raise ForkpointError("The client was closed while this call was running.") from None
+            raise
+
+    def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Stream:
+        """As `generate`, but yields text as soon as no rewind can take it back."""
+        return Stream(self._prepare(prompt, keywords))
+
+    def batch(
+        self,
+        prompts: Iterable[PromptArgument | Sequence[int]],
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        **keywords: Unpack[Keywords],
+    ) -> AsyncGenerator[Outcome, None]:
+        """An outcome for each prompt, as they finish. A row that fails does not stop the others."""
+        if isinstance(prompts, str):
+            raise ConfigError("batch takes many prompts. Put this one in a list, or call generate.")
+        self._prepare("A mistake in the options would otherwise fail every row.", keywords)
+        keywords = self._with_strategy(keywords)
+        attempts = (self._attempt(row, prompt, keywords) for row, prompt in enumerate(prompts))
+        return bounded(attempts, checked("concurrency", concurrency, Count))
+
+    async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
+        """The raw logprob of each token but the first, given those before it."""
+        given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids  # an array or a tensor
+        ids = checked("token_ids", given, list[Natural])
+        return np.array(await self.backend.score(ids) if len(ids) > 1 else [], dtype=np.float32)
+
+    def openai(self) -> AsyncOpenAI:
+        """A real `AsyncOpenAI` that this client answers, in this process."""
+        from forkpoint.openai_api import transport  # it is built on this module, and loads openai
+
+        return transport.async_openai_client(self.http_client())
+
+    def http_client(self) -> httpx2.AsyncClient:
+        """The HTTP client beneath `openai()`, for frameworks that build their own."""
+        from forkpoint.openai_api import transport
+
+        return transport.async_http_client(self)
+
+    @functools.cached_property
+    def profiles(self) -> Mapping[str, Profile]:
+        """Those of the config file, as it was when first asked."""
+        try:
+            return load(self._config).profiles
+        except ConfigError as error:
+            if self._config:
+                raise
+            # This client was made without the file, which must not get in its way now.
+            logging.getLogger("forkpoint").warning("No profiles are offered. %s", error)
+            return {}
+
+    def profile(self, name: str) -> Client:
+        """A client for that profile, which closes with this one. Alike backends are shared."""
+        if name not in self.profiles:
+            raise unknown("profile", name, self.profiles)
+        if name not in self._siblings:
+            profile = self.profiles[name]
+            recipe = targets.Recipe.of(profile)
+            twin = next((it for it in (self, *self._siblings.values()) if it._recipe == recipe), None)
+            sibling = Client(twin.backend if twin else recipe.build(), profile.strategy, twin is None)
+            sibling._recipe, sibling._closed = recipe, self._closed
+            self._siblings[name] = sibling
+        return self._siblings[name]
+
+    async def aclose(self) -> None:
+        """Stop running calls and free the backend, unless it was passed in as an object."""
+        self._closed = True
+        for sibling in reversed(list(self._siblings.values())):  # those that share a backend before its owner
+            await sibling.aclose()
+        if running := [task for task in self._running if task.cancel()]:
+            await asyncio.wait(running)
+        if self._owns_backend:
+            await self.backend.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _with_strategy(self, keywords: Keywords) -> Keywords:
+        """With the strategy built, once for many calls."""
+        given = keywords.get("strategy")
+        return {**keywords, "strategy": self._parts if given is None else specs.build(given)}
+
+    async def _attempt(self, row: int, prompt: Any, keywords: Keywords) -> Outcome:
+        seed = keywords.get("seed")
+        own = {**keywords, **prompt_keywords(prompt), "seed": None if seed is None else row_seed(seed, row)}
+        try:
+            return Outcome(row, await self.generate(**cast(Any, own)))
+        except ForkpointError as error:
+            if isinstance(error, Unrunnable) or self._closed:  # no row would fare better
+                raise
+            return Outcome(row, error=error)
+
+    def _prepare(
+        self, given: PromptArgument, keywords: Keywords
+    ) -> Callable[[Emit | None], asyncio.Task[Result]]:
+        """Check everything now, and return a function that starts the call."""
+        values: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
+        spec = values.pop("strategy", self._parts)
+        options = Options.parse(values)
+        prompt, strategy = options.prompt(given), specs.parse(spec, options.base_values)
+
+        async def run(emit: Emit | None) -> Result:
+            try:
+                return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
+            except Unrunnable as error:
+                runnable = [name for name, it in specs.with_defaults() if it.runs_on(error.offered)]
+                error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
+                raise
+
+        def start(emit: Emit | None) -> asyncio.Task[Result]:
+            if self._closed:
+                raise ForkpointError("This client is closed. Make a new one with connect().")
+            task = asyncio.create_task(run(emit))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+            return task
+
+        return start

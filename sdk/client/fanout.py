@@ -1,0 +1,76 @@
+"""Many prompts, a bounded number at a time, each with a seed of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from forkpoint.core.errors import ForkpointError
+from forkpoint.core.results.result import Result
+
+T = TypeVar("T")
+
+DEFAULT_CONCURRENCY = 32
+
+_SPACING = 0.8
+_LONGEST_GAP = 0.01  # seconds, which is more than a request's CPU time
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of one prompt: a result, or an error."""
+
+    row: int
+    """The prompt's index, from 0."""
+    result: Result | None = None
+    error: ForkpointError | None = None
+
+
+def row_seed(seed: int, row: int) -> int:
+    """It fits a double, so that any reader of JSON keeps it whole."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}:{row}".encode(), digest_size=6).digest())
+
+
+def prompt_keywords(prompt: Any) -> dict[str, Any]:
+    """A row's prompt is text, messages, or token ids."""
+    is_ids = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int)
+    return {"token_ids": prompt} if is_ids else {"prompt": prompt}
+
+
+async def bounded(work: Iterable[Coroutine[Any, Any, T]], concurrency: int) -> AsyncGenerator[T, None]:
+    """Results as they come. `work` is read only as room opens up, and so only as fast as they are taken.
+
+    Requests that start together come back together, and each then waits for the CPU time of all the
+    others, wave after wave. So starts are spaced at a little under the pace of the quickest recent work.
+    """
+    waiting, running, finished = iter(work), dict[asyncio.Task[T], float](), asyncio.Queue[asyncio.Task[T]]()
+    durations, due = deque[float](maxlen=64), 0.0
+
+    def on_done(task: asyncio.Task[T]) -> None:
+        durations.append(time.monotonic() - running[task])
+        finished.put_nowait(task)
+
+    try:
+        while True:
+            while len(running) < concurrency:
+                gap = min(_SPACING * min(durations, default=0) / concurrency, _LONGEST_GAP)
+                if (early := due - time.monotonic()) > 0:
+                    await asyncio.sleep(early)
+                if (coroutine := next(waiting, None)) is None:
+                    break
+                running[task := asyncio.create_task(coroutine)] = time.monotonic()
+                task.add_done_callback(on_done)
+                due = max(due, time.monotonic() - gap) + gap
+            if not running:
+                return
+            del running[task := await finished.get()]
+            yield task.result()
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)

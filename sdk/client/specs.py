@@ -1,0 +1,133 @@
+"""From the ways a strategy can be written (object, name, mapping, list) to a `Strategy`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from forkpoint import strategies
+from forkpoint.core.contracts.rule import AnyRule, Rule
+from forkpoint.core.contracts.search import Independent, Search, Strategy
+from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.strategies import Greedy, Sample
+
+Part: TypeAlias = AnyRule | Search
+PartSpec: TypeAlias = Part | str | Mapping[str, Any]
+Spec: TypeAlias = PartSpec | Sequence[PartSpec]
+
+_BUILT_IN: dict[str, type[Part]] = {
+    getattr(strategies, name).name: getattr(strategies, name) for name in strategies.__all__
+}
+
+
+def names() -> list[str]:
+    return sorted({*_BUILT_IN, *plugins("forkpoint.strategies")})
+
+
+def with_defaults() -> Iterator[tuple[str, Strategy]]:
+    """Each strategy that can be built from its name, and its example settings if it has any."""
+    for name in names():
+        try:
+            strategy = parse(example(name))
+        except ConfigError:  # it has a setting without a default
+            continue
+        yield name, strategy
+
+
+def lookup(name: object) -> type[Part]:
+    key = str(name).strip().lower()
+    if key in _BUILT_IN:
+        return _BUILT_IN[key]
+    if key not in plugins("forkpoint.strategies"):
+        raise unknown("strategy", name, names())
+    found = load_plugin("forkpoint.strategies", key)
+    if not (isinstance(found, type) and issubclass(found, Rule | Search)):
+        raise ConfigError(f"The entry point of the strategy {key!r} must name a subclass of Rule or Search.")
+    return found
+
+
+@functools.cache
+def plugins(group: str) -> dict[str, importlib.metadata.EntryPoint]:
+    return {point.name.lower(): point for point in importlib.metadata.entry_points(group=group)}
+
+
+def load_plugin(group: str, name: str) -> Any:
+    point = plugins(group)[name]
+    try:
+        return point.load()
+    except Exception as error:
+        raise ConfigError(
+            f"{name!r} ({point.value}) failed to load: {error!r}. Reinstall its package."
+        ) from error
+
+
+def build(spec: Spec | None) -> list[Part]:
+    listed = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
+    parts = [_part(item) for item in listed]
+    if len(searches := [part.title() for part in parts if isinstance(part, Search)]) > 1:
+        raise ConfigError(
+            f"A strategy has at most one search, but this has {' and '.join(searches)}. Keep one."
+        )
+    return parts
+
+
+def parse(spec: Spec | None, base_values: Mapping[str, float] | None = None) -> Strategy:
+    parts = build(spec)
+    search = next((part for part in parts if isinstance(part, Search)), Independent())
+    return _with_base_values(search, [part for part in parts if isinstance(part, Rule)], base_values or {})
+
+
+def example(name: str) -> Spec:
+    return {"name": name, **lookup(name).example}
+
+
+def describe(strategy: Strategy) -> list[Any]:
+    """The strategy as a spec, without the settings that are at their defaults."""
+    parts = [part for part in (strategy.search, *strategy.rules) if not isinstance(part, Independent)]
+    return [{"name": it.title(), **it.changed()} if it.changed() else it.title() for it in parts] or [
+        "sample"
+    ]
+
+
+def _part(spec: object) -> Part:
+    if isinstance(spec, Rule | Search):
+        return spec
+    if isinstance(spec, str):
+        return lookup(spec).parse({})
+    if isinstance(spec, Mapping) and "name" in spec:
+        return lookup(spec["name"]).parse({key: value for key, value in spec.items() if key != "name"})
+    if isinstance(spec, type) and issubclass(spec, Rule | Search):
+        raise ConfigError(f"The strategy is the class {spec.__name__}. Pass an instance: {spec.__name__}().")
+    raise ConfigError(
+        f"{spec!r:.80} is not a strategy. Give a name, a mapping like {{'name': 'entropy', 'top_k': 20}}, "
+        "a rule or search object, or a flat list of these."
+    )
+
+
+def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str, float]) -> Strategy:
+    """Give each value to the search and the first rule that have such a setting, else to a last `sample`."""
+    reshaped, left = any(rule.uses("reshape") for rule in rules), {}
+    for name, value in values.items():
+        if name in search.fields():
+            search = _replace(search, name, value)
+        index = next((index for index, rule in enumerate(rules) if name in rule.fields()), None)
+        if index is not None:
+            rules[index] = _replace(rules[index], name, value)
+        elif reshaped or name not in search.fields():
+            left[name] = value
+    # Unless a rule reshapes, the values amend the search's own way to sample, if it has one.
+    last = [
+        rule
+        for rule in search.rules_for(rules)
+        if isinstance(rule, Greedy) or (isinstance(rule, Sample) and not reshaped)
+    ]
+    if left and not any(isinstance(rule, Greedy) for rule in last):  # no sampler moves the likeliest token
+        rules.append(Sample.parse({**(last[-1].changed() if last else {}), **left}))
+    return Strategy(search, rules)
+
+
+def _replace(part: Any, name: str, value: float) -> Any:
+    return dataclasses.replace(part, **{name: value})

@@ -1,0 +1,146 @@
+"""From what a user passes to `connect` to a backend. Arguments beat variables, which beat the file."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkpoint.client import config, specs
+from forkpoint.client.config import Config, Profile, variable
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.errors import ConfigError, unknown
+
+_FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, tinker:MODEL, or a profile."
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """All that it takes to build a backend, in this process or in another."""
+
+    backend: str
+    settings: Mapping[str, Any] = field(repr=False)
+    api_key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, profile: Profile, api_key: str | None = None, **overrides: Any) -> Recipe:
+        settings = {**profile.settings, **_named_model(profile), **overrides}
+        is_local = _scheme(profile.backend) == "local"
+        return cls(profile.backend, settings, None if is_local else api_key or _profile_key(profile))
+
+    @property
+    def is_local(self) -> bool:
+        return _scheme(self.backend) == "local"
+
+    def build(self) -> Backend:
+        scheme, settings, key = _scheme(self.backend), self.settings, self.api_key
+        if scheme == "local":
+            from forkpoint.backends.local import LocalBackend
+
+            return LocalBackend(**settings)
+        if scheme == "tinker":
+            from forkpoint.backends.tinker import TinkerBackend
+
+            return TinkerBackend(**{"model": "", **settings}, api_key=key)
+        if scheme in ("http", "https"):
+            from forkpoint.backends.remote import RemoteBackend
+
+            return RemoteBackend(self.backend, api_key=key, **settings)
+        if scheme in specs.plugins("forkpoint.backends"):
+            make = specs.load_plugin("forkpoint.backends", scheme)
+            backend: Backend = make(self.backend.partition(":")[2], api_key=key, **settings)
+            return backend
+        # What follows the colon is not repeated: it may be a password.
+        raise ConfigError(f"Unknown kind of backend {scheme + ':'!r:.40}. {_FORMS}")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    backend: Backend
+    strategy: specs.Spec | None = None
+    recipe: Recipe | None = None
+    """None for a backend that came from an object."""
+
+
+def resolve(
+    target: object,
+    api_key: str | None,
+    config_path: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+) -> Target:
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if api_key is not None and not isinstance(api_key, str):
+        raise ConfigError(f"api_key must be a string, not {type(api_key).__name__}.")
+    if isinstance(target, Backend):
+        if settings or api_key:
+            raise ConfigError("A backend object is already set up. Give the settings to its constructor.")
+        return Target(target)
+    if "openai" in sys.modules and isinstance(target, sys.modules["openai"].AsyncOpenAI):
+        from forkpoint.backends.remote import RemoteBackend
+
+        return Target(RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}))
+    if "tinker" in sys.modules and isinstance(target, sys.modules["tinker"].SamplingClient):
+        from forkpoint.backends.tinker import TinkerBackend
+
+        return Target(TinkerBackend(target, api_key=api_key, **settings))
+    if not isinstance(target, str | None):
+        raise ConfigError(f"Cannot connect to a {type(target).__name__}. {_FORMS} An AsyncOpenAI works too.")
+
+    name = (target or "").strip() or variable("FORKPOINT_BACKEND")
+    # A URL needs no file, so a broken one that merely lies in the folder must not get in its way.
+    file = config.load(config_path) if config_path or not name or ":" not in name else Config()
+    profile = _profile(name or file.default, file)
+    # A model in the target is an argument, unless the target came from the file.
+    if profile in file.profiles.values() or not _named_model(profile):
+        settings = {**_model_variable(), **settings}
+    recipe = Recipe.of(profile, api_key or _key_variable(profile.backend), **settings)
+    return Target(recipe.build(), profile.strategy, recipe)
+
+
+def _profile(name: str | None, file: Config) -> Profile:
+    if name is None:
+        if file.profiles:
+            choices = ", ".join(file.profiles)
+            raise ConfigError(f'The config has no default = "...". Add it, or name a profile: {choices}.')
+        return Profile("local:")
+    if name in file.profiles:
+        return file.profiles[name]
+    if ":" in name:
+        return Profile(name)
+    hint = f" For a Hugging Face model, write local:{name}." if re.fullmatch(r"[\w-]+/[\w.-]+", name) else ""
+    raise ConfigError(f"{unknown('profile', name, file.profiles)} {_FORMS}{hint}")
+
+
+def _scheme(backend: str) -> str:
+    return backend.partition(":")[0].lower()
+
+
+def _named_model(profile: Profile) -> dict[str, str]:
+    scheme, name = _scheme(profile.backend), profile.backend.partition(":")[2].strip()
+    if scheme == "tinker" and name.startswith("//"):  # the target is itself a path of weights
+        name = f"tinker:{name}"
+    return {"model": name} if scheme in ("local", "tinker") and name else {}
+
+
+def _model_variable() -> dict[str, str]:
+    return {"model": model} if (model := variable("FORKPOINT_MODEL")) else {}
+
+
+def _key_variable(url: str) -> str | None:
+    """Beside a FORKPOINT_BACKEND that is a URL, the key belongs to that server and goes to no other."""
+    meant_for = variable("FORKPOINT_BACKEND") or ""
+    elsewhere = "://" in meant_for and meant_for.lower().split("/")[:3] != url.lower().split("/")[:3]
+    return None if elsewhere else variable("FORKPOINT_API_KEY")
+
+
+def _profile_key(profile: Profile) -> str | None:
+    name = profile.api_key_env
+    if name and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ConfigError("api_key_env takes the name of an environment variable, not the key itself.")
+    if name and not variable(name):
+        shown = name if name.isupper() else "that it names"
+        raise ConfigError(f"The profile has api_key_env, but the variable {shown} is not set. Export it.")
+    return variable(name) if name else None

@@ -1,0 +1,208 @@
+"""The contract between strategies and backends."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.errors import CapabilityError
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.distribution import SETTINGS, Sampling
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Channel, Token
+
+ALL = 2**31
+"""As a number of ranks: the whole vocabulary."""
+
+Form = Literal[
+    "prose",  # which the rules may steer
+    "any",  # prose or tool calls, as the backend writes them
+    "call",  # tool calls
+    "typed",  # output to the prompt's schema
+]
+
+_WIDEST_REMEMBERED = 1024  # a window of all logits is cheaper to compute again than to hold
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a strategy asks of a backend."""
+
+    ranks: int = 0
+    """How many of the likeliest tokens it reads. With fewer it runs, and says what was lost."""
+    prefill: bool = False
+    attention: bool = False
+    """Wanted, not required: without it the signals are 0, and that is noted."""
+
+    def __or__(self, other: Needs) -> Needs:
+        return Needs(
+            max(self.ranks, other.ranks), self.prefill or other.prefill, self.attention or other.attention
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    ranks: int = ALL
+    """The widest window; 0 without logprobs."""
+    prefill: Literal["ids", "text", "emulated", "none"] = "ids"
+    """How it goes on from given output. Emulation serves for a short opening only."""
+    attention: bool = False
+    settings: frozenset[str] = SETTINGS
+    """The fields of `Sampling` that it can apply itself."""
+    tools: bool = False
+    """It takes tools and response formats."""
+    extra_body: bool = False
+    """It has a request for `extra_body` to go into."""
+    advice: str = ""
+    """Why something is missing, and the fix where one is known."""
+
+    @property
+    def resumes(self) -> bool:
+        return self.prefill in ("ids", "text")
+
+    def lacks(self, needs: Needs) -> list[str]:
+        logprobs = ["logprobs"] if needs.ranks and not self.ranks else []
+        return logprobs + (["prefill"] if needs.prefill and not self.resumes else [])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ask:
+    """What the decode loop wants from the steps ahead."""
+
+    ranks: int
+    limit: int
+    """The position past which it will not read."""
+    rng: Rng
+    sampling: Sampling | None = None
+    """How to draft. None asks for the window alone."""
+    binding: bool = False
+    """True: drafts are taken as they are, so follow `sampling` exactly. False: it is only a hint."""
+    attention: bool = False
+    watched: bool = False
+    """Whether a rule or a stop string may cut a binding draft short."""
+    form: Form = "prose"
+    """Under any other form than prose, each draft is taken, until the reply ends or starts again."""
+
+
+class Node:
+    """A position in the tree of outputs that a cursor and its forks have visited."""
+
+    __slots__ = ("children", "step")
+
+    def __init__(self) -> None:
+        self.step: Step | None = None
+        self.children: dict[Token, Node] = {}
+
+    def child(self, token: Token) -> Node:
+        node = self.children.get(token)
+        if node is None:
+            node = self.children[token] = Node()
+        return node
+
+
+class Cursor(ABC):
+    """A position in a generation. A backend writes `fetch` and `tokenize`; the moves are shared.
+
+    Windows are remembered across rewinds and forks. Drafts are not: each is seen at one visit by one
+    cursor, or forks would be copies.
+    """
+
+    call_openers: tuple[bytes, ...] = ()
+    """Text with which the model begins a tool call, where the backend shows that unparsed."""
+    calls_beside_schema: bool = False
+    """Whether typed output may turn out to be a tool call instead. Most grammars rule that out."""
+    context: int | None = None
+    """How many tokens the prompt and the output may have together, if that is known."""
+    weights: str | None = None
+    """Their name, where a backend's weights can change."""
+
+    def __init__(self, prompt_text: str | None, prompt_ids: tuple[int, ...] | None) -> None:
+        self.prompt_text = prompt_text
+        """With the template and the prefill, where the backend knows it."""
+        self.prompt_ids = prompt_ids
+        self.tokens: list[Token] = []
+        self.channels: list[Channel] = []
+        self._path = [Node()]
+
+    @abstractmethod
+    async def fetch(self, ask: Ask) -> Step:
+        """Get the next step from the model, with a fresh draft if `ask.binding`. May raise `Halt`."""
+
+    @abstractmethod
+    async def tokenize(self, text: str) -> list[Token]:
+        """Tokens whose bytes are exactly `text`."""
+
+    async def release(self) -> None:  # noqa: B027
+        """Let go of streams and memory. The cursor stays usable."""
+
+    @property
+    def position(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def node(self) -> Node:
+        return self._path[-1]
+
+    async def peek(self, ask: Ask) -> Step:
+        """The next step: from memory and without a draft if this position has been seen."""
+        node = self.node
+        if node.step is not None and self.can_reuse(node.step, ask):
+            return node.step.without_draft()
+        step = await self.fetch(ask)
+        if 0 < len(step.tokens) <= _WIDEST_REMEMBERED:
+            node.step = step
+        return step
+
+    def forget(self) -> None:
+        """Drop the window remembered here, so that the next `peek` brings a new draft."""
+        self.node.step = None
+
+    def can_reuse(self, step: Step, ask: Ask) -> bool:
+        wide_enough = len(step.tokens) >= ask.ranks or not step.unlisted_mass
+        return wide_enough and (step.attention is not None or not ask.attention)
+
+    def advance(self, token: Token, channel: Channel = "answer") -> None:
+        self.tokens.append(token)
+        self.channels.append(channel)
+        self._path.append(self.node.child(token))
+
+    def rewind(self, position: int) -> None:
+        """Keep the first `position` tokens."""
+        del self.tokens[position:], self.channels[position:], self._path[position + 1 :]
+
+    def fork(self) -> Self:
+        """An independent cursor at the same position."""
+        twin = copy.copy(self)
+        twin.tokens, twin.channels, twin._path = self.tokens.copy(), self.channels.copy(), self._path.copy()
+        return twin
+
+
+class Backend(ABC):
+    model: str = ""
+    """The model's name; known at the latest once `capabilities` has answered."""
+
+    @abstractmethod
+    async def capabilities(self, needs: Needs) -> Capabilities:
+        """What it can do. Only what `needs` names must be verified."""
+
+    @abstractmethod
+    async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
+        """A cursor just after the prompt and its prefill, which books its costs in `ledger`."""
+
+    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+        """The raw logprob of each token but the first, given those before it."""
+        raise CapabilityError(
+            "This backend cannot score given tokens. Use a local model, Tinker, vLLM or SGLang."
+        )
+
+    async def describe(self) -> dict[str, str]:
+        """Facts about itself, for `forkpoint doctor`."""
+        return {}
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Free connections and memory."""

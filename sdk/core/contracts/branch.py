@@ -1,0 +1,89 @@
+"""A line of generation, as a search sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from forkpoint.core.contracts.backend import ALL
+from forkpoint.core.contracts.ledger import FinishReason
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.decoding.loop import Loop
+from forkpoint.core.decoding.output import Output
+from forkpoint.core.decoding.reader import read_sample
+from forkpoint.core.results.result import Sample
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept, Token
+
+
+class Branch:
+    def __init__(self, output: Output, parent: Branch | None = None) -> None:
+        self._output, self._loop = output, Loop(output)
+        self.call, self.rules, self.rng = output.call, output.rules, output.rng
+        self.parent, self.fork_position = parent, output.cursor.position
+        if output.trace:
+            self.call.traced.append((self, output.trace))
+
+        # For a search to set.
+        self.answer: str | None = parent.answer if parent else None
+        self.score: float | None = parent.score if parent else None
+        self.selected: bool = parent.selected if parent else False
+        """Whether it, or its start, was picked by looking at what had been written."""
+
+    @property
+    def tokens(self) -> Sequence[Kept]:
+        return self._output.transcript.kept
+
+    @property
+    def text(self) -> str:
+        """The answer so far. Until it ends, that is without what may be the start of a stop string."""
+        return self.sample().text if self.finish_reason else self._output.transcript.answer_with(b"")[0]
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._output.finish_reason
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether a budget or the deadline ended it."""
+        return self.finish_reason in ("budget", "deadline")
+
+    def sample(self) -> Sample:
+        """What it has written so far."""
+        return read_sample(self._output.transcript, self.finish_reason or "error", self._output.rewinds)
+
+    def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
+        """An independent branch from here on, or from the earlier position `at`, under `rules` if given."""
+        fork = Branch(self._output.fork(self.rules if rules is None else rules, at), self)
+        fork.selected |= at is not None
+        return fork
+
+    def can_fork_at(self, position: int) -> bool:
+        """Whether a backend can take up the output there: in prose, and between whole characters."""
+        is_prose = self.tokens[position - 1].channel == self.tokens[position].channel == "answer"
+        return is_prose and not self._output.transcript.is_inside_character(position)
+
+    async def extend(self, tokens: int | None = None) -> Branch:
+        """Decode until the branch ends, or has grown by `tokens`."""
+        await self._loop.run(until=ALL if tokens is None else len(self.tokens) + tokens)
+        return self
+
+    async def peek(self, ranks: int) -> Step | None:
+        """The next window that the rules leave to a draw. None if the branch ends first."""
+        return await self._loop.next_window(ranks)
+
+    def excluded(self, step: Step) -> Collection[Token]:
+        return self._loop.excluded(step)
+
+    def choose(self, token: Token, step: Step) -> None:
+        """Take one of the candidates of `step`."""
+        self._loop.choose(token, step)
+
+    def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
+        """Exclude what `tokens` then returns at `position`, until a rewind goes past it."""
+        self._output.ensemble.forbid(position, tokens)
+
+    def publish(self, index: int) -> None:
+        """Declare this branch to be sample `index`, so that its final text streams from now on."""
+        if self.call.published.get(index) is not self:
+            self.call.published[index] = self
+            self._output.publish(index)

@@ -1,0 +1,147 @@
+"""The books of one call: what it cost, what it may still spend, and where it fell short."""
+
+import asyncio
+import functools
+import logging
+from dataclasses import dataclass, field
+from typing import Literal
+
+from forkpoint.core.errors import CapabilityError
+from forkpoint.core.results.fidelity import EXPLANATIONS, Code, Fidelity, Note
+
+FinishReason = Literal[
+    "stop",  # end-of-text, a stop string, or a rule's Stop
+    "tool_calls",
+    "length",  # max_tokens, or a full context
+    "budget",  # max_requests, max_billed_tokens, or the cap on steps
+    "deadline",
+    "content_filter",
+    "prompt_truncated",  # a placeholder, for a prompt over max_prompt_tokens
+    "error",  # only in an error's `partial`
+]
+
+
+class Halt(Exception):
+    """Raised by a cursor that has no next step. The generation ends with what it has."""
+
+    def __init__(self, reason: FinishReason) -> None:
+        self.reason: FinishReason = reason
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    requests: int = 0
+    """Generation requests, retries included."""
+    prompt_tokens: int = 0
+    """Summed over requests, cached ones included."""
+    cached_tokens: int = 0
+    kept_tokens: int = 0
+    discarded_tokens: int = 0
+    """Drafted or drawn, and then rejected, rewound or pruned."""
+    billed_tokens: int = 0
+    """Prompt tokens and all that were generated, of which a prefix that samples share counts once."""
+    rewinds: int = 0
+    estimated: bool = False
+    """True if the server left some prompt's length unreported, so that it was counted here."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.requests} request{'s' * (self.requests != 1)}, "
+            f"{'~' * self.estimated}{self.prompt_tokens} prompt tokens "
+            f"({self.cached_tokens} cached), {self.kept_tokens} kept, {self.discarded_tokens} discarded, "
+            f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}"
+        )
+
+
+@dataclass(slots=True)
+class Ledger:
+    """Shared by every branch and cursor of a call."""
+
+    strict: bool = False
+    seeded: bool = False
+    logprobs: bool = True
+    """Whether to pay for logprobs that only the record would hold."""
+    max_requests: int | None = None
+    max_billed_tokens: int | None = None
+    deadline: float | None = None
+    """On the event loop's clock."""
+
+    requests: int = 0
+    prompt_length: int = 0
+    """Of the prompt alone, as the backend last counted it."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    estimated: bool = False
+    billed_tokens: int = 0
+    """Prompt and drafted tokens, counting an open request at its full length."""
+    produced_tokens: int = 0
+    unseen_tokens: int = 0
+    """Billed but never shown one by one: hidden reasoning, or several tokens in a chunk without logprobs."""
+    rewinds: int = 0
+    steered_steps: int = 0
+    lost_mass: float = 0.0
+    _open_requests: int = 0
+    _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
+    _notes: dict[tuple[Code, str | None], Note] = field(default_factory=dict)
+
+    def note(self, code: Code, message: str | None = None) -> None:
+        if (code, message) in self._notes:
+            return
+        note = self._notes[code, message] = Note(code, message or EXPLANATIONS[code])
+        if self.strict:
+            raise CapabilityError(
+                f"The result would not be exact ({code}): {note.message} "
+                "Use a backend that offers more, or leave strict off to accept this."
+            )
+        if code in ("fallback", "no_logprobs"):
+            _warn_once(note.message)
+
+    async def open_request(self, prompt_tokens: int, length: int) -> int:
+        """Book a request for up to `length` tokens, and return how many the budget allows."""
+        if (cap := self.max_billed_tokens) is not None:
+            # Open requests are booked at their full length, and most give much of it back.
+            while self._open_requests and self.billed_tokens + prompt_tokens + length > cap:
+                self._request_closed.clear()
+                await self._request_closed.wait()
+            length = min(length, cap - self.billed_tokens - prompt_tokens)
+        if length < 1 or self.requests == self.max_requests:
+            raise Halt("budget")
+        self.requests += 1
+        self._open_requests += 1
+        self.billed_tokens += prompt_tokens + length
+        return length
+
+    def close_request(
+        self, booked: int, prompt_tokens: int, cached_tokens: int, drafted: int, unseen: int = 0
+    ) -> None:
+        """Replace the `booked` tokens with what the request turned out to cost."""
+        self.billed_tokens += prompt_tokens + drafted + unseen - booked
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += cached_tokens
+        self.produced_tokens += drafted
+        self.unseen_tokens += unseen
+        self._open_requests -= 1
+        self._request_closed.set()
+
+    def usage(self, kept_tokens: int, distinct_tokens: int) -> Usage:
+        """`distinct_tokens` counts a prefix that several samples share once."""
+        return Usage(
+            requests=self.requests,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            kept_tokens=kept_tokens + self.unseen_tokens,
+            discarded_tokens=max(0, self.produced_tokens - distinct_tokens),
+            billed_tokens=self.prompt_tokens + self.produced_tokens + self.unseen_tokens,
+            rewinds=self.rewinds,
+            estimated=self.estimated,
+        )
+
+    def fidelity(self) -> Fidelity:
+        notes = tuple(self._notes.values())
+        return Fidelity(not notes, notes, self.lost_mass / max(1, self.steered_steps))
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(message: str) -> None:
+    """Frameworks hide `fidelity`, so falling back to unsteered sampling is also logged."""
+    logging.getLogger("forkpoint").warning(message)

@@ -1,0 +1,82 @@
+"""Rules: decisions about one step, made synchronously and without I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, ClassVar, Generic
+
+from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
+from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.settings import Settings
+
+
+class Rule(Settings, Generic[State]):
+    """Immutable configuration with hooks. Subclass it as a frozen dataclass and override what you need.
+
+    At each step the hooks run in the order in which they stand here. Whatever changes during a
+    generation belongs in `run.state`, so that one rule serves any number of calls at once.
+    """
+
+    name: ClassVar[str] = ""
+
+    @property
+    def needs(self) -> Needs:
+        """The safe guess, from the hooks in use. Naming fewer ranks makes a rule cheaper and exact."""
+        reads = self.uses("reshape") or self.uses("exclude")
+        return Needs(ranks=ALL if reads else 0, prefill=reads or self.uses("force") or self.uses("reach"))
+
+    @property
+    def native(self) -> Sampling | None:
+        """Settings that do exactly what `reshape` does, so that a backend can do it instead."""
+        return None
+
+    @property
+    def draft_hint(self) -> Sampling | None:
+        """The settings that come closest to this rule. It affects cost, never the output."""
+        return self.native
+
+    def start(self) -> State | None:
+        """A fresh `run.state`. A fork gets a deep copy."""
+        return None
+
+    def exclude(self, step: Step, run: Run[State]) -> Collection[Token]:
+        """Tokens that must not come next. Exclusions apply before any rule reshapes."""
+        return ()
+
+    def force(self, step: Step, run: Run[State]) -> Force | Stop | None:
+        """Settle the step without a draw. The first rule to do so wins."""
+        return None
+
+    def reshape(self, distribution: Distribution, step: Step, run: Run[State]) -> Distribution:
+        """Change the distribution that the rules before this one left."""
+        return distribution
+
+    def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | None:
+        """Look at the token just added. A rule that rewinds must also override `reach`."""
+        return None
+
+    def ending(self, run: Run[State]) -> Rewind | None:
+        """The prose is about to end, for whatever reason. If a budget ends it, a rewind only cuts it."""
+        return None
+
+    def rewound(self, position: int, own: bool, run: Run[State]) -> None:
+        """The output was cut back to `position`, by this rule if `own`."""
+
+    def reach(self, position: int, run: Run[State]) -> int:
+        """The earliest position it might later rewind to, were the output cut back to `position`."""
+        return position
+
+    @property
+    def intervenes(self) -> bool:
+        """Whether it can overrule a draw that the backend made."""
+        return any(self.uses(hook) for hook in ("exclude", "force", "review", "ending"))
+
+    @classmethod
+    def uses(cls, hook: str) -> bool:
+        return getattr(cls, hook) is not getattr(Rule, hook)
+
+
+AnyRule = Rule[Any]

@@ -1,0 +1,129 @@
+"""What a rule sees of a generation, and the actions that it can answer with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.decoding.transcript import Transcript
+from forkpoint.core.results.fidelity import Code
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.tokens import Kept, Token
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True, slots=True)
+class Force:
+    """Insert text, or take one given token, instead of drawing."""
+
+    what: str | Token
+
+
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """Keep the first `position` tokens, and go on from there, with the text `then` if there is any."""
+
+    position: int
+    then: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """End the generation here."""
+
+
+class Run(Generic[State]):
+    """One rule's view of one generation. Only `state` is the rule's to change."""
+
+    __slots__ = ("_labels", "_ledger", "_rng", "_transcript", "has_drawn", "state")
+
+    def __init__(
+        self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, labels: dict[str, str]
+    ) -> None:
+        self.state = state
+        self.has_drawn = False
+        self._rng = rng
+        self._transcript, self._ledger, self._labels = transcript, ledger, labels
+
+    @property
+    def rng(self) -> Rng:
+        """A token that a rule has used it for gets no behaviour logprob, which would depend on that draw."""
+        self.has_drawn = True
+        return self._rng
+
+    @property
+    def tokens(self) -> Sequence[Kept]:
+        return self._transcript.kept
+
+    @property
+    def position(self) -> int:
+        """The number of tokens so far."""
+        return len(self._transcript.kept)
+
+    @property
+    def text(self) -> bytearray:
+        """The output so far, as UTF-8 that may end inside a character."""
+        return self._transcript.text
+
+    @property
+    def sections(self) -> Sequence[range]:
+        """The offsets of a thinking block, less its tags, and of the answer."""
+        return self._transcript.sections
+
+    @property
+    def end(self) -> int:
+        """The offset in `text` at which the output ends, which is before a stop string."""
+        return len(self.text) if self._transcript.stopped_at is None else self._transcript.stopped_at
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._transcript.is_thinking
+
+    @property
+    def prompt_ids(self) -> Sequence[int] | None:
+        return self._transcript.prompt_ids
+
+    @property
+    def final(self) -> int:
+        """The earliest position that can still be rewound to."""
+        return self._transcript.final
+
+    def answer_with(self, more: bytes = b"") -> tuple[str, bool]:
+        """What the answer would show with `more` added, and whether a stop string would end it."""
+        return self._transcript.answer_with(more)
+
+    def offset_of(self, position: int) -> int:
+        return self._transcript.offsets[position]
+
+    def position_of(self, offset: int) -> int:
+        """The position to rewind to, to take back that byte of `text` and the rest of its character."""
+        return self._transcript.character_start(self._transcript.position_of(offset))
+
+    def text_between(self, start: int, end: int) -> tuple[int, str]:
+        """The whole characters between two offsets, and the offset of the first."""
+        start, text = max(0, start), self.text
+        while start < end and text[start] & 0xC0 == 0x80:
+            start += 1
+        return start, text[start:end].decode(errors="ignore")
+
+    def start_of(self, text: str, position: int) -> int:
+        """The earliest position from which the output up to `position` could still grow into `text`."""
+        end = self.offset_of(position)
+        begun = self._transcript.overlap(text.encode(), range(end))
+        return min(position, self.position_of(end - begun)) if begun else position
+
+    def cut(self, offset: int, then: str = "") -> Rewind:
+        """Take back `text` from `offset` on, even from within a token, and go on with `then`."""
+        position = max(self.position_of(offset), self.final)
+        return Rewind(position, self.text_between(self.offset_of(position), offset)[1] + then)
+
+    def label(self, name: str, value: str) -> None:
+        """Record something about the token being decided, in its `labels`."""
+        self._labels[name] = value
+
+    def note(self, code: Code, message: str | None = None) -> None:
+        """Say in `fidelity` that the rule fell short."""
+        self._ledger.note(code, message)

@@ -1,0 +1,105 @@
+"""Searches: async functions over branches, which fork, extend, score and pick."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from forkpoint.core.contracts.backend import Capabilities, Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.decoding.plan import Plan, Unrunnable
+from forkpoint.core.settings import Settings
+
+T = TypeVar("T")
+
+
+class Search(Settings, ABC):
+    """Immutable configuration, like a rule. Subclass it as a frozen dataclass."""
+
+    name: ClassVar[str] = ""
+    default_n: ClassVar[int] = 1
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    def runs_on(self, offered: Capabilities) -> bool:
+        return not offered.lacks(self.needs)
+
+    @property
+    def watches(self) -> int:
+        """How many ranks it reads in each kept token's `top_logprobs`."""
+        return 0
+
+    def breadth(self, n: int) -> int:
+        """How many branches it may run to return `n`. Budgets and limits go by this."""
+        return n
+
+    async def fall_back(self, root: Branch, n: int) -> Sequence[Branch]:
+        """Called instead of `run` on a backend that it does not run on."""
+        offered = root.call.capabilities
+        lacking = " and ".join(offered.lacks(self.needs))
+        raise Unrunnable(f"{self.title()} needs {lacking}, which this backend lacks.", offered)
+
+    def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
+        """The rules that its branches follow, given those listed beside it."""
+        return rules
+
+    @staticmethod
+    def unless_reshaped(rules: Sequence[AnyRule], default: AnyRule) -> Sequence[AnyRule]:
+        """For a search that has its own way to sample, which a reshaping rule replaces."""
+        return rules if any(rule.uses("reshape") for rule in rules) else [*rules, default]
+
+    @abstractmethod
+    async def run(self, root: Branch, n: int) -> Sequence[Branch]:
+        """Return `n` finished branches, the best first."""
+
+
+@dataclass(frozen=True)
+class Independent(Search):
+    """n samples that know nothing of each other: the search when none is named."""
+
+    async def run(self, root: Branch, n: int) -> Sequence[Branch]:
+        return await finish_all([root.fork() for _ in range(n)])
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    search: Search
+    rules: Sequence[AnyRule]
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.ideal(self.search.rules_for(self.rules))
+
+    @property
+    def only_samples(self) -> bool:
+        """Whether it leaves every token to the backend, and reads none on the way."""
+        acts = any(rule.intervenes for rule in self.rules)
+        return self.plan.binding and not acts and self.search.needs == Needs()
+
+    def runs_on(self, offered: Capabilities) -> bool:
+        return not offered.lacks(self.plan.needs) and self.search.runs_on(offered)
+
+
+async def finish_all(branches: Sequence[Branch]) -> list[Branch]:
+    """Publish the branches as the samples, and run them to their ends, all at once."""
+    for index, branch in enumerate(branches):
+        branch.publish(index)
+    return await together(branch.extend() for branch in branches)
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run concurrently. The first failure cancels the rest, waits for them, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in work]
+    except BaseExceptionGroup as failures:
+        failure = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise failure

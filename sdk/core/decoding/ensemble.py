@@ -1,0 +1,122 @@
+"""The rules of one generation, acting as one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.contracts.rule import AnyRule, Rule
+from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.decoding.transcript import Transcript
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.sampling.distribution import Distribution
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Kept, Token
+
+_HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
+
+
+class Ensemble:
+    """Exclusions apply first, reshaping goes in list order, and the first to force or rewind wins."""
+
+    def __init__(
+        self,
+        rules: Sequence[AnyRule],
+        rng: Rng,
+        transcript: Transcript,
+        ledger: Ledger,
+        parent: Ensemble | None = None,
+    ) -> None:
+        self.labels: dict[str, str] = {}
+        self._transcript, self._ledger = transcript, ledger
+        self._forbidden: list[tuple[int, Callable[[], Collection[Token]]]] = (
+            parent._forbidden.copy() if parent else []
+        )
+
+        inherited = parent._runs if parent else []
+        self._runs: list[tuple[AnyRule, Run[Any]]] = []
+        for index, rule in enumerate(rules):
+            continues = index < len(inherited) and inherited[index][0] is rule
+            state = copy.deepcopy(inherited[index][1].state) if continues else rule.start()
+            self._runs.append((rule, Run(state, rng, transcript, ledger, self.labels)))
+        self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in _HOOKS}
+
+    def excluded(self, step: Step) -> set[Token]:
+        position = len(self._transcript.kept)
+        tokens = {token for at, forbidden in self._forbidden if at == position for token in forbidden()}
+        if self._using["exclude"]:
+            step = step.with_draft_listed()
+        for rule, run in self._using["exclude"]:
+            tokens.update(rule.exclude(step, run))
+        return tokens
+
+    def force(self, step: Step) -> Force | Stop | None:
+        action = None
+        for rule, run in self._using["force"]:
+            if (step.tokens or not rule.needs.ranks) and (action := rule.force(step, run)):
+                break
+        self._note_estimates(step)
+        return action
+
+    def reshape(self, distribution: Distribution, step: Step) -> Distribution:
+        for rule, run in self._using["reshape"]:
+            if distribution.is_empty:
+                break
+            distribution = rule.reshape(distribution, step, run)
+            if not isinstance(distribution, Distribution):
+                raise ConfigError(f"{rule.title()}.reshape must return a Distribution.")
+        self._note_estimates(step)
+        return distribution
+
+    def review(self, kept: Kept) -> tuple[AnyRule, Rewind | Stop] | None:
+        """Every rule sees the token, whichever of them acts on it."""
+        verdict = None
+        for rule, run in self._using["review"]:
+            action = rule.review(kept, run)
+            if action and not verdict:
+                verdict = rule, action
+        return verdict
+
+    def ending(self) -> tuple[AnyRule, Rewind] | None:
+        return next(((rule, it) for rule, run in self._using["ending"] if (it := rule.ending(run))), None)
+
+    def begin_step(self) -> None:
+        self.labels.clear()
+        for _, run in self._runs:
+            run.has_drawn = False
+
+    @property
+    def has_drawn(self) -> bool:
+        """Whether a rule has used its generator in this step."""
+        return any(run.has_drawn for _, run in self._runs)
+
+    def rewound(self, position: int, by: Rule[Any] | None) -> None:
+        self._forbidden = [it for it in self._forbidden if it[0] <= position]
+        for rule, run in self._using["rewound"]:
+            rule.rewound(position, rule is by, run)
+
+    def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
+        self._forbidden.append((position, tokens))
+
+    def reach(self) -> int:
+        """The earliest position that the rules might rewind to between them.
+
+        One rule's rewind can revive another's partial match, so this iterates to a fixed point.
+        """
+        # A stop string cuts the output back too, and its end can complete a word.
+        position = self._transcript.stop_reach if self._using["ending"] else len(self._transcript.kept)
+        while self._using["reach"]:
+            earlier = min(rule.reach(position, run) for rule, run in self._using["reach"])
+            if earlier >= position:
+                break
+            if earlier <= self._transcript.final:
+                return self._transcript.final
+            position = earlier
+        return position
+
+    def _note_estimates(self, step: Step) -> None:
+        if step.estimated:
+            self._ledger.note("estimated_entropy")

@@ -1,0 +1,1 @@
+"""What a caller asks for, checked before it costs anything: options, the prompt, and tools."""

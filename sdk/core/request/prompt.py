@@ -1,0 +1,113 @@
+"""A prompt in any of its three forms, checked before it costs anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.request.tools import Json, ReplyFormat
+
+Message = Mapping[str, Any]
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Messages for the chat template, raw text, or token ids. The output continues `prefill`."""
+
+    messages: Sequence[Message] | None = None
+    raw: str | None = None
+    token_ids: Sequence[int] | None = None
+    prefill: str = ""
+    format: ReplyFormat = field(default_factory=ReplyFormat)
+    tools_in_messages: bool = False
+    """The tools have been written into the messages, so a template must not be given them."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def shown_tools(self) -> Sequence[Json]:
+        """The tools to give to a chat template."""
+        return () if self.tools_in_messages or self.format.choice == "none" else self.format.tools
+
+    @property
+    def involves_tools(self) -> bool:
+        earlier = any(it["role"] == "tool" or it.get("tool_calls") for it in self.messages or ())
+        return earlier or self.format.choice != "none"
+
+    def leaves_thinking_open(self, rendered: str | None) -> bool:
+        """Whether the output starts inside a thinking block, opened by the prefill or the template."""
+        if THINK_CLOSE in self.prefill:
+            return False
+        template = (rendered or "").removesuffix(self.prefill)
+        return self.prefill.lstrip().startswith(THINK_OPEN) or template.rstrip().endswith(THINK_OPEN)
+
+
+def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]:
+    """Checked copies of the messages, and the prefill that a final assistant message stands for."""
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
+        raise ConfigError(f"The prompt must be a string or a list of messages, not {type(prompt).__name__}.")
+    messages = [_checked(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+
+    prefill = ""
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        prefill = messages.pop()["content"]
+    if not any(message["content"].strip() for message in messages):
+        raise ConfigError("The prompt is empty. Give some text, or a user message that has content.")
+    return messages, prefill
+
+
+def require_unicode(text: str, what: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ConfigError(
+            f"{what} is not valid Unicode at character {error.start}. Check the encoding it was read with."
+        ) from None
+    return text
+
+
+def _checked(message: object, where: str) -> Message:
+    if dump := getattr(message, "model_dump", None):  # a reply of the openai package, passed back
+        message = dump(exclude_none=True)
+    if not isinstance(message, Mapping) or "role" not in message:
+        raise ConfigError(f'{where} must be a mapping like {{"role": "user", "content": "Hello"}}.')
+    if message["role"] not in _ROLES:
+        raise unknown(f"role in {where}:", message["role"], _ROLES)
+
+    _check_calls(message.get("tool_calls") or [], where)
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    elif isinstance(content, list):
+        content = "".join(_text_of(part, where) for part in content)
+    if not isinstance(content, str):
+        raise ConfigError(f'{where} needs a "content" that is a string or a list of text parts.')
+    role = "system" if message["role"] == "developer" else message["role"]
+    return {**message, "role": role, "content": require_unicode(content, where)}
+
+
+def _check_calls(calls: object, where: str) -> None:
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str(), "arguments": str()}}:
+                continue
+        raise ConfigError(
+            f"Each tool call in {where} needs a function with a name, and arguments as JSON text."
+        )
+
+
+def _text_of(part: object, where: str) -> str:
+    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
+        return str(part["text"])
+    raise ConfigError(
+        f"{where} has a part that is not text, and images, audio and files are not supported. "
+        'Use only {"type": "text", "text": ...} parts.'
+    )

@@ -1,0 +1,152 @@
+"""Samples as training records, after Trinity-RFT's `Experience`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forkpoint.core.contracts.ledger import FinishReason
+from forkpoint.core.errors import CapabilityError, missing_extra
+from forkpoint.core.results.result import Result, Sample
+
+PER_TOKEN: Mapping[str, type[np.generic]] = {
+    "logprobs": np.float32,
+    "logprob_mask": np.bool_,
+    "behavior_logprobs": np.float32,
+    "behavior_mask": np.bool_,
+    "action_mask": np.bool_,
+    "chosen_mask": np.bool_,
+}
+"""The arrays that cover the response."""
+
+_ARRAYS: Mapping[str, type[np.generic]] = {"tokens": np.int32, **PER_TOKEN}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Experience:
+    """Every array but `tokens` covers the response only.
+
+    A logprob that is not known is stored as 0 with its mask false, since a NaN would survive
+    multiplication by a mask.
+    """
+
+    tokens: NDArray[np.int32]
+    """The prompt with its prefill, then the response as it was sampled, end-of-text included."""
+    prompt_length: int
+    logprobs: NDArray[np.float32]
+    """The model's raw values."""
+    logprob_mask: NDArray[np.bool_]
+    behavior_logprobs: NDArray[np.float32]
+    """Under the distribution that the strategy really drew from."""
+    behavior_mask: NDArray[np.bool_]
+    action_mask: NDArray[np.bool_]
+    """What to train on: false for inserted text, and where the server withheld the logprob."""
+    chosen_mask: NDArray[np.bool_]
+    """Tokens that a search or a rule picked. A group that has any is not on-policy."""
+    factorizes: bool
+    """Whether the behaviour logprobs sum to the sequence's: all known, none rewound or selected."""
+    prompt_text: str | None
+    response_text: str
+    finish_reason: FinishReason
+    truncate_status: Literal["prompt_truncated", "response_truncated"] | None
+    parent: int | None
+    fork_position: int
+    weights: str
+    """The name of the weights that wrote it."""
+
+    def to_tensors(self) -> dict[str, Any]:
+        """Every field, with torch tensors for the arrays."""
+        return as_tensors(self._fields())
+
+    def to_trinity(self) -> dict[str, Any]:
+        """The keyword arguments of Trinity-RFT's `Experience`. What it has no field for goes in `info`."""
+        info = self.to_json()
+        names = ("tokens", "logprobs", "prompt_length", "prompt_text", "response_text", "truncate_status")
+        keywords, mask = {name: info.pop(name) for name in names}, info.pop("action_mask")
+        if self.truncate_status == "prompt_truncated":
+            keywords["reward"] = 0.0
+        elif not (mask and all(mask)):  # given a mask, it takes the record for a multi-turn one
+            keywords["action_mask"] = mask
+        if mask and self.action_mask.any() and not self.logprob_mask.any():
+            keywords["logprobs"] = []  # they were switched off, and zeros would pass for certainty
+        return {**keywords, "info": info}
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value.tolist() if name in _ARRAYS else value for name, value in self._fields().items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Experience:
+        arrays = {name: np.array(data[name], dtype=dtype) for name, dtype in _ARRAYS.items()}
+        return cls(**{**data, **arrays})
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def as_tensors(values: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError as error:
+        raise missing_extra("local", "Converting to tensors", error) from None
+    return {name: torch.tensor(it) if isinstance(it, np.ndarray) else it for name, it in values.items()}
+
+
+def to_experiences(result: Result) -> list[Experience]:
+    records = [_record(result, sample) for sample in result.samples]
+    drawn = [token for sample in result.samples for token in sample.tokens if token.origin == "sampled"]
+    if result.has_logprobs and drawn and all(token.logprob is None for token in drawn):
+        raise CapabilityError(
+            "The server gave none of the model's own logprobs, so there is nothing to train on. If it "
+            "reports them after temperature, sample at temperature 1 without a repetition penalty."
+        )
+    return records
+
+
+def _record(result: Result, sample: Sample) -> Experience:
+    prompt_ids, response_ids = sampled_ids(result, sample)
+    # A placeholder's response is the prompt's next token, as a trainer cannot take an empty one.
+    is_placeholder = sample.finish_reason == "prompt_truncated"
+    rows = [(it.logprob, it.behavior_logprob, it.origin) for it in sample.tokens]
+    rows += [(None, None, "inserted")] * is_placeholder
+    logprobs, logprob_mask = _masked([row[0] for row in rows])
+    behavior_logprobs, behavior_mask = _masked([row[1] for row in rows])
+    origins = np.array([row[2] for row in rows], dtype=str)
+    is_whole = sample.finish_reason in ("stop", "tool_calls")
+    return Experience(
+        tokens=np.array(prompt_ids + response_ids, dtype=np.int32),
+        prompt_length=len(prompt_ids) - is_placeholder,
+        logprobs=logprobs,
+        logprob_mask=logprob_mask,
+        behavior_logprobs=behavior_logprobs,
+        behavior_mask=behavior_mask,
+        action_mask=(origins != "inserted") & (logprob_mask | (not result.has_logprobs)),
+        chosen_mask=origins == "chosen",
+        factorizes=bool(behavior_mask.all()) and not sample.rewinds and not sample.selected,
+        prompt_text=result.prompt_text,
+        response_text=b"".join(token.bytes for token in sample.tokens).decode(errors="ignore"),
+        finish_reason=sample.finish_reason,
+        truncate_status="prompt_truncated" if is_placeholder else None if is_whole else "response_truncated",
+        parent=sample.parent,
+        fork_position=sample.fork_position,
+        weights=result.weights or result.model,
+    )
+
+
+def sampled_ids(result: Result, sample: Sample) -> tuple[list[int], list[int]]:
+    """The ids of the prompt and of the response."""
+    response = [token.id for token in sample.tokens if token.id is not None]
+    if result.prompt_ids is None or len(response) < len(sample.tokens):
+        raise CapabilityError(
+            "This backend gave no token ids, and tokenizing the text again would not give the ones "
+            "that were sampled. Use a local model, Tinker, or prose from llama.cpp, vLLM or SGLang."
+        )
+    return list(result.prompt_ids), response
+
+
+def _masked(values: Sequence[float | None]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    known = np.array([value is not None for value in values], dtype=np.bool_)
+    return np.array([value or 0.0 for value in values], dtype=np.float32), known

@@ -1,0 +1,91 @@
+"""All that a call did on the way to its result, for `trace=True`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.tokens import Channel, Kept, Origin, Token, ends_inside_character
+
+RANKS = 20
+"""The window that a trace asks for, which is enough to estimate entropy."""
+
+_SHOWN = 5
+
+
+class Alternative(NamedTuple):
+    token: Token
+    model: float | None
+    target: float | None
+    """Its probability under the strategy, if that is known."""
+    taken: bool
+
+
+@dataclass(slots=True)
+class TracedToken:
+    text: str
+    position: int
+    origin: Origin
+    channel: Channel
+    entropy: float | None
+    """In bits."""
+    alternatives: Sequence[Alternative]
+    labels: Mapping[str, str]
+    rewound: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Trace:
+    """One branch: the tokens that it wrote itself, rewound ones included, and the branches forked from it."""
+
+    fork_position: int = 0
+    tokens: list[TracedToken] = field(default_factory=list)
+    forks: list[Trace] = field(default_factory=list)
+    sample: int | None = None
+    """Its index in the result, if it is there."""
+    answer: str | None = None
+    score: float | None = None
+
+    def fork(self, position: int) -> Trace:
+        self.forks.append(Trace(position))
+        return self.forks[-1]
+
+    def add(self, kept: Kept, before: bytes, position: int, step: Step, target: Floats | None) -> None:
+        """`before` is the end of the text so far, which may hold the start of this token's character."""
+        begun = before if ends_inside_character(before) else b""
+        text = (begun + kept.token.bytes).decode(errors="ignore").removeprefix(begun.decode(errors="ignore"))
+        entropy = step.entropy if step.tokens else None
+        listed = _alternatives(kept, step, target)
+        self.tokens.append(
+            TracedToken(text, position, kept.origin, kept.channel, entropy, listed, kept.labels or {})
+        )
+
+    def rewind(self, position: int) -> None:
+        for token in reversed(self.tokens):
+            if token.position < position:
+                break
+            token.rewound = True
+
+
+def _alternatives(kept: Kept, step: Step, target: Floats | None) -> list[Alternative]:
+    """The model's favourites, the strategy's, and the token that was taken."""
+    ranks = set(range(min(_SHOWN, len(step.tokens))))
+    if target is not None:
+        ranks.update(rank for rank in (-target).argsort()[:_SHOWN].tolist() if target[rank] > 0.001)
+    if is_listed := kept.token in step.tokens:
+        ranks.add(step.tokens.index(kept.token))
+    listed = [
+        Alternative(
+            step.tokens[rank],
+            float(step.probabilities[rank]),
+            None if target is None else float(target[rank]),
+            step.tokens[rank] == kept.token,
+        )
+        for rank in sorted(ranks)
+    ]
+    model, own = (None if it is None else math.exp(it) for it in (kept.logprob, kept.behavior_logprob))
+    return listed if is_listed else [*listed, Alternative(kept.token, model, own, True)]

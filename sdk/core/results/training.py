@@ -1,0 +1,77 @@
+"""From a group of records to what a training step takes."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.results.experience import PER_TOKEN, Experience, as_tensors
+
+
+def collate(
+    records: Sequence[Experience], *, pad_id: int = 0, tensors: bool = False, **extra: Sequence[Any]
+) -> dict[str, Any]:
+    """Arrays of [record, position], padded on the right. Index t of each is about `tokens[:, t]`.
+
+    Each `extra` has, for each record, a number or a value for each response token.
+    """
+    for name, values in extra.items():
+        if len(values) != len(records):
+            raise ConfigError(f"{name} has {len(values)} values for {len(records)} records. Give one each.")
+    shape = len(records), max((len(record.tokens) for record in records), default=0)
+    columns = {name: [getattr(record, name) for record in records] for name in PER_TOKEN} | dict(extra)
+    batch: dict[str, Any] = {
+        "tokens": np.full(shape, pad_id, dtype=np.int64),
+        "attention_mask": np.zeros(shape, dtype=np.bool_),
+        **{name: np.zeros(shape, dtype=PER_TOKEN.get(name, np.float32)) for name in columns},
+    }
+    for row, record in enumerate(records):
+        end = len(record.tokens)
+        batch["tokens"][row, :end], batch["attention_mask"][row, :end] = record.tokens, True
+        for name, values in columns.items():
+            batch[name][row, record.prompt_length : end] = values[row]
+    return as_tensors(batch) if tensors else batch
+
+
+def tree_advantages(records: Sequence[Experience], rewards: Sequence[float]) -> list[NDArray[np.float32]]:
+    """An advantage for each response token of one result's records, as in TreeRL (Hou et al. 2025).
+
+    A segment's value R is the mean reward of the leaves under it. Its tokens get
+    ((R − R_root) + (R − R_parent)) / √leaves, since a shared segment recurs in each of its leaves.
+    """
+    if len(rewards) != len(records) or not all(map(math.isfinite, rewards)):
+        raise ConfigError(f"tree_advantages needs a finite reward for each of the {len(records)} records.")
+    paths = [_path(records, index) for index in range(len(records))]
+    under: dict[tuple[int, int], list[float]] = defaultdict(list)
+    for path, reward in zip(paths, rewards, strict=True):
+        for node in enumerate(path):
+            under[node].append(reward)
+
+    root, advantages = sum(rewards) / max(len(rewards), 1), []
+    for path in paths:
+        value, parent, leaves, row = root, root, 0, []
+        for node in enumerate(path):
+            if len(under[node]) != leaves:  # a new segment
+                parent, value, leaves = value, statistics.fmean(under[node]), len(under[node])
+            row.append((2 * value - root - parent) / math.sqrt(leaves))
+        advantages.append(np.array(row, dtype=np.float32))
+    return advantages
+
+
+def _path(records: Sequence[Experience], index: int) -> list[int]:
+    """For each response token, the index of the record that first wrote it."""
+    record = records[index]
+    if record.parent is None:
+        return [index] * len(record.action_mask)
+    end = record.prompt_length + record.fork_position
+    if record.parent >= len(records) or not np.array_equal(
+        records[record.parent].tokens[:end], record.tokens[:end]
+    ):
+        raise ConfigError("A record's parent is missing. Pass all the records of one result, in their order.")
+    shared = _path(records, record.parent)[: record.fork_position]
+    return shared + [index] * (len(record.action_mask) - len(shared))

@@ -1,0 +1,9 @@
+"""The arithmetic of one step.
+
+tokens         a token is bytes
+step           what a backend knows about the next one: a window, and perhaps a draft
+tail           a power law for the tokens that the window leaves out
+distribution   weights over the window, and the usual ways to reshape them
+verify         the draw that keeps a draft as often as is exact
+rng            the one source of randomness
+"""

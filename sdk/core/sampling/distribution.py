@@ -1,0 +1,157 @@
+"""Distributions over a step's candidates, and the usual ways to reshape them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.tokens import Token
+
+Ranks = NDArray[np.intp]
+
+# Keeps 0.1 + 0.2 + 0.35 from falling short of 0.65.
+_ROUNDING = 1 - 1e-12
+
+
+class Distribution:
+    """Weights over the candidates of one step. Methods return a new distribution.
+
+    Index i is the model's i-th likeliest token, whatever reshaping has done since. `weights` can be
+    longer than `tokens`: the rest are estimates for ranks that the backend did not list. They make
+    top-p and the like come out right, and are never drawn.
+    """
+
+    __slots__ = ("_order", "tokens", "weights")
+
+    def __init__(self, tokens: Sequence[Token], weights: Floats, order: Ranks | None = None) -> None:
+        self.tokens = tokens
+        self.weights = weights
+        self._order = order
+
+    @property
+    def probabilities(self) -> Floats:
+        return self.weights / (total(self.weights) or 1.0)
+
+    @property
+    def order(self) -> Ranks:
+        """Indices from the heaviest to the lightest."""
+        if self._order is None:
+            self._order = (-self.weights).argsort(kind="stable")
+        return self._order
+
+    @property
+    def likeliest(self) -> Token:
+        return self.tokens[int(self.weights[: len(self.tokens)].argmax())]
+
+    @property
+    def is_empty(self) -> bool:
+        return not np.count_nonzero(self.weights[: len(self.tokens)])
+
+    def nucleus_size(self, mass: float, order: Ranks | None = None) -> int:
+        """How many tokens it takes to reach `mass`, from the likeliest or in the given `order`."""
+        return _nucleus_size(self.weights[self.order if order is None else order], mass)
+
+    def temperature(self, temperature: float) -> Distribution:
+        return self.sampled(temperature=temperature)
+
+    def min_p(self, ratio: float) -> Distribution:
+        """Keep the tokens that are at least `ratio` times as likely as the likeliest."""
+        return self.sampled(min_p=ratio)
+
+    def top_k(self, k: int) -> Distribution:
+        """Keep the `k` likeliest tokens; 0 keeps all."""
+        return self.sampled(top_k=k)
+
+    def top_p(self, mass: float) -> Distribution:
+        """Keep the fewest likeliest tokens that reach `mass`."""
+        return self.sampled(top_p=mass)
+
+    def sampled(
+        self, temperature: float = 1, min_p: float = 0, top_k: int = 0, top_p: float = 1
+    ) -> Distribution:
+        """The four above, in that order. Each cut keeps a prefix of the ranking, so one pass does all."""
+        order = self.order[: 1 if temperature == 0 else top_k or None]
+        ranked = self.weights[order]
+        ranked /= ranked[0] or 1.0
+        if temperature not in (0, 1):
+            ranked **= 1 / temperature
+        kept = np.count_nonzero(ranked >= min_p * _ROUNDING) if min_p else len(ranked)
+        if top_p < 1 and kept > 1:
+            kept = _nucleus_size(ranked[:kept], top_p)
+        weights = np.zeros(len(self.weights))
+        weights[order[:kept]] = ranked[:kept]
+        return Distribution(self.tokens, weights, self._order)
+
+    def best_of(self, draws: int) -> Distribution:
+        """The distribution of the best of `draws` draws: F(i)^n − F(i−1)^n, with F summed from the worst.
+
+        The best is the one that the model ranks highest, whatever the weights are now.
+        """
+        if np.count_nonzero(self.weights) < 2:
+            return self
+        at_most = self.weights[::-1].cumsum()[::-1]
+        at_most = (at_most / at_most[0]) ** float(draws)
+        weights = at_most.copy()
+        weights[:-1] -= at_most[1:]
+        return Distribution(self.tokens, weights)
+
+    def scale(self, where: Callable[[Token], bool], factor: float) -> Distribution:
+        """Multiply the weight of each token for which `where` holds."""
+        weights = self.weights.copy()
+        weights[[index for index, token in enumerate(self.tokens) if where(token)]] *= factor
+        return Distribution(self.tokens, weights)
+
+    def dropping(self, ranks: Ranks | Sequence[int]) -> Distribution:
+        weights = self.weights.copy()
+        weights[np.asarray(ranks, dtype=np.intp)] = 0
+        return Distribution(self.tokens, weights)
+
+    def without(self, *tokens: Token) -> Distribution:
+        return self.scale(frozenset(tokens).__contains__, 0.0)
+
+
+def total(weights: Floats) -> float:
+    """For a window's few values, numpy's own sum spends most of its time getting started."""
+    return float(sum(weights.tolist()) if len(weights) <= 128 else weights.sum())
+
+
+@functools.lru_cache(maxsize=64)
+def in_rank_order(size: int) -> Ranks:
+    """The order of weights that already fall."""
+    order = np.arange(size)
+    order.flags.writeable = False
+    return order
+
+
+def _nucleus_size(ranked: Floats, mass: float) -> int:
+    running = ranked.cumsum()
+    return int(running.searchsorted(mass * _ROUNDING * running[-1])) + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Settings that a backend can apply by itself, in this order. The defaults change nothing."""
+
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def changed(self) -> set[str]:
+        """The names of the settings that have an effect."""
+        names = {name for name in SETTINGS if getattr(self, name) != getattr(NEUTRAL, name)}
+        return names - {"min_p", "top_k", "top_p"} if self.temperature == 0 else names
+
+    def apply(self, distribution: Distribution) -> Distribution:
+        """All but the penalty, which needs logits and the context."""
+        return distribution.sampled(self.temperature, self.min_p, self.top_k, self.top_p)
+
+
+NEUTRAL = Sampling()
+SETTINGS = frozenset(field.name for field in fields(Sampling))

@@ -1,0 +1,162 @@
+"""What a backend knows about the next token."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from forkpoint.core.request.tools import ToolCall
+from forkpoint.core.results.fidelity import Code
+from forkpoint.core.sampling.distribution import NEUTRAL, Distribution, Sampling, in_rank_order, total
+from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.tail import Tail
+from forkpoint.core.sampling.tokens import Channel, Token
+
+TYPICAL_VOCABULARY = 128_000
+"""For a server that does not state its own. The tail depends on it only logarithmically."""
+
+_NO_LOGPROBS: Floats = np.empty(0)
+_ROUNDING_MASS = 1e-7  # servers sum in float32
+_LN2 = math.log(2)
+
+
+class Attention(NamedTuple):
+    """Statistics of the last layer's attention from the newest token, A[head, position]."""
+
+    entropy: float = 0.0
+    """Mean over heads of each head's entropy, in bits."""
+    varentropy: float = 0.0
+    """Population variance of those entropies."""
+    agreement: float = 0.0
+    """Mean of |A − its mean over heads|."""
+    interaction: float = 0.0
+    """Mean of |ln max(A, 1e-10)|."""
+
+
+class Draft(NamedTuple):
+    """A token that the backend has already drawn."""
+
+    token: Token
+    logprob: float | None = None
+    rank: int | None = None
+    """Its index in the window, if it is listed."""
+    sampling: Sampling | None = None
+    """The settings that it was drawn with, if all of them are known."""
+    behavior_logprob: float | None = None
+    """ln q(token), if the backend computed it."""
+
+
+@dataclass(slots=True)
+class Step:
+    """A window of the likeliest next tokens, with raw logprobs in falling order, and perhaps a draft.
+
+    A step without a window is just its draft: a piece of text that cannot be steered.
+    """
+
+    tokens: Sequence[Token] = ()
+    logprobs: Floats = field(default_factory=lambda: _NO_LOGPROBS)
+    draft: Draft | None = None
+    channel: Channel = "answer"
+    vocabulary: int = TYPICAL_VOCABULARY
+    moments: tuple[float, float] | None = None
+    """Entropy and varentropy. A backend sets them if it has them exactly."""
+    attention: Attention | None = None
+    logit_offset: float | None = None
+    """logit − logprob, if the backend sees logits."""
+    withheld: Code = "no_logprobs"
+    """Why there is no window, if there is none."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The parts of calls that the draft spells."""
+
+    estimated: bool = field(default=False, init=False)
+    """Whether someone has read an entropy that rests on the tail."""
+    probabilities: Floats = field(init=False, repr=False)
+    unlisted_mass: float = field(init=False)
+    _tail: Tail | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.probabilities = np.exp(self.logprobs)
+        rest = 1.0 - total(self.probabilities)
+        self.unlisted_mass = rest if rest > _ROUNDING_MASS and len(self.tokens) < self.vocabulary else 0.0
+
+    @property
+    def entropy(self) -> float:
+        """H = Σ p·s with s = −log2 p, over the whole vocabulary."""
+        return (self.moments or self._estimate_moments())[0]
+
+    @property
+    def varentropy(self) -> float:
+        """V = Σ p·(s − H)²."""
+        return (self.moments or self._estimate_moments())[1]
+
+    def distribution(self, ranks: int = 0) -> Distribution:
+        """The model's distribution over `ranks` ranks, estimating those that are not listed.
+
+        At least one estimate follows a partial window, so that a rule which reaches past the
+        window always puts weight there, and is found out.
+        """
+        weights = self.probabilities
+        if self.unlisted_mass:
+            last_rank = max(min(ranks, self.vocabulary), len(weights) + 1)
+            weights = np.concatenate((weights, self._fit_tail().probabilities(last_rank)))
+        return Distribution(self.tokens, weights, in_rank_order(len(weights)))
+
+    def draft_probabilities(self) -> Floats | None:
+        """q over the window, where it follows exactly from the listed logprobs."""
+        sampling = self.draft.sampling if self.draft else None
+        if sampling is None or sampling.repetition_penalty != 1 or not self.tokens:
+            return None
+        if sampling == NEUTRAL:
+            return self.probabilities
+        if self.unlisted_mass and sampling.temperature > 0 and not 0 < sampling.top_k <= len(self.tokens):
+            return None
+        listed = Distribution(self.tokens, self.probabilities, in_rank_order(len(self.tokens)))
+        return sampling.apply(listed).probabilities
+
+    def draft_logprob(self) -> float | None:
+        """ln q of the drafted token, if it is known exactly."""
+        assert self.draft is not None
+        _, logprob, rank, sampling, given = self.draft
+        if given is not None or sampling is None:
+            return given
+        if sampling == NEUTRAL:
+            return logprob
+        if sampling.temperature == 0:
+            return 0.0
+        q = self.draft_probabilities()
+        return math.log(q[rank]) if q is not None and rank is not None and q[rank] > 0 else None
+
+    def logprob_of(self, token: Token) -> float | None:
+        return float(self.logprobs[self.tokens.index(token)]) if token in self.tokens else None
+
+    def with_draft_listed(self) -> Step:
+        """A draft from beyond the window goes at its end, so that an exclusion can see it."""
+        draft = self.draft
+        if draft is None or draft.rank is not None or not self.tokens:
+            return self
+        logprob = self.logprobs[-1] if draft.logprob is None else draft.logprob
+        return replace(self, tokens=[*self.tokens, draft.token], logprobs=np.append(self.logprobs, logprob))
+
+    def without_draft(self) -> Step:
+        return replace(self, draft=None, moments=None if self.estimated else self.moments)
+
+    def _fit_tail(self) -> Tail:
+        if self._tail is None:
+            last = float(self.logprobs[-1])
+            self._tail = Tail.fit(len(self.tokens), last, self.unlisted_mass, self.vocabulary)
+        return self._tail
+
+    def _estimate_moments(self) -> tuple[float, float]:
+        first = -float(self.probabilities.dot(self.logprobs))
+        second = float((self.probabilities * self.logprobs).dot(self.logprobs))
+        if self.unlisted_mass:
+            tail = self._fit_tail()
+            first += self.unlisted_mass * tail.surprisal_mean
+            second += self.unlisted_mass * (tail.surprisal_variance + tail.surprisal_mean**2)
+            self.estimated = True
+        self.moments = first / _LN2, max(0.0, second - first**2) / _LN2**2
+        return self.moments

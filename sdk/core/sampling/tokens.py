@@ -1,0 +1,68 @@
+"""Tokens, as a backend offers them and as a generation keeps them."""
+
+import builtins
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+from forkpoint.core.request.tools import ToolCall
+
+Channel = Literal["answer", "reasoning", "tool"]
+
+Origin = Literal[
+    "sampled",  # drawn from the rules' distribution
+    "chosen",  # one of the model's candidates, picked by a search or a rule
+    "inserted",  # text that a rule put there
+]
+
+
+class Token(msgspec.Struct, frozen=True, gc=False):
+    """A piece of output. It is bytes, since one character can span several tokens."""
+
+    bytes: builtins.bytes
+    id: int | None = None
+    kind: Literal["text", "special", "end"] = "text"
+    resumable: bool = True
+    """False if the backend can go on from this token only when it drafted the token itself."""
+
+    @property
+    def text(self) -> str:
+        """The whole characters in this token."""
+        return self.bytes.decode(errors="ignore")
+
+    @property
+    def is_end(self) -> bool:
+        return self.kind == "end"
+
+
+class Kept(msgspec.Struct, frozen=True, gc=False):
+    """A token in a generation, with how it got there. A logprob that is not known is None."""
+
+    token: Token
+    origin: Origin
+    logprob: float | None
+    behavior_logprob: float | None
+    channel: Channel = "answer"
+    labels: Mapping[str, str] | None = None
+    top_logprobs: tuple[tuple[Token, float], ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+def is_whole(data: bytes) -> bool:
+    """Whether `data` consists of whole UTF-8 characters."""
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def ends_inside_character(data: bytes) -> bool:
+    """Whether the last character of `data` still lacks bytes."""
+    for present, byte in enumerate(reversed(data[-3:]), 1):
+        if byte < 0x80:
+            return False
+        if byte >= 0xC0:
+            return present < (2 if byte < 0xE0 else 3 if byte < 0xF0 else 4)
+    return False

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from forkpoint.backends.templates import continuation, render
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import Prompt
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Token, ids_of
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Codec:
             return await self.run(lambda: self._encode(prompt))
         self.require_known(prompt.token_ids)
         text = await self.run(lambda: self.tokenizer.decode(prompt.token_ids))
-        prefill = [token.id for token in await self.tokenize(prompt.prefill) if token.id is not None]
+        prefill = ids_of(await self.tokenize(prompt.prefill))
         return text + prompt.prefill, (*prompt.token_ids, *prefill)
 
     async def tokenize(self, text: str) -> list[Token]:

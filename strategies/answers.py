@@ -129,9 +129,7 @@ def by_vote(branches: Iterable[Branch], votes: dict[str, float], n: int) -> list
         branches, key=lambda it: (places.get(it.answer, len(places)), it.was_cut_off, -(it.score or 0))
     )
     if not votes:
-        ranked[0].call.ledger.note(
-            "fallback", "No sample had an answer to vote on. Check the answer setting."
-        )
+        ranked[0].note("fallback", "No sample had an answer to vote on. Check the answer setting.")
     for branch in ranked:
         branch.selected = True
     return ranked[:n]

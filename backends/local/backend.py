@@ -20,7 +20,7 @@ from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Token, ids_of
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
@@ -144,7 +144,7 @@ class _LocalCursor(Cursor):
         self._first_step = [True]  # shared with forks
 
     async def fetch(self, ask: Ask) -> Step:
-        ids = self._ids + [token.id for token in self.tokens if token.id is not None]
+        ids = self._ids + ids_of(self.tokens)
         if len(ids) >= self._scheduler.engine.context:
             raise Halt("length")
         # A draft that is only a hint would save nothing here.

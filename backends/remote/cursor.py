@@ -129,8 +129,7 @@ class RemoteCursor(DraftCursor):
                                 yield last
                             break
                         yield group
-                if exchange.finish is None:
-                    raise Transient(f"The stream from {self._route.base} ended before its finish reason.")
+                exchange.require_finish(self._route.base)
             except BackendError as error:
                 stale = isinstance(error, Transient) and error.wait == 0
                 refused = (stale or error.status is not None) and not exchange.drafted

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import httpx
 import msgspec
@@ -23,7 +23,14 @@ from forkpoint.backends.remote.limits import Rate
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.errors import BackendError, ConfigError
 
+
+class _MayFail(Protocol):
+    @property
+    def error(self) -> object: ...
+
+
 T = TypeVar("T")
+Chunk = TypeVar("Chunk", bound=_MayFail)
 
 _MAX_BODY_BYTES = 64 << 20  # a whole vocabulary with logprobs fits
 _MAX_ERROR_BYTES = 64 << 10
@@ -108,6 +115,13 @@ class Endpoint:
             start = self._redact(payload[:1000].decode(errors="replace"))[:80]
             message = f"{url} sent a reply that is not in its API's format ({error}): {start!r}."
             raise BackendError(f"{message} Check the URL and the dialect.") from None
+
+    def chunk(self, url: str, decoder: msgspec.json.Decoder[Chunk], event: bytes) -> Chunk:
+        """One event of a stream, which may turn out to be an error."""
+        chunk = self.decode(url, decoder, event)
+        if chunk.error:
+            raise self.error(url, event)
+        return chunk
 
     def error(self, url: str, payload: bytes) -> BackendError:
         """For an error that came with status 200."""

@@ -12,7 +12,6 @@ from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.dialects.servers import CONTINUE_FINAL_MESSAGE
-from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.route import Context, Exchange, Route
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, ConfigError
@@ -67,9 +66,8 @@ async def probe_prefill(route: Route, dialect: Dialect) -> Findings:
 async def probe_logprobs(route: Route, dialect: Dialect) -> Findings:
     """How many logprobs does it list, and do they come before or after its samplers?"""
     reason = "It answers without logprobs."
-    for ranks in sorted({dialect.max_logprobs, min(dialect.max_logprobs, 20), min(dialect.max_logprobs, 5)})[
-        ::-1
-    ]:
+    caps = {min(dialect.max_logprobs, cap) for cap in (dialect.max_logprobs, 20, 5)}
+    for ranks in sorted(caps, reverse=True):
         try:
             steps, _ = await _ask(route, dialect, NEUTRAL, ranks)
         except _Refused as refusal:
@@ -118,8 +116,7 @@ async def _ask(
                 steps += group
                 if len(steps) > 64:  # it ignores max_tokens
                     return steps, exchange
-        if exchange.finish is None:
-            raise Transient(f"The stream from {route.base} ended before its finish reason.")
+        exchange.require_finish(route.base)
         return steps, exchange
 
     context = await _context(route, dialect, prefill)

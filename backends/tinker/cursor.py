@@ -16,10 +16,10 @@ from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ContextLengthError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import Draft, Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Token, ids_of
 
 _FIRST_CHUNK = 64  # where a rule or a stop string may cut a draft short; each later one doubles the output
-_PADDING = -9000.0
+_PADDING = -9000.0  # a logprob under this only fills up a short window
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +52,11 @@ class TinkerCursor(DraftCursor):
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
         # Only with neutral settings are its logprobs the model's own, so a mere hint is not followed.
         sampling = ask.sampling if ask.binding and ask.sampling else NEUTRAL
-        if "top_p" in (changed := sampling.changed()) and len(changed) > 1:
+        if _may_reorder(sampling):
             self.ledger.note("sampler_order")
         if ask.binding and ask.watched:
             length = min(length, max(_FIRST_CHUNK, self.position))
-        prompt = [*(self.prompt_ids or ()), *(token.id for token in self.tokens if token.id is not None)]
+        prompt = [*(self.prompt_ids or ()), *ids_of(self.tokens)]
         # A window as wide as top-k tells what the draft was drawn from.
         ranks = min(max(ask.ranks, sampling.top_k), self._service.max_logprobs)
 
@@ -67,8 +67,9 @@ class TinkerCursor(DraftCursor):
         if raw is None and drawn.ids and (ask.ranks or self.ledger.logprobs):
             raw = await self._score(prompt, drawn.ids, ranks)
 
+        is_as_drawn = sampling.changed() <= {"temperature"} and sampling.temperature > 0
         for index, id in enumerate(drawn.ids):
-            behavior = drawn.logprobs[index] if changed <= {"temperature"} and sampling.temperature else None
+            behavior = drawn.logprobs[index] if is_as_drawn else None
             logprob, window = (
                 (raw.logprobs[index], raw.windows[index]) if raw and index < len(raw.ids) else (None, None)
             )
@@ -101,11 +102,9 @@ class TinkerCursor(DraftCursor):
             )
         except (Halt, ContextLengthError) as error:
             self.ledger.note("no_logprobs", "The budget or the context left no room to score some tokens.")
-            return (
-                await self._score(prompt, ids[:-1], ranks)
-                if len(ids) > 1 and not isinstance(error, Halt)
-                else None
-            )
+            if isinstance(error, Halt) or len(ids) == 1:
+                return None
+            return await self._score(prompt, ids[:-1], ranks)
 
     async def _booked(
         self,
@@ -132,12 +131,11 @@ class TinkerCursor(DraftCursor):
     ) -> Step:
         listed = sorted((it for it in window if it[1] > _PADDING), key=lambda it: -it[1])
         ids = [it[0] for it in listed]
-        order_is_known = "top_p" not in sampling.changed() or len(sampling.changed()) == 1
         draft = Draft(
             self._token(id),
             logprob,
             ids.index(id) if id in ids else None,
-            sampling if order_is_known else None,
+            None if _may_reorder(sampling) else sampling,
             behavior,
         )
         tokens, logprobs = [self._token(it) for it in ids], np.array([it[1] for it in listed])
@@ -146,3 +144,9 @@ class TinkerCursor(DraftCursor):
     def _token(self, id: int) -> Token:
         tokens = self._service.codec.tokens
         return tokens[id] if id < len(tokens) else Token(b"", id, "special")  # the logits may be padded
+
+
+def _may_reorder(sampling: Sampling) -> bool:
+    """The service does not say where top-p stands among its samplers."""
+    changed = sampling.changed()
+    return "top_p" in changed and len(changed) > 1

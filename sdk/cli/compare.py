@@ -77,7 +77,7 @@ async def _require_runnable(llm: Client, contenders: Mapping[str, Any]) -> None:
     """Before the first is paid for. This also loads a model, which must not count as the first one's time."""
     for label, spec in contenders.items():
         strategy = specs.parse(spec)
-        offered = await llm.backend.capabilities(strategy.plan.needs | strategy.search.needs)
+        offered = await llm.backend.capabilities(strategy.needs)
         if not strategy.runs_on(offered):
             raise CapabilityError(
                 f"{label} cannot run on this backend; forkpoint doctor says why. Leave it out."

@@ -48,7 +48,7 @@ async def _examine(llm: Client) -> None:
         rows, notes = [("strategy", "runs", "why")], list[Note]()
         for name, strategy in specs.with_defaults():
             if not strategy.runs_on(offered):
-                missing = offered.lacks(strategy.plan.needs | strategy.search.needs)
+                missing = offered.lacks(strategy.needs)
                 rows.append((name, "not at all", f"no {', no '.join(missing)}"))
                 continue
             try:

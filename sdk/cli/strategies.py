@@ -40,7 +40,7 @@ def _needs(name: str) -> str:
         strategy = specs.parse(specs.example(name))
     except ConfigError:
         return "depends on its settings"
-    needs = strategy.plan.needs | strategy.search.needs
+    needs = strategy.needs
     wanted = {
         f"logprobs ({'all' if needs.ranks == ALL else f'top {needs.ranks}'})": needs.ranks,
         "prefill": needs.prefill,

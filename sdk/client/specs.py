@@ -87,9 +87,8 @@ def example(name: str) -> Spec:
 def describe(strategy: Strategy) -> list[Any]:
     """The strategy as a spec, without the settings that are at their defaults."""
     parts = [part for part in (strategy.search, *strategy.rules) if not isinstance(part, Independent)]
-    return [{"name": it.title(), **it.changed()} if it.changed() else it.title() for it in parts] or [
-        "sample"
-    ]
+    described = [{"name": it.title(), **it.changed()} if it.changed() else it.title() for it in parts]
+    return described or ["sample"]
 
 
 def _part(spec: object) -> Part:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import typing
 from collections.abc import Collection, Mapping
@@ -94,6 +95,10 @@ def _choices(annotation: Any) -> list[Any]:
 @functools.cache
 def _checked_fields(cls: type[Settings]) -> dict[str, tuple[Any, Any]]:
     """The annotation and the default of each field that holds plain data."""
+    bases = [base for base in cls.__mro__ if not dataclasses.is_dataclass(base)]
+    for name in cls.fields():
+        if any(inspect.isroutine(vars(base).get(name)) for base in bases):
+            raise ConfigError(f"{cls.__name__}'s field {name!r} hides the method of that name. Rename it.")
     try:
         annotations = typing.get_type_hints(cls, include_extras=True)
     except NameError:  # a user's class may name types that only a type checker imports

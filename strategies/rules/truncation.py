@@ -28,7 +28,7 @@ class Xtc(Rule[None]):
         spared = any(step.tokens[rank].is_end or b"\n" in step.tokens[rank].bytes for rank in top)
         if not top or spared or not (self.probability == 1 or run.rng.chance(self.probability)):
             return distribution
-        return distribution.dropping(top)
+        return distribution.without_ranks(top)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,4 +42,4 @@ class Typical(Rule[None]):
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         surprisal = -np.log(step.distribution(len(distribution.weights)).weights.clip(1e-300))
         order = np.abs(surprisal - step.entropy * math.log(2)).argsort(kind="stable")
-        return distribution.dropping(order[distribution.nucleus_size(self.mass, order) :])
+        return distribution.without_ranks(order[distribution.nucleus_size(self.mass, order) :])

@@ -39,9 +39,8 @@ class BestOf(Search):
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         branches = await together(self._draw(root.fork()) for _ in range(self.breadth(n)))
-        return sorted(branches, key=lambda it: (it.was_cut_off, math.inf if it.score is None else -it.score))[
-            :n
-        ]
+        branches.sort(key=lambda it: (it.was_cut_off, math.inf if it.score is None else -it.score))
+        return branches[:n]
 
     async def _draw(self, branch: Branch) -> Branch:
         await branch.extend()
@@ -51,7 +50,5 @@ class BestOf(Search):
         elif logprobs := [kept.logprob for kept in branch.tokens if kept.logprob is not None]:
             branch.score = sum(logprobs) / (len(logprobs) if self.per_token else 1)
         elif branch.tokens:
-            branch.call.ledger.note(
-                "no_logprobs", "A sample came without logprobs, so it could not be ranked."
-            )
+            branch.note("no_logprobs", "A sample came without logprobs, so it could not be ranked.")
         return branch

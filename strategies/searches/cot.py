@@ -54,14 +54,12 @@ class Cot(Poll):
         if not self.aggregate:
             best = {it: max(path.score or 0 for path in paths if path.answer == it) for it in votes}
             votes = tally(best.items())
-        root.call.details["votes"] = votes
+        root.details["votes"] = votes
         ranked = by_vote(paths, votes, n)
         if len(ranked) < n:
-            root.call.ledger.note("fallback", f"There were only {len(ranked)} paths, so some samples repeat.")
-        return [
-            *ranked,
-            *(path.fork() for path in itertools.islice(itertools.cycle(ranked), n - len(ranked))),
-        ]
+            root.note("fallback", f"There were only {len(ranked)} paths, so some samples repeat.")
+        repeats = itertools.islice(itertools.cycle(ranked), n - len(ranked))
+        return ranked + [path.fork() for path in repeats]
 
     def _margin(self, path: Branch) -> float | None:
         """Δ: the mean of p1 − p2 over the tokens that spell the answer."""

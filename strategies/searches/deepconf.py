@@ -53,8 +53,8 @@ class DeepConf(Poll):
         return self.unless_reshaped(rules, Sample(temperature=self.temperature, top_p=self.top_p))
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
-        if (listed := root.call.capabilities.ranks) < self.ranks:
-            root.call.ledger.note("partial_window", f"Confidence came from {listed} ranks, not {self.ranks}.")
+        if (listed := root.capabilities.ranks) < self.ranks:
+            root.note("partial_window", f"Confidence came from {listed} ranks, not {self.ranks}.")
         width = self.breadth(n)
         whole = await self._traces(root, root.rules, min(width, max(self.warmup, n)))
         read_answers(whole, self.answer)
@@ -70,7 +70,7 @@ class DeepConf(Poll):
 
         votes = _weighed(voters)
         majority = tally((trace.answer, 1) for trace in whole)
-        root.call.details.update(
+        root.details.update(
             votes=votes, majority=majority, threshold=watch.threshold, dropped=drawn - len(whole)
         )
         return by_vote(whole, votes or majority, n)
@@ -88,7 +88,7 @@ class DeepConf(Poll):
         if size := min(self.window, len(running) - 1):
             return float((running[size:] - running[:-size]).min() / size)
         if trace.tokens:
-            trace.call.ledger.note("no_logprobs", "A trace came without logprobs, so it had no confidence.")
+            trace.note("no_logprobs", "A trace came without logprobs, so it had no confidence.")
         return None
 
     def _agree(self, voters: Sequence[Branch]) -> bool:

@@ -48,7 +48,7 @@ class Diverse(Search):
         return await finish_all(await self._spread(root, n))
 
     async def fall_back(self, root: Branch, n: int) -> Sequence[Branch]:
-        reason = f"It needs logprobs and prefill. {root.call.capabilities.advice}"
+        reason = f"It needs logprobs and prefill. {root.capabilities.advice}"
         return await finish_all(self._independent(root, n, reason))
 
     async def _spread(self, branch: Branch, n: int) -> list[Branch]:
@@ -56,7 +56,7 @@ class Diverse(Search):
         step = await branch.peek(self.candidates)
         if step is None:  # a stop string, max_tokens or the budget has ended it
             if n > 1 and branch.finish_reason in ("stop", "length", "tool_calls"):
-                branch.call.ledger.note("fallback", "The output ended before all the samples could differ.")
+                branch.note("fallback", "The output ended before all the samples could differ.")
             return [branch.fork() for _ in range(n)]
         forks = self.openings(branch, step, n)
         if not forks:
@@ -95,7 +95,7 @@ class Diverse(Search):
                 left.setdefault(token, logprob)
         if 0 < len(step.tokens) < self.candidates and step.unlisted_mass:
             message = f"The backend lists {len(step.tokens)} of the {self.candidates} candidates asked for."
-            branch.call.ledger.note("partial_window", message)
+            branch.note("partial_window", message)
 
         while left:
             gaps = np.array(list(left.values())) - max(left.values())
@@ -104,12 +104,10 @@ class Diverse(Search):
             yield token
 
     def _independent(self, branch: Branch, n: int, reason: str) -> list[Branch]:
-        branch.call.ledger.note("fallback", f"diverse drew independent samples. {reason}".strip())
+        branch.note("fallback", f"diverse drew independent samples. {reason}".strip())
         # The narrow default for the rest would make independent samples all alike.
         rules = [rule for rule in branch.rules if rule not in self.rules_for(())]
         if not any(rule.uses("reshape") for rule in rules):
-            given = {name: getattr(self, name) for name in Sample.fields()}
-            rules.append(
-                Sample(**{name: value for name, value in given.items() if value != getattr(Diverse, name)})
-            )
+            given = {name: value for name, value in self.changed().items() if name in Sample.fields()}
+            rules.append(Sample(**given))
         return [branch.fork(rules) for _ in range(n)]

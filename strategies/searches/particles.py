@@ -49,11 +49,9 @@ class Particles(Search):
                 particles, totals = [particles[pick].fork() for pick in picks], totals[picks]
                 spent = totals - log_mean
 
-        root.call.details["log_normalizer"] = log_mean if log_mean > -math.inf else None
+        root.details["log_normalizer"] = log_mean if log_mean > -math.inf else None
         if log_mean == -math.inf:
-            root.call.ledger.note(
-                "dead_end", f"No particle of {self.title()} met its conditions. Raise width."
-            )
+            root.note("dead_end", f"No particle of {self.title()} met its conditions. Raise width.")
         # One that a budget cut short has paid for fewer tokens, and would win for that alone.
         whole = weights * [not particle.was_cut_off for particle in particles]
         picks = [root.rng.pick(whole if whole.any() else weights) for _ in range(n)]

@@ -52,12 +52,10 @@ class Power(Particles):
         if kept.logprob is not None and kept.behavior_logprob is not None:
             return self.alpha * kept.logprob - kept.behavior_logprob
         if not (kept.top_logprobs and self._tempered in particle.rules):
-            particle.call.ledger.note(
-                "no_logprobs", "power left out tokens whose chance a rule or the server hid."
-            )
+            particle.note("no_logprobs", "power left out tokens whose chance a rule or the server hid.")
             return 0.0
         top, p = kept.top_logprobs[0][1], [math.exp(logprob) for _, logprob in kept.top_logprobs]
         z = sum((it / p[0]) ** self.alpha for it in p)  # over p1^α, which can underflow
         if (1 - sum(p)) / p[0] * (p[-1] / p[0]) ** (self.alpha - 1) > _NEGLIGIBLE * z:
-            particle.call.ledger.note("partial_window", "power's weights leave out the unlisted tokens.")
+            particle.note("partial_window", "power's weights leave out the unlisted tokens.")
         return self.alpha * top + math.log(z)

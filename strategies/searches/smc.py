@@ -93,7 +93,7 @@ class _Mask(Rule[None]):
                 allowed += p[rank]
             else:
                 refused.append(rank)
-        masked = distribution.dropping(refused)
+        masked = distribution.without_ranks(refused)
         if masked.is_empty:  # the draw fails whatever it is, and ends this particle
             return distribution
         drawable = masked.weights[: len(step.tokens)].sum()  # what an endpoint does not list is lost too

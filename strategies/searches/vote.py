@@ -32,5 +32,5 @@ class Vote(Poll):
             votes = tally((branch.answer, 1) for branch in branches)
             first, second, *_ = *votes.values(), 0, 0
             lead, left = int(first - second), left - wave
-        root.call.details["votes"] = votes
+        root.details["votes"] = votes
         return by_vote(branches, votes, n)

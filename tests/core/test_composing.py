@@ -183,3 +183,12 @@ async def test_conformance_catches_a_backend_that_ignores_its_output():
 
     with pytest.raises(AssertionError, match="going on from a token"):
         await check_backend(Forgetful(ToyModel.random(pieces=[*"abcdef", END], spread=2)))
+
+
+def test_a_field_cannot_hide_a_hook():
+    @dataclass(frozen=True)
+    class Late(fp.Rule):
+        start: int = 3
+
+    with pytest.raises(fp.ConfigError, match="'start' hides the method"):
+        Late()

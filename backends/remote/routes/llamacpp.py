@@ -20,7 +20,7 @@ from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Token, ends_inside_character, is_whole
+from forkpoint.core.sampling.tokens import Token, ends_inside_character, ids_of, is_whole
 
 Reply = TypeVar("Reply")
 
@@ -100,13 +100,9 @@ class LlamaCppRoute(OpenAIRoute):
 
     async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
         if prompt.token_ids is not None:
-            ids = (
-                *prompt.token_ids,
-                *(t.id for t in await self.tokenize(prompt.prefill) if t.id is not None),
-            )
-            return Context(
-                prompt, (await self._post("detokenize", dict[str, str], {"tokens": ids}))["content"], ids
-            )
+            ids = (*prompt.token_ids, *ids_of(await self.tokenize(prompt.prefill)))
+            spelled = await self._post("detokenize", dict[str, str], {"tokens": ids})
+            return Context(prompt, spelled["content"], ids)
         text = prompt.raw
         if text is None:
             body = {"messages": prompt.messages, **template_fields(prompt)}
@@ -141,9 +137,7 @@ class LlamaCppRoute(OpenAIRoute):
             body.update(self._force_end())
         async with aclosing(self.events(self._url, body, exchange)) as events:
             async for event in events:
-                chunk = self.endpoint.decode(self._url, _CHUNK, event)
-                if chunk.error:
-                    raise self.endpoint.error(self._url, event)
+                chunk = self.endpoint.chunk(self._url, _CHUNK, event)
                 hidden = chunk.tokens_predicted - exchange.drafted - 1
                 exchange.drafted = max(exchange.drafted, chunk.tokens_predicted)
                 exchange.cached_tokens = chunk.timings.cache_n if chunk.timings else exchange.cached_tokens

@@ -125,9 +125,7 @@ class OllamaRoute(Route):
         aligner, calls = Aligner(exchange), CallParts()
         async with aclosing(self.events(url, body, exchange)) as events:
             async for event in events:
-                chunk = self.endpoint.decode(url, _CHUNK, event)
-                if chunk.error:
-                    raise self.endpoint.error(url, event)
+                chunk = self.endpoint.chunk(url, _CHUNK, event)
                 message, entries = chunk.message, listed_entries(chunk.logprobs or (), dialect.end_tokens)
                 for group in aligner.feed(chunk.response or message.content, entries, message.thinking):
                     yield group

@@ -50,17 +50,10 @@ def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str,
 def _request(exchange: Exchange, by_schema: bool) -> ChatTurn:
     prompt, dialect, required = exchange.context.prompt, exchange.dialect, exchange.form == "call"
     fields = template_fields(prompt) | choice_fields(prompt, dialect, required and not by_schema)
-    schema = (
-        _call_schema(prompt.format)
-        if by_schema
-        else prompt.format.schema
-        if exchange.form == "typed"
-        else None
-    )
-    if schema is not None:
-        as_given = not by_schema and (
-            dialect.json_object or "json_schema" in (prompt.format.response_format or ())
-        )
+    typed = prompt.format.schema if exchange.form == "typed" else None
+    if (schema := _call_schema(prompt.format) if by_schema else typed) is not None:
+        has_schema = "json_schema" in (prompt.format.response_format or ())
+        as_given = not by_schema and (dialect.json_object or has_schema)
         spelled = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         fields["response_format"] = prompt.format.response_format if as_given else spelled
     return ChatTurn(_messages(exchange), fields, schema)

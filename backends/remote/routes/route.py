@@ -19,7 +19,7 @@ from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json
 from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Channel, Token
+from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
 Finish = Literal["stop", "length", "content_filter"]
 
@@ -67,8 +67,12 @@ class Exchange:
         sure = self.dialect.known_sampler and not self.context.prompt.extra_body
         return self.sampling if sure and not self.dialect.may_reorder(self.sampling) else None
 
+    def require_finish(self, url: str) -> None:
+        if self.finish is None:
+            raise Transient(f"The stream from {url} ended before its finish reason.")
+
     def output_ids(self) -> list[int]:
-        return [*(self.context.ids or ()), *(token.id for token in self.output if token.id is not None)]
+        return [*(self.context.ids or ()), *ids_of(self.output)]
 
     def output_text(self, channel: Channel = "answer") -> str:
         pieces = (token.bytes for token, on in zip(self.output, self.channels, strict=True) if on == channel)

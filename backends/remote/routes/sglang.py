@@ -53,9 +53,7 @@ class SGLangRoute(TokenIdRoute):
         aligner, seen, shown = Aligner(exchange), 0, ""
         async with aclosing(self.events(url, body, exchange)) as events:
             async for event in events:
-                chunk = self.endpoint.decode(url, _CHUNK, event)
-                if chunk.error:
-                    raise self.endpoint.error(url, event)
+                chunk = self.endpoint.chunk(url, _CHUNK, event)
                 meta = chunk.meta_info
                 exchange.cached_tokens = meta.cached_tokens
                 # By default each event repeats all before it; a server flag makes events disjoint.

@@ -16,7 +16,7 @@ from forkpoint.backends.templates import continuation
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
 from forkpoint.core.request.prompt import Prompt
-from forkpoint.core.sampling.tokens import Token, is_whole
+from forkpoint.core.sampling.tokens import Token, ids_of, is_whole
 
 # Tokenizers cut between a letter and the punctuation after it, so no token contains this.
 _SEPARATOR = "Q~"
@@ -70,7 +70,7 @@ class TokenIdRoute(OpenAIRoute):
         if ids is None:
             ids = (await self._encode({"messages": prompt.messages, **template_fields(prompt)})).tokens
         # Apart from the messages, because a template may trim the prefill.
-        ids = (*ids, *(token.id for token in await self.tokenize(prompt.prefill) if token.id is not None))
+        ids = (*ids, *ids_of(await self.tokenize(prompt.prefill)))
         known = [self._texts[id] if id < len(self._texts) else "\ufffd" for id in ids]
         text = "".join(known)
         return Context(prompt, await self._decode(ids) if "\ufffd" in text else text, ids)

@@ -38,11 +38,8 @@ class VllmRoute(TokenIdRoute):
 
     async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
         body = {"model": self.model, "prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}
-        return (
-            (await self.endpoint.call(f"{self.base}/completions", _Echo, body))
-            .choices[0]
-            .logprobs.token_logprobs
-        )
+        reply = await self.endpoint.call(f"{self.base}/completions", _Echo, body)
+        return reply.choices[0].logprobs.token_logprobs
 
     def _named(self, name: str) -> Token:
         id = name.removeprefix("token_id:")

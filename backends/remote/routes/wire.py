@@ -143,8 +143,8 @@ async def openai_stream(
     billed, calls, refused = 0, CallParts(), False
     async with aclosing(route.events(url, body, exchange)) as events:
         async for event in events:
-            chunk = route.endpoint.decode(url, _CHUNK, event)
-            if chunk.error or chunk.object == "error":
+            chunk = route.endpoint.chunk(url, _CHUNK, event)
+            if chunk.object == "error":
                 raise route.endpoint.error(url, event)
             if usage := chunk.usage:
                 details = usage.prompt_tokens_details
@@ -268,7 +268,6 @@ def _texts(choice: _Choice) -> tuple[str, str]:
         return choice.text or "", ""
     if isinstance(delta.content, list):  # Mistral's reasoning models
         thoughts = (thought for part in delta.content for thought in part.get("thinking", ()))
-        return "".join(it.get("text", "") for it in delta.content), "".join(
-            it.get("text", "") for it in thoughts
-        )
+        text, reasoning = ("".join(it.get("text", "") for it in parts) for parts in (delta.content, thoughts))
+        return text, reasoning
     return delta.content or delta.refusal or "", delta.reasoning_content or delta.reasoning or ""

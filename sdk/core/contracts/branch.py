@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from forkpoint.core.contracts.backend import ALL
+from forkpoint.core.contracts.backend import ALL, Capabilities
 from forkpoint.core.contracts.ledger import FinishReason
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.decoding.loop import Loop
 from forkpoint.core.decoding.output import Output
 from forkpoint.core.decoding.reader import read_sample
+from forkpoint.core.results.fidelity import Code
 from forkpoint.core.results.result import Sample
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
 
 
 class Branch:
+    """A search is handed one, and gets the others from `fork`."""
+
     def __init__(self, output: Output, parent: Branch | None = None) -> None:
         self._output, self._loop = output, Loop(output)
-        self.call, self.rules, self.rng = output.call, output.rules, output.rng
+        self._call, self.rules, self.rng = output.call, output.rules, output.rng
         self.parent, self.fork_position = parent, output.cursor.position
         if output.trace:
-            self.call.traced.append((self, output.trace))
+            self._call.traced.append((self, output.trace))
 
         # For a search to set.
         self.answer: str | None = parent.answer if parent else None
@@ -46,6 +50,19 @@ class Branch:
     def was_cut_off(self) -> bool:
         """Whether a budget or the deadline ended it."""
         return self.finish_reason in ("budget", "deadline")
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._call.capabilities
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The result's `details`, which all branches share. Put only JSON data there."""
+        return self._call.details
+
+    def note(self, code: Code, message: str | None = None) -> None:
+        """Say in `fidelity` that the search fell short."""
+        self._call.ledger.note(code, message)
 
     def sample(self) -> Sample:
         """What it has written so far."""
@@ -84,6 +101,6 @@ class Branch:
 
     def publish(self, index: int) -> None:
         """Declare this branch to be sample `index`, so that its final text streams from now on."""
-        if self.call.published.get(index) is not self:
-            self.call.published[index] = self
+        if self._call.published.get(index) is not self:
+            self._call.published[index] = self
             self._output.publish(index)

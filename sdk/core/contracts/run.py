@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from forkpoint.core.contracts.ledger import Ledger
@@ -35,23 +35,27 @@ class Stop:
     """End the generation here."""
 
 
+@dataclass(slots=True)
+class Marks:
+    """What the rules have left on the token being decided."""
+
+    labels: dict[str, str] = field(default_factory=dict)
+    used_rng: bool = False
+
+
 class Run(Generic[State]):
     """One rule's view of one generation. Only `state` is the rule's to change."""
 
-    __slots__ = ("_labels", "_ledger", "_rng", "_transcript", "has_drawn", "state")
+    __slots__ = ("_ledger", "_marks", "_rng", "_transcript", "state")
 
-    def __init__(
-        self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, labels: dict[str, str]
-    ) -> None:
+    def __init__(self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, marks: Marks) -> None:
         self.state = state
-        self.has_drawn = False
-        self._rng = rng
-        self._transcript, self._ledger, self._labels = transcript, ledger, labels
+        self._rng, self._transcript, self._ledger, self._marks = rng, transcript, ledger, marks
 
     @property
     def rng(self) -> Rng:
         """A token that a rule has used it for gets no behaviour logprob, which would depend on that draw."""
-        self.has_drawn = True
+        self._marks.used_rng = True
         return self._rng
 
     @property
@@ -122,7 +126,7 @@ class Run(Generic[State]):
 
     def label(self, name: str, value: str) -> None:
         """Record something about the token being decided, in its `labels`."""
-        self._labels[name] = value
+        self._marks.labels[name] = value
 
     def note(self, code: Code, message: str | None = None) -> None:
         """Say in `fidelity` that the rule fell short."""

@@ -41,7 +41,7 @@ class Search(Settings, ABC):
 
     async def fall_back(self, root: Branch, n: int) -> Sequence[Branch]:
         """Called instead of `run` on a backend that it does not run on."""
-        offered = root.call.capabilities
+        offered = root.capabilities
         lacking = " and ".join(offered.lacks(self.needs))
         raise Unrunnable(f"{self.title()} needs {lacking}, which this backend lacks.", offered)
 
@@ -75,6 +75,10 @@ class Strategy:
     @property
     def plan(self) -> Plan:
         return Plan.ideal(self.search.rules_for(self.rules))
+
+    @property
+    def needs(self) -> Needs:
+        return self.plan.needs | self.search.needs
 
     @property
     def only_samples(self) -> bool:

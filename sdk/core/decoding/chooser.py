@@ -41,7 +41,7 @@ class Chooser:
         draft = step.draft
         assert draft is not None, "a backend drafts when it is bound to, and whenever it has no window"
         self.target = None
-        behavior = step.draft_logprob() if binding or self.plan.binding else None
+        behavior = verify.draft_logprob(step) if binding or self.plan.binding else None
         return self.record(draft.token, "sampled", draft.logprob, behavior, step)
 
     def steer(self, step: Step, excluded: Collection[Token]) -> Choice:
@@ -71,9 +71,9 @@ class Chooser:
     ) -> Kept:
         self._redrafts, shown = 0, self.top_logprobs
         top = tuple(zip(step.tokens[:shown], step.logprobs[:shown].tolist(), strict=True)) if shown else ()
-        if origin == "sampled" and self.ensemble.has_drawn:
+        if origin == "sampled" and self.ensemble.marks.used_rng:
             behavior = None
-        labels = self.ensemble.labels.copy() or None
+        labels = self.ensemble.marks.labels.copy() or None
         return Kept(token, origin, logprob, behavior, step.channel, labels, top, step.tool_calls)
 
     def shown_target(self, kept: Kept, step: Step) -> Floats | None:

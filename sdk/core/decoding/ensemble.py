@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import AnyRule, Rule
-from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.contracts.run import Force, Marks, Rewind, Run, Stop
 from forkpoint.core.decoding.transcript import Transcript
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution
@@ -17,6 +20,9 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
 
 _HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
+
+Forbidden = tuple[int, Callable[[], Collection[Token]]]
+"""A position, and the tokens that cannot stand there."""
 
 
 class Ensemble:
@@ -30,25 +36,23 @@ class Ensemble:
         ledger: Ledger,
         parent: Ensemble | None = None,
     ) -> None:
-        self.labels: dict[str, str] = {}
+        self.marks = Marks()
         self._transcript, self._ledger = transcript, ledger
-        self._forbidden: list[tuple[int, Callable[[], Collection[Token]]]] = (
-            parent._forbidden.copy() if parent else []
-        )
+        self._forbidden: list[Forbidden] = parent._forbidden.copy() if parent else []
 
         inherited = parent._runs if parent else []
         self._runs: list[tuple[AnyRule, Run[Any]]] = []
         for index, rule in enumerate(rules):
             continues = index < len(inherited) and inherited[index][0] is rule
             state = copy.deepcopy(inherited[index][1].state) if continues else rule.start()
-            self._runs.append((rule, Run(state, rng, transcript, ledger, self.labels)))
+            self._runs.append((rule, Run(state, rng, transcript, ledger, self.marks)))
         self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in _HOOKS}
 
     def excluded(self, step: Step) -> set[Token]:
         position = len(self._transcript.kept)
         tokens = {token for at, forbidden in self._forbidden if at == position for token in forbidden()}
         if self._using["exclude"]:
-            step = step.with_draft_listed()
+            step = _with_draft_listed(step)
         for rule, run in self._using["exclude"]:
             tokens.update(rule.exclude(step, run))
         return tokens
@@ -84,14 +88,8 @@ class Ensemble:
         return next(((rule, it) for rule, run in self._using["ending"] if (it := rule.ending(run))), None)
 
     def begin_step(self) -> None:
-        self.labels.clear()
-        for _, run in self._runs:
-            run.has_drawn = False
-
-    @property
-    def has_drawn(self) -> bool:
-        """Whether a rule has used its generator in this step."""
-        return any(run.has_drawn for _, run in self._runs)
+        self.marks.labels.clear()
+        self.marks.used_rng = False
 
     def rewound(self, position: int, by: Rule[Any] | None) -> None:
         self._forbidden = [it for it in self._forbidden if it[0] <= position]
@@ -120,3 +118,12 @@ class Ensemble:
     def _note_estimates(self, step: Step) -> None:
         if step.estimated:
             self._ledger.note("estimated_entropy")
+
+
+def _with_draft_listed(step: Step) -> Step:
+    """A draft from beyond the window goes at its end, so that an exclusion can see it."""
+    draft = step.draft
+    if draft is None or draft.rank is not None or not step.tokens:
+        return step
+    logprob = step.logprobs[-1] if draft.logprob is None else draft.logprob
+    return replace(step, tokens=[*step.tokens, draft.token], logprobs=np.append(step.logprobs, logprob))

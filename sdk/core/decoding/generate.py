@@ -72,9 +72,8 @@ async def generate(
     try:
         branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
     except ForkpointError as error:
-        error.partial = _result(
-            backend, cursor, call, [b for _, b in sorted(call.published.items())] or [root]
-        )
+        published = [call.published[index] for index in sorted(call.published)]
+        error.partial = _result(backend, cursor, call, published or [root])
         raise
     for index, branch in enumerate(branches):
         branch.publish(index)
@@ -111,7 +110,7 @@ def _open_ledger(options: Options, n: int) -> Ledger:
 async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: Options) -> Capabilities:
     """Have the backend verify what this call will lean on, and no more."""
     plan = strategy.plan
-    needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
+    needs = strategy.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
     if options.trace or (plan.sampling.changed() and options.logprobs):
         needs |= Needs(ranks=1)  # to record logprobs, it must be known whether these settings alter them
     offered = await backend.capabilities(needs)
@@ -167,7 +166,7 @@ def _result(backend: Backend, cursor: Cursor, call: Call, branches: Sequence[Bra
         trace.answer, trace.score = branch.answer, branch.score
     kept = [token for branch in branches for token in branch.tokens]
     return Result(
-        samples=tuple(_sample(branch, branches) for branch in branches),
+        samples=tuple(_sample(branch, branches, call) for branch in branches),
         usage=call.ledger.usage(len(kept), len(set(map(id, kept)))),
         fidelity=call.ledger.fidelity(),
         model=backend.model,
@@ -181,8 +180,8 @@ def _result(backend: Backend, cursor: Cursor, call: Call, branches: Sequence[Bra
     )
 
 
-def _sample(branch: Branch, siblings: Sequence[Branch]) -> Sample:
-    sample, call = branch.sample(), branch.call
+def _sample(branch: Branch, siblings: Sequence[Branch], call: Call) -> Sample:
+    sample = branch.sample()
     tokens = sample.tokens
     # A search reads what it needs, and the caller gets what was asked for.
     if call.watched_ranks > call.top_logprobs:

@@ -73,21 +73,24 @@ class Loop:
         if step.channel == "tool" or not output.is_steered:
             return output.keep(self._chooser.as_drafted(step), step)
 
+        # The rules exclude, and may force.
         excluded = self._ensemble.excluded(step)
         if output.turn and not ask.binding and self._heads_for_call(output.turn, step, excluded):
             return None
         if await self._obey(step, excluded):
             return None
 
-        if ask.binding and not excluded and step.draft is None:  # a remembered window
-            step = await self._cursor.fetch(ask)
-            excluded = self._ensemble.excluded(step)
-        if ask.binding and not excluded:
-            return output.keep(self._chooser.as_drafted(step), step)
+        # A binding draft already follows the rules, unless they have excluded something.
         if ask.binding:
+            if not excluded and step.draft is None:  # a remembered window
+                step = await self._cursor.fetch(ask)
+                excluded = self._ensemble.excluded(step)
+            if not excluded:
+                return output.keep(self._chooser.as_drafted(step), step)
             step = await self._widen(step, ask)
             excluded |= self._ensemble.excluded(step)
 
+        # The rules reshape, and the draft is verified against what they leave.
         choice = self._chooser.steer(step, excluded)
         if choice == "dead end":
             if self._cursor.position > output.transcript.final:
@@ -112,11 +115,8 @@ class Loop:
         if not output.next_text:
             return False
         # It needs no window, and so no request.
-        text, output.next_text, step = (
-            output.next_text,
-            "",
-            (self._cursor.node.step or Step()).without_draft(),
-        )
+        text, output.next_text = output.next_text, ""
+        step = (self._cursor.node.step or Step()).without_draft()
         if not (inserted := await self._insert(text, step, self._ensemble.excluded(step))):
             self._call.ledger.note("overruled")
         return inserted
@@ -166,9 +166,8 @@ class Loop:
         for token in tokens:
             if self._call.capabilities.ranks == ALL and token not in window.tokens:
                 window = await cursor.peek(Ask(ALL, cursor.position + 1, output.rng))
-            output.keep(
-                self._chooser.record(token, "inserted", window.logprob_of(token), 0.0, window), window
-            )
+            kept = self._chooser.record(token, "inserted", window.logprob_of(token), 0.0, window)
+            output.keep(kept, window)
             if output.finish_reason or output.rewinds > rewinds:
                 break
             window = Step(channel=channel)
@@ -184,10 +183,9 @@ class Loop:
             return
         if turn.form not in self._unsteered_asks:  # a draft goes on only under the very ask that began it
             sampling = applicable(call.unsteered, call.capabilities, call.ledger)
-            ask = Ask(
+            self._unsteered_asks[turn.form] = Ask(
                 call.recorded_ranks, call.max_tokens, output.rng, sampling, binding=True, form=turn.form
             )
-            self._unsteered_asks[turn.form] = ask
         step = await self._cursor.fetch(self._unsteered_asks[turn.form])
         output.keep(self._chooser.as_drafted(step, binding=True), step)
 

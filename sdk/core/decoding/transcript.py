@@ -36,9 +36,8 @@ class Transcript:
         self.kept.append(kept)
         if kept.channel == "answer":
             if not self.text and self._prompt_thinks and kept.origin == "inserted":
-                self._starts_thinking |= kept.token.bytes.startswith(
-                    _CLOSE
-                )  # it ends reasoning that was kept apart
+                # An inserted tag ends reasoning that the server kept apart.
+                self._starts_thinking |= kept.token.bytes.startswith(_CLOSE)
             self.text += kept.token.bytes
         elif not self.text:
             self._starts_thinking = False  # the server keeps the reasoning apart itself
@@ -48,10 +47,8 @@ class Transcript:
 
     def settle(self, position: int) -> None:
         """Make what lies before `position` final."""
-        # Part of a character whose bytes are not known yet: no rule has had the chance to object to it.
-        while position > self.final and not (
-            (token := self.kept[position - 1].token).bytes or token.resumable
-        ):
+        # No rule has had the chance to object to bytes that are not known yet.
+        while position > self.final and self._follows_unspelled(position):
             position -= 1
         self.final = max(self.final, position)
 
@@ -82,9 +79,9 @@ class Transcript:
         return position
 
     def is_inside_character(self, position: int) -> bool:
-        offset, before = self.offsets[position], self.kept[position - 1].token if position else None
-        is_unspelled = before is not None and not (before.bytes or before.resumable)
-        return is_unspelled or ends_inside_character(bytes(self.text[max(0, offset - 3) : offset]))
+        offset = self.offsets[position]
+        last_bytes = bytes(self.text[max(0, offset - 3) : offset])
+        return self._follows_unspelled(position) or ends_inside_character(last_bytes)
 
     @property
     def stop_reach(self) -> int:
@@ -144,10 +141,8 @@ class Transcript:
             if not opening.startswith(_OPEN):
                 undecided = len(head) == end and _OPEN.startswith(opening)
                 self._is_plain = not undecided and end <= self.offsets[self.final]
-                return {
-                    "reasoning": range(0),
-                    "answer": nothing if undecided and not finished else range(end),
-                }
+                held_back = undecided and not finished
+                return {"reasoning": range(0), "answer": nothing if held_back else range(end)}
             start = head.index(_OPEN) + len(_OPEN)
 
         close = self.text.find(_CLOSE, start, end)
@@ -158,6 +153,11 @@ class Transcript:
         while answer < end and self.text[answer] == ord("\n"):
             answer += 1
         return {"reasoning": range(start, close), "answer": range(answer, end)}
+
+    def _follows_unspelled(self, position: int) -> bool:
+        """Whether the token before it is part of a character whose bytes are not known yet."""
+        before = self.kept[position - 1].token if position else None
+        return before is not None and not (before.bytes or before.resumable)
 
     def _may_yet_think(self) -> bool:
         """Whether the text so far could be the start of a thinking block, in which no stop string counts."""

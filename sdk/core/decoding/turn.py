@@ -111,17 +111,11 @@ class Turn:
     def _settle_on_no_call(self, transcript: Transcript) -> int | None:
         if not self.instead:
             return None
-        written, ended = (
-            self._since_opening(transcript, len(transcript.text)),
-            transcript.kept[-1].token.is_end,
-        )
+        written, is_over = self._since_opening(transcript, len(transcript.text)), False
         if self.instead == "typed":  # its thinking would be thrown away either way, so let it finish
-            written = (
-                b"" if transcript.is_thinking else bytes(transcript.text[transcript.answer_start :].lstrip())
-            )
-        if any(it.startswith(written) for it in (b"", *self.openers)) and not (
-            ended and self.instead == "typed"
-        ):
+            answer = bytes(transcript.text[transcript.answer_start :].lstrip())
+            written, is_over = b"" if transcript.is_thinking else answer, transcript.kept[-1].token.is_end
+        if not is_over and any(it.startswith(written) for it in (b"", *self.openers)):
             return None
         self.form, self.instead, self._refusals = self.instead, None, _REFUSALS
         return self._opening

@@ -57,21 +57,21 @@ class Distribution:
         return _nucleus_size(self.weights[self.order if order is None else order], mass)
 
     def temperature(self, temperature: float) -> Distribution:
-        return self.sampled(temperature=temperature)
+        return self._sampled(temperature=temperature)
 
     def min_p(self, ratio: float) -> Distribution:
         """Keep the tokens that are at least `ratio` times as likely as the likeliest."""
-        return self.sampled(min_p=ratio)
+        return self._sampled(min_p=ratio)
 
     def top_k(self, k: int) -> Distribution:
         """Keep the `k` likeliest tokens; 0 keeps all."""
-        return self.sampled(top_k=k)
+        return self._sampled(top_k=k)
 
     def top_p(self, mass: float) -> Distribution:
         """Keep the fewest likeliest tokens that reach `mass`."""
-        return self.sampled(top_p=mass)
+        return self._sampled(top_p=mass)
 
-    def sampled(
+    def _sampled(
         self, temperature: float = 1, min_p: float = 0, top_k: int = 0, top_p: float = 1
     ) -> Distribution:
         """The four above, in that order. Each cut keeps a prefix of the ranking, so one pass does all."""
@@ -106,7 +106,7 @@ class Distribution:
         weights[[index for index, token in enumerate(self.tokens) if where(token)]] *= factor
         return Distribution(self.tokens, weights)
 
-    def dropping(self, ranks: Ranks | Sequence[int]) -> Distribution:
+    def without_ranks(self, ranks: Ranks | Sequence[int]) -> Distribution:
         weights = self.weights.copy()
         weights[np.asarray(ranks, dtype=np.intp)] = 0
         return Distribution(self.tokens, weights)
@@ -150,7 +150,7 @@ class Sampling:
 
     def apply(self, distribution: Distribution) -> Distribution:
         """All but the penalty, which needs logits and the context."""
-        return distribution.sampled(self.temperature, self.min_p, self.top_k, self.top_p)
+        return distribution._sampled(self.temperature, self.min_p, self.top_k, self.top_p)
 
 
 NEUTRAL = Sampling()

@@ -11,7 +11,7 @@ import numpy as np
 
 from forkpoint.core.request.tools import ToolCall
 from forkpoint.core.results.fidelity import Code
-from forkpoint.core.sampling.distribution import NEUTRAL, Distribution, Sampling, in_rank_order, total
+from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, total
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
 from forkpoint.core.sampling.tokens import Channel, Token
@@ -105,41 +105,8 @@ class Step:
             weights = np.concatenate((weights, self._fit_tail().probabilities(last_rank)))
         return Distribution(self.tokens, weights, in_rank_order(len(weights)))
 
-    def draft_probabilities(self) -> Floats | None:
-        """q over the window, where it follows exactly from the listed logprobs."""
-        sampling = self.draft.sampling if self.draft else None
-        if sampling is None or sampling.repetition_penalty != 1 or not self.tokens:
-            return None
-        if sampling == NEUTRAL:
-            return self.probabilities
-        if self.unlisted_mass and sampling.temperature > 0 and not 0 < sampling.top_k <= len(self.tokens):
-            return None
-        listed = Distribution(self.tokens, self.probabilities, in_rank_order(len(self.tokens)))
-        return sampling.apply(listed).probabilities
-
-    def draft_logprob(self) -> float | None:
-        """ln q of the drafted token, if it is known exactly."""
-        assert self.draft is not None
-        _, logprob, rank, sampling, given = self.draft
-        if given is not None or sampling is None:
-            return given
-        if sampling == NEUTRAL:
-            return logprob
-        if sampling.temperature == 0:
-            return 0.0
-        q = self.draft_probabilities()
-        return math.log(q[rank]) if q is not None and rank is not None and q[rank] > 0 else None
-
     def logprob_of(self, token: Token) -> float | None:
         return float(self.logprobs[self.tokens.index(token)]) if token in self.tokens else None
-
-    def with_draft_listed(self) -> Step:
-        """A draft from beyond the window goes at its end, so that an exclusion can see it."""
-        draft = self.draft
-        if draft is None or draft.rank is not None or not self.tokens:
-            return self
-        logprob = self.logprobs[-1] if draft.logprob is None else draft.logprob
-        return replace(self, tokens=[*self.tokens, draft.token], logprobs=np.append(self.logprobs, logprob))
 
     def without_draft(self) -> Step:
         return replace(self, draft=None, moments=None if self.estimated else self.moments)

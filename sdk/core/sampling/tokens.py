@@ -1,7 +1,7 @@
 """Tokens, as a backend offers them and as a generation keeps them."""
 
 import builtins
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -47,6 +47,11 @@ class Kept(msgspec.Struct, frozen=True, gc=False):
     labels: Mapping[str, str] | None = None
     top_logprobs: tuple[tuple[Token, float], ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
+
+
+def ids_of(tokens: Iterable[Token]) -> list[int]:
+    """For a backend whose tokens all have one."""
+    return [token.id for token in tokens if token.id is not None]
 
 
 def is_whole(data: bytes) -> bool:

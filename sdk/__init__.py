@@ -1,67 +1,27 @@
-"""Token-level sampling strategies for models you don't host."""
+"""Token-level sampling strategies for models you don't host.
 
-from forkpoint import strategies
-from forkpoint.client.blocking import BlockingClient, connect_blocking
-from forkpoint.client.client import Client, connect
-from forkpoint.client.fanout import Outcome
-from forkpoint.client.stream import Stream
-from forkpoint.core.contracts.backend import ALL, Needs
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.ledger import Usage
-from forkpoint.core.contracts.rule import Rule
-from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
-from forkpoint.core.contracts.search import Search, finish_all
-from forkpoint.core.errors import (
-    BackendError,
-    CapabilityError,
-    ConfigError,
-    ContextLengthError,
-    ForkpointError,
-)
-from forkpoint.core.request.tools import ToolCall
-from forkpoint.core.results.experience import Experience
-from forkpoint.core.results.fidelity import Fidelity
-from forkpoint.core.results.result import Chunk, Result, Sample
-from forkpoint.core.results.training import collate, tree_advantages
-from forkpoint.core.sampling.distribution import Distribution, Sampling
-from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept, Token
+core/      contracts, distributions, the decode loop and results
+client/    wires a backend and a strategy together
+cli/, openai_api/, batch/, report/ and testing/ are built on the client.
 
-__all__ = [
-    "ALL",
-    "BackendError",
-    "BlockingClient",
-    "Branch",
-    "CapabilityError",
-    "Chunk",
-    "Client",
-    "ConfigError",
-    "ContextLengthError",
-    "Distribution",
-    "Experience",
-    "Fidelity",
-    "Force",
-    "ForkpointError",
-    "Kept",
-    "Needs",
-    "Outcome",
-    "Result",
-    "Rewind",
-    "Rule",
-    "Run",
-    "Sample",
-    "Sampling",
-    "Search",
-    "Step",
-    "Stop",
-    "Stream",
-    "Token",
-    "ToolCall",
-    "Usage",
-    "collate",
-    "connect",
-    "connect_blocking",
-    "finish_all",
-    "strategies",
-    "tree_advantages",
-]
+`exports` lists the public names. They load at first use, so that `forkpoint --help` waits for none.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from forkpoint.exports import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        exports = _import_module("forkpoint.exports")
+        globals().update({it: getattr(exports, it) for it in exports.__all__}, __all__=exports.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'forkpoint' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

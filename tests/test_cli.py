@@ -7,8 +7,9 @@ from asyncio.subprocess import PIPE
 
 import pytest
 
-from forkpoint.cli.terminal import printable
+import forkpoint as fp
 from forkpoint.client import specs
+from forkpoint.core.escapes import printable
 from forkpoint.testing import ToyModel
 from tests.support.helpers import constant, table
 from tests.support.real_servers import free_port
@@ -80,6 +81,10 @@ async def test_it_streams_and_can_be_left_quietly(serve, leave):
         (["--strategy", "entropi"], 2, "Did you mean 'entropy'"),
         (["--strategy", "{name: entropy}"], 2, "neither JSON"),
         (["--temperature", "nan"], 2, "finite"),
+        (["--set", "timeout"], 2, "NAME=VALUE"),
+        (["--set", "timeot=3"], 2, "Did you mean 'timeout'"),
+        (["--set", "api_key=sk-1"], 2, "FORKPOINT_API_KEY"),
+        (["--extra-body", "a=1"], 2, "extra_body = 'a=1'"),
         ([], 1, "Cannot reach"),
     ],
 )
@@ -89,6 +94,20 @@ async def test_errors_are_one_line(arguments, status, message):
     )
     assert (got, out) == (status, "")
     assert re.fullmatch(f"error: .*{message}.*\n", err)
+
+
+async def test_settings_and_structured_options(serve):
+    server, _ = await serve(Simulated(constant({"a": 0.9, "b": 0.1})))
+    settings = ["--set", "max-tokens=2", "--set", "probe=False", "--set", 'headers={"x-team": "a"}']
+    options = ["--extra-body", "{tag = 1}", "--top-logprobs", "2", "--temperature", "0", "--json"]
+    result = json.loads((await forkpoint("generate", "Q", "--backend", server.url, *settings, *options))[1])
+    (request,) = (it for it in server.requests if it.body)
+    assert (result["text"], request.body["tag"], request.headers["x-team"]) == ("aa", 1, "a")
+    assert [it["text"] for it in result["samples"][0]["tokens"][0]["top_logprobs"]] == ["a", "b"]
+
+
+async def test_version():
+    assert await forkpoint("--version") == (0, f"{fp.__version__}\n", "")
 
 
 async def test_strategies():
@@ -119,4 +138,4 @@ async def test_doctor_on_llama_cpp(llama_url):
 
 
 def test_control_characters_do_not_reach_a_terminal():
-    assert printable("a\x1b[2J\r\n\tb") == "a\\x1b[2J\\x0d\n\tb"
+    assert printable("a\x1b[2J\r\n\tb") == "a\\x1b[2J\\r\n\tb"

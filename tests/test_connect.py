@@ -206,6 +206,9 @@ def test_bad_targets(target, settings, message):
         (CONFIG.replace("PROD_KEY", "sk-secret"), "prod", "not the key itself.$"),
         (CONFIG.replace("api_key_env", "api_key"), None, "holds a key"),
         (CONFIG.replace("dtype", "dtyp"), None, "Did you mean 'dtype'"),
+        (CONFIG + "temperature = 0.7", None, 'belongs to a strategy.*"sample", temperature = 0.7'),
+        (CONFIG + "seed = 1", None, "seed has no default.*each call"),
+        (CONFIG + "max_tokens = 0", None, "max_tokens = 0"),
         ("[profiles.dev]\nmodel = 'm'", "dev", "needs a backend"),
     ],
 )
@@ -217,7 +220,7 @@ def test_bad_config(text, target, message):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(fp.ConfigError, match=r'pip install "\.\[local\]"'):
+    with pytest.raises(fp.ConfigError, match=r'pip install "forkpoint\[local\]"'):
         fp.connect("local:m")
 
 
@@ -226,3 +229,31 @@ def test_the_key_variable_stays_with_the_server_that_it_was_set_for(monkeypatch)
     monkeypatch.setenv("FORKPOINT_API_KEY", "for-one")
     assert key_of(fp.connect()) == key_of(fp.connect("http://127.0.0.1:1")) == "for-one"
     assert fp.connect("http://127.0.0.1:2/v1").backend._endpoint.address.headers == {}
+
+
+async def test_a_calls_options_beat_the_clients_which_beat_the_profiles(serve):
+    server, _ = await serve(Simulated(constant({"a": 1})))
+    Path("forkpoint.toml").write_text(
+        f'[profiles.p]\nbackend = "{server.url}"\nmax_tokens = 3\nextra_body = {{ a = 1, b = 1 }}'
+    )
+    async with fp.connect("p") as plain, fp.connect("p", max_tokens=4, extra_body={"b": 2}) as llm:
+        assert (await plain.generate("x")).text == "aaa"
+        assert (await llm.generate("x")).text == "aaaa"
+        assert (await llm.profile("p").generate("x")).text == "aaa"
+        assert (await llm.generate("x", max_tokens=5, extra_body={"c": 3})).text == "aaaaa"
+        assert [server.bodies[-1][name] for name in "abc"] == [1, 2, 3]
+
+
+async def test_a_clients_defaults_hold_over_http_too():
+    messages = [{"role": "user", "content": "x"}]
+    create = fp.connect(ToyBackend(constant({"a": 1})), max_tokens=3).openai().chat.completions.create
+    assert (await create(model="", messages=messages)).choices[0].message.content == "aaa"
+    assert (await create(model="", messages=messages, max_tokens=1)).choices[0].message.content == "a"
+    create = fp.connect(ToyBackend(HI), stop=" th").openai().chat.completions.create
+    assert (await create(model="", messages=messages)).choices[0].message.content == "Hi"
+
+
+def test_a_blocking_batch():
+    with fp.connect_blocking(ToyBackend(HI)) as llm:
+        outcomes = sorted(llm.batch(["x", " "]), key=lambda it: it.row)
+    assert (outcomes[0].result.text, type(outcomes[1].error)) == ("Hi there", fp.ConfigError)

@@ -9,12 +9,12 @@ from typing import get_args
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.local import LocalSettings
-from forkpoint.backends.remote import RemoteSettings
+from forkpoint.backends.local.settings import LocalSettings
 from forkpoint.backends.remote.dialects import DIALECTS
-from forkpoint.backends.tinker import TinkerSettings
+from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.backends.tinker.backend import TinkerSettings
 from forkpoint.client import specs
-from forkpoint.client.client import Keywords
+from forkpoint.client.keywords import Keywords
 from forkpoint.core.request.options import Options
 from forkpoint.core.results.fidelity import EXPLANATIONS, Code
 from forkpoint.openai_api import Limits

@@ -57,10 +57,13 @@ def test_every_package_is_in_the_wheel():
     )
 
 
-def test_importing_loads_nothing_heavy():
-    heavy = {"torch", "transformers", "openai", "tiktoken"}
-    code = f"import sys, forkpoint.cli; print(*{heavy} & set(sys.modules))"
-    assert (
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-        == "\n"
-    )
+@pytest.mark.parametrize(
+    ("modules", "unloaded"),
+    [
+        ("forkpoint.cli", {"numpy", "asyncio"}),
+        ("forkpoint.exports, forkpoint.cli.compare", {"torch", "transformers", "openai", "tiktoken"}),
+    ],
+)
+def test_importing_loads_nothing_heavy(modules, unloaded):
+    code = f"import sys, {modules}; print(*{unloaded} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

@@ -11,6 +11,5 @@ Importing this package does not import torch; the first call does, off the loop.
 """
 
 from forkpoint.backends.local.backend import LocalBackend
-from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
 
-__all__ = ["DEFAULT_MODEL", "LocalBackend", "LocalSettings"]
+__all__ = ["LocalBackend"]

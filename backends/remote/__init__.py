@@ -8,7 +8,5 @@ endpoint    HTTP, with faults (retries), limits and events (stream framing) besi
 """
 
 from forkpoint.backends.remote.backend import RemoteBackend
-from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.settings import RemoteSettings
 
-__all__ = ["Dialect", "RemoteBackend", "RemoteSettings"]
+__all__ = ["RemoteBackend"]

@@ -7,6 +7,6 @@ cursor      drafts in chunks, since nothing streams
 Importing this package does not import the SDK; the first call does, off the loop.
 """
 
-from forkpoint.backends.tinker.backend import TinkerBackend, TinkerSettings
+from forkpoint.backends.tinker.backend import TinkerBackend
 
-__all__ = ["TinkerBackend", "TinkerSettings"]
+__all__ = ["TinkerBackend"]

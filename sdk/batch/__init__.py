@@ -6,6 +6,8 @@ journal   the output file: locked, appended to, and mended after a crash
 identity  whether a run continues the one that began the output
 job       the run itself
 cluster   the same run on Ray workers
+
+`contenders` makes one such run for each strategy of a comparison.
 """
 
 from forkpoint.batch.lines import read_experiences

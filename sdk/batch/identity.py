@@ -14,7 +14,8 @@ import msgspec
 from forkpoint.batch.journal import Journal
 from forkpoint.batch.rows import Row, Source
 from forkpoint.client import specs
-from forkpoint.client.client import Client, Keywords
+from forkpoint.client.client import Client
+from forkpoint.client.keywords import Keywords
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.options import Options
@@ -62,32 +63,35 @@ async def settings_of(
     llm: Client, keywords: Keywords, fingerprints: bytes, experiences: bool
 ) -> dict[str, Any]:
     """All that shapes a row's result. Where the model is served, and how fast, may change between runs."""
-    given: dict[str, Any] = {name: it for name, it in keywords.items() if it is not None}
-    strategy = specs.parse(given.pop("strategy", None))
+    given: dict[str, Any] = dict(keywords)
+    strategy = specs.parse(given.pop("strategy"))
     options = Options.parse(given)
     options.prompt("A mistake in the options would otherwise fail every row.")
     if not llm.backend.model:
         await llm.backend.capabilities(Needs())
     settings = {"model": llm.backend.model, "strategy": specs.describe(strategy), **options.changed()}
-    settings |= {
-        name: it
-        for name, it in (llm._recipe.settings if llm._recipe else {}).items()
-        if name in _SHAPING_SETTINGS
-    }
-    settings["input"] = hashlib.blake2b(fingerprints, digest_size=8).hexdigest()
+    of_backend = llm._recipe.settings if llm._recipe else {}
+    settings |= {name: it for name, it in of_backend.items() if name in _SHAPING_SETTINGS}
+    settings["input"] = _digest(fingerprints)
     if experiences:
         settings["experiences"] = True
     settings.pop("deadline", None)  # a row that meets it counts as failed
-    return {name: _shortened(value) for name, value in settings.items()}
+    return {name: _shortened(name, value) for name, value in settings.items()}
 
 
-def _shortened(value: Any) -> Any:
-    data = msgspec.json.encode(value, enc_hook=lambda it: getattr(it, "__qualname__", type(it).__qualname__))
-    return (
-        msgspec.json.decode(data)
-        if len(data) <= _LONGEST_SHOWN
-        else hashlib.blake2b(data, digest_size=8).hexdigest()
-    )
+def _shortened(name: str, value: Any) -> Any:
+    """`extra_body` is never shown, since it may hold a gateway's key."""
+    data = msgspec.json.encode(value, enc_hook=_name_of, order="sorted")
+    is_shown = len(data) <= _LONGEST_SHOWN and name != "extra_body"
+    return msgspec.json.decode(data) if is_shown else _digest(data)
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
 def continuing(journal: Journal, settings: Mapping[str, Any]) -> dict[str, Any]:

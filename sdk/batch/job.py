@@ -12,8 +12,9 @@ from typing import Any
 from forkpoint.batch import identity, lines
 from forkpoint.batch.journal import Journal, open_journal
 from forkpoint.batch.rows import Row, Source
-from forkpoint.client.client import Client, Keywords
-from forkpoint.client.fanout import DEFAULT_CONCURRENCY, bounded
+from forkpoint.client.client import Client
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, bounded
+from forkpoint.client.keywords import Keywords
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import CapabilityError, ConfigError
 
@@ -35,7 +36,7 @@ class Task:
     async def do(self, llm: Client, row: Row) -> Done:
         if row.problem:
             return self.failed(row, "ConfigError", row.problem)
-        outcome = await llm._attempt(row.number, row.prompt, self.keywords)
+        outcome = await attempt(llm.generate, row.number, row.prompt, self.keywords)
         if outcome.result is None:
             return self.failed(row, type(outcome.error).__name__, str(outcome.error))
         if any(sample.finish_reason == "deadline" for sample in outcome.result.samples):
@@ -43,9 +44,7 @@ class Task:
                 row, "BackendError", "The deadline passed before it was finished. Allow more time."
             )
         try:
-            return Done(
-                row.number, lines.result_line(row, self.run, outcome.result, "experiences" in self.run)
-            )
+            return Done(row.number, lines.result_line(row, self.run, outcome.result))
         except CapabilityError as error:
             if outcome.result.prompt_ids is None:  # no row will have records
                 raise
@@ -87,7 +86,7 @@ async def run(
 ) -> Summary:
     if output.exists() and source.path.exists() and output.samefile(source.path):
         raise ConfigError("The output is the input file. Choose another.")
-    fingerprints, keywords = identity.survey(source), llm._with_strategy(keywords)
+    fingerprints, keywords = identity.survey(source), llm._completed(keywords)
     settings = await identity.settings_of(llm, keywords, fingerprints, experiences)
     total = len(fingerprints) // identity.FINGERPRINT_BYTES
     with open_journal(output, total) as journal:

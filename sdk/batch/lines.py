@@ -12,6 +12,7 @@ import msgspec
 from forkpoint.batch.rows import Row
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.results.experience import Experience
+from forkpoint.core.results.plain import sample_fields
 from forkpoint.core.results.result import Result
 
 VERSION = 1
@@ -27,15 +28,12 @@ class Stamp(msgspec.Struct, gc=False):
     error: dict[str, Any] | None = None
 
 
-def result_line(row: Row, run: Mapping[str, Any], result: Result, experiences: bool) -> bytes:
-    samples = [
-        {name: getattr(sample, name) for name in sample.__slots__ if name != "tokens"}
-        for sample in result.samples
-    ]
+def result_line(row: Row, run: Mapping[str, Any], result: Result) -> bytes:
+    samples = [sample_fields(sample) for sample in result.samples]
     body = {"text": result.text, "samples": samples, "usage": result.usage, "fidelity": result.fidelity}
     if result.details:
         body["details"] = result.details
-    if experiences:
+    if run.get("experiences"):
         body["experiences"] = [record.to_json() for record in result.to_experiences()]
     return _line(row, run, body)
 
@@ -68,7 +66,11 @@ def read_stamp(line: bytes, where: str) -> Stamp:
 
 def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], list[Experience]]]:
     """Each finished row's input and its group of records, from the output of `batch --experiences`."""
-    with Path(path).open("rb") as file:
+    try:
+        file = Path(path).open("rb")  # noqa: SIM115
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    with file:
         for number, line in enumerate(file, 1):
             where = f"{path}, line {number},"
             if not line.strip() or is_torn(line) or read_stamp(line, where).error:

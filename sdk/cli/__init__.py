@@ -1,37 +1,67 @@
-"""The `forkpoint` command."""
+"""The `forkpoint` command. Each subcommand is the function of its name, in the module of its name."""
 
 import gc
+import importlib
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from forkpoint.cli import batch, compare, doctor, generate, serve, strategies
-from forkpoint.cli.terminal import printable
+from forkpoint import __version__
 from forkpoint.core.errors import ConfigError, ForkpointError
+from forkpoint.core.escapes import printable
 
-app = typer.Typer(
-    help="Token-level sampling strategies for models you don't host.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they print local variables, and so keys
-    rich_markup_mode=None,
-)
-app.command()(generate.generate)
-app.command(cls=batch.Command)(batch.batch)
-app.command()(compare.compare)
-app.command()(serve.serve)
-app.command()(strategies.strategies)
-app.command()(doctor.doctor)
+COMMANDS = {
+    "generate": "Generate text for one prompt.",
+    "batch": "Generate for each row of a file, in a run that can be resumed.",
+    "compare": "Measure the quality and the cost of several strategies.",
+    "serve": "Serve OpenAI's Chat Completions, with a strategy applied.",
+    "strategies": "List the strategies, with their settings and needs.",
+    "doctor": "Probe a backend, and try each strategy on it.",
+}
 
 
 def main() -> None:
     """Exits with 2 for a mistake in the input, 1 for any other failure, and 130 on Ctrl-C."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    app = make_app(next((word for word in sys.argv[1:] if word in COMMANDS), None))
     gc.freeze()  # a full collection would otherwise walk every module, and stall all requests meanwhile
     try:
-        app()
+        app(prog_name="forkpoint")
     except ForkpointError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+def make_app(chosen: str | None) -> typer.Typer:
+    """Only the chosen command is imported, so that the list of them needs no numpy and comes at once."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # they print local variables, and so keys
+        rich_markup_mode=None,
+    )
+    app.callback()(_forkpoint)
+    for name, summary in COMMANDS.items():
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            app.command(name, cls=getattr(module, "Command", None), help=summary)(getattr(module, name))
+        else:
+            app.command(name, help=summary)(lambda: None)
+    return app
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(__version__)
+        raise typer.Exit
+
+
+def _forkpoint(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Token-level sampling strategies for models you don't host."""

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,15 +11,13 @@ import typer
 from forkpoint.core.errors import ConfigError
 
 TARGET_HELP = "A base URL, local:MODEL, tinker:MODEL, or a profile of forkpoint.toml."
+_BOOLEANS = {"True": "true", "False": "false"}  # as messages and docs write them for Python
 
 Strategy = Annotated[
     list[str] | None, typer.Option(help="Names joined by commas, or JSON or inline TOML. May be repeated.")
 ]
 Concurrency = Annotated[int, typer.Option(min=1, help="Rows at once.")]
 Column = Annotated[str | None, typer.Option(help="The one that holds the prompt.")]
-Model = Annotated[str | None, typer.Option(help="The model's name, if the server has several.")]
-Dialect = Annotated[str | None, typer.Option(help="A dialect's name, or a JSON or TOML table of its fields.")]
-ConfigFile = Annotated[Path | None, typer.Option(help="The config file, instead of ./forkpoint.toml.")]
 
 
 def structured(text: str | None, option: str) -> Any:
@@ -33,7 +32,7 @@ def structured(text: str | None, option: str) -> Any:
         except tomllib.TOMLDecodeError:
             raise ConfigError(
                 f"{option} is neither JSON ({not_json}) nor inline TOML. "
-                """Write it like '{"name": "entropy", "top_k": 20}'."""
+                """Put it in single quotes, like '{"name": "entropy", "top_k": 20}'."""
             ) from None
 
 
@@ -43,12 +42,23 @@ def require_folder_of(path: Path) -> None:
         raise ConfigError(f"Cannot write {path}. Name a file in a folder that exists.")
 
 
+def columns(given: str | None, usual: Sequence[str]) -> Sequence[str]:
+    return (given.strip().lower(),) if given else usual
+
+
 def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
-    """Settings that are each written NAME=VALUE."""
-    try:
-        return tomllib.loads("\n".join(given or ()))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{option} takes NAME=VALUE, with a number, true or false: {error}.") from None
+    """Each is NAME=VALUE, with the value as in TOML or JSON. Text needs no quotes."""
+    values: dict[str, Any] = {}
+    for assignment in given or ():
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (name and equals):
+            raise ConfigError(f"{option} takes NAME=VALUE, with no space before the =.")
+        name = name.replace("-", "_")
+        try:
+            values[name] = tomllib.loads(f"value = {_BOOLEANS.get(text, text)}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[name] = structured(text, f"{option} {name}")
+    return values
 
 
 def strategy_spec(given: list[str] | None) -> list[Any] | None:

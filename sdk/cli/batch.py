@@ -11,9 +11,9 @@ from forkpoint.batch import job
 from forkpoint.batch.rows import PROMPT_COLUMNS, Format, Source
 from forkpoint.cli import arguments
 from forkpoint.cli.groups import Connection, Generation, with_groups
-from forkpoint.cli.terminal import printable
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.escapes import printable
 
 SOME_ROWS_FAILED = 3
 
@@ -48,8 +48,8 @@ def batch(
     ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="On Ray; by default one a GPU, or 2.")] = None,
 ) -> None:
-    """Generate for each row of a file. Run it again to finish after a crash, or to retry failures."""
-    source = Source(input, (column.strip().lower(),) if column else PROMPT_COLUMNS, format)
+    source = Source(input, arguments.columns(column, PROMPT_COLUMNS), format)
+    keywords = generation.keywords
     where: job.Workers = job.in_this_process
     if ray:
         from forkpoint.batch.cluster import OnRay
@@ -60,12 +60,9 @@ def batch(
 
     async def run() -> job.Summary:
         async with connection.connect(arguments.strategy_spec(strategy)) as llm:
-            options: dict[str, Any] = {
-                "experiences": experiences,
-                "concurrency": concurrency,
-                "workers": where,
-            }
-            return await job.run(llm, source, output, generation.keywords, **options)
+            return await job.run(
+                llm, source, output, keywords, experiences=experiences, concurrency=concurrency, workers=where
+            )
 
     try:
         summary = asyncio.run(run())

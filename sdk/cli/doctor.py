@@ -2,35 +2,32 @@
 
 import asyncio
 import logging
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Any
 
 import typer
 
-from forkpoint.cli import arguments
+from forkpoint.cli.groups import Connection, with_groups
 from forkpoint.cli.terminal import table, write
 from forkpoint.client import specs
-from forkpoint.client.client import Client, connect
+from forkpoint.client.client import Client
 from forkpoint.core.contracts.backend import ALL, Needs
-from forkpoint.core.errors import CapabilityError
+from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.results.fidelity import Note
 
-_TRIAL_TOKENS = 6
+_TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0, "strict": False}
 _PREFILL = {"ids": "yes, as token ids", "text": "yes, as text", "emulated": "emulated", "none": "no"}
 
 
+@with_groups
 def doctor(
-    target: Annotated[str | None, typer.Argument(help=arguments.TARGET_HELP)] = None,
-    model: arguments.Model = None,
-    dialect: arguments.Dialect = None,
-    config: arguments.ConfigFile = None,
+    connection: Connection,
+    target: Annotated[str | None, typer.Argument(help="Short for --backend.")] = None,
 ) -> None:
-    """Probe a backend, and try each strategy on it for a few tokens."""
+    if target and connection.backend:
+        raise ConfigError("The backend is given twice. Leave out --backend.")
     logging.getLogger("forkpoint").setLevel(logging.ERROR)  # the table says it
-    asyncio.run(
-        _examine(
-            connect(target, model=model, dialect=arguments.structured(dialect, "--dialect"), config=config)
-        )
-    )
+    asyncio.run(_examine(replace(connection, backend=target or connection.backend).connect()))
 
 
 async def _examine(llm: Client) -> None:
@@ -52,9 +49,7 @@ async def _examine(llm: Client) -> None:
                 rows.append((name, "not at all", f"no {', no '.join(missing)}"))
                 continue
             try:
-                result = await llm.generate(
-                    "Tell a story.", strategy=specs.example(name), n=2, max_tokens=_TRIAL_TOKENS, seed=0
-                )
+                result = await llm.generate("Tell a story.", strategy=specs.example(name), **_TRIAL)
             except CapabilityError as error:
                 rows.append((name, "not at all", str(error)))
                 continue

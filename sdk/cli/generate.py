@@ -1,12 +1,10 @@
 """forkpoint generate"""
 
 import asyncio
-import json
 import sys
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
@@ -15,9 +13,11 @@ from forkpoint.cli import arguments
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import write
 from forkpoint.client import specs
-from forkpoint.client.client import Client, Keywords
+from forkpoint.client.client import Client
+from forkpoint.client.keywords import Keywords
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.files import decode
+from forkpoint.core.results.plain import result_fields
 from forkpoint.core.results.result import Result
 from forkpoint.report import trace_page
 
@@ -31,10 +31,11 @@ def generate(
     ] = None,
     strategy: arguments.Strategy = None,
     trace: Annotated[Path | None, typer.Option(help="Write a page that shows each step.")] = None,
+    top_logprobs: Annotated[int | None, typer.Option(help="Alternatives for each token, in --json.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
 ) -> None:
-    """Generate text. Usage and fidelity go to standard error."""
     llm, keywords = connection.connect(arguments.strategy_spec(strategy)), generation.keywords
+    keywords["top_logprobs"] = top_logprobs
     if generation.n is None:
         keywords["n"] = specs.parse(llm.strategy).search.default_n
     if trace:
@@ -64,7 +65,7 @@ async def _run(llm: Client, prompt: str, keywords: Keywords, as_json: bool) -> R
     async with llm:
         if as_json:
             result = await llm.generate(prompt, **keywords)
-            write(json.dumps(_to_json(result), ensure_ascii=False) + "\n")
+            write(msgspec.json.encode(result_fields(result)).decode() + "\n")
             return result
         return await _show(llm, prompt, keywords)
 
@@ -87,13 +88,3 @@ async def _show(llm: Client, prompt: str, keywords: Keywords) -> Result:
             write("\n" if texts[0] else heading(0) + "\n")
             write("".join(f"\n{heading(index)}{texts[index]}\n" for index in range(1, n)))
     return stream.result
-
-
-def _to_json(result: Result) -> dict[str, Any]:
-    document: dict[str, Any] = msgspec.to_builtins(replace(result, trace=None), builtin_types=[bytes])
-    del document["trace"]
-    for sample in document["samples"]:
-        for token in sample["tokens"]:
-            token["bytes"] = list(token["bytes"])
-            del token["top_logprobs"]
-    return {"text": result.text, **document}

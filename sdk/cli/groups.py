@@ -5,34 +5,43 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
 from forkpoint.cli import arguments
 from forkpoint.client import specs
-from forkpoint.client.client import Client, Keywords, connect
+from forkpoint.client.client import Client, connect
+from forkpoint.client.keywords import Keywords, over
+from forkpoint.core.errors import ConfigError
+
+_Structured = Annotated[str | None, typer.Option(metavar="JSON", help="In JSON or inline TOML.")]
 
 
 @dataclass(frozen=True)
 class Connection:
     backend: Annotated[str | None, typer.Option(help=arguments.TARGET_HELP)] = None
-    model: arguments.Model = None
-    dialect: arguments.Dialect = None
+    model: Annotated[str | None, typer.Option(help="The model's name, if the server has several.")] = None
+    dialect: Annotated[str | None, typer.Option(help="A name, or a JSON or TOML table of its fields.")] = None
     emulate_prefill: Annotated[
-        bool, typer.Option("--emulate-prefill", help="Ask for an opening where there is no prefill.")
-    ] = False
-    config: arguments.ConfigFile = None
+        bool | None, typer.Option("--emulate-prefill", help="Ask for an opening where there is no prefill.")
+    ] = None
+    set: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Any other setting of a profile. May be repeated."),
+    ] = None
+    config: Annotated[Path | None, typer.Option(help="The config file, instead of ./forkpoint.toml.")] = None
 
-    def connect(self, strategy: specs.Spec | None = None) -> Client:
-        return connect(
-            self.backend,
-            model=self.model,
-            dialect=arguments.structured(self.dialect, "--dialect"),
-            strategy=strategy,
-            config=self.config,
-            emulate_prefill=self.emulate_prefill or None,
-        )
+    def connect(self, strategy: specs.StrategySpec | None = None) -> Client:
+        settings = arguments.assignments(self.set, "--set")
+        if settings.keys() & {"api_key", "api_key_env"}:
+            raise ConfigError("Others can read a command line. Put the key in FORKPOINT_API_KEY.")
+        if own := settings.keys() & {"backend", "target", "strategy", "config"}:
+            raise ConfigError(f"--set cannot give {own.pop()}. Use --backend, --strategy or --config.")
+        dialect = arguments.structured(self.dialect, "--dialect")
+        flags = {"model": self.model, "dialect": dialect, "emulate_prefill": self.emulate_prefill}
+        return connect(self.backend, strategy=strategy, config=self.config, **over(settings, flags))
 
 
 @dataclass(frozen=True)
@@ -47,19 +56,28 @@ class Generation:
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    strict: Annotated[bool, typer.Option("--strict", help="Fail rather than approximate.")] = False
+    strict: Annotated[bool | None, typer.Option(help="Fail rather than approximate.")] = None
     logprobs: Annotated[bool, typer.Option(help="Record each token's logprob.")] = True
     max_prompt_tokens: Annotated[int | None, typer.Option(help="A longer prompt is an error.")] = None
     truncate_prompt: Annotated[
         bool, typer.Option("--truncate-prompt", help="Give placeholders for such a prompt instead.")
     ] = False
-    max_requests: int | None = None
-    max_billed_tokens: int | None = None
+    chat_template_kwargs: _Structured = None
+    extra_body: _Structured = None
+    tools: _Structured = None
+    tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or a tool's name.")] = None
+    parallel_tool_calls: bool | None = None
+    response_format: _Structured = None
+    max_requests: Annotated[int | None, typer.Option(help="A budget, for each prompt.")] = None
+    max_billed_tokens: Annotated[int | None, typer.Option(help="A budget, for each prompt.")] = None
     deadline: Annotated[float | None, typer.Option(help="In seconds.")] = None
 
     @property
     def keywords(self) -> Keywords:
-        return cast(Keywords, dataclasses.asdict(self))
+        values = dataclasses.asdict(self)
+        for name in ("chat_template_kwargs", "extra_body", "tools", "tool_choice", "response_format"):
+            values[name] = arguments.structured(values[name], f"--{name.replace('_', '-')}")
+        return cast(Keywords, values)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -18,12 +18,11 @@ def serve(
     host: Annotated[str, typer.Option(help="Any but loopback needs FORKPOINT_SERVE_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8400,
     limit: Annotated[
-        list[str] | None, typer.Option(help="NAME=VALUE, to change a limit. May be repeated.")
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Change a limit. May be repeated.")
     ] = None,
     drain: Annotated[int, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 60,
     log_prompts: Annotated[bool, typer.Option("--log-prompts", help="Log messages and error texts.")] = False,
 ) -> None:
-    """Serve OpenAI's Chat Completions, with a strategy applied."""
     llm = connection.connect(arguments.strategy_spec(strategy))
     limits = Limits.parse(arguments.assignments(limit, "--limit"))
     app = make_app(llm, key=variable("FORKPOINT_SERVE_KEY"), limits=limits, log_prompts=log_prompts)

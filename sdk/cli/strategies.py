@@ -18,7 +18,6 @@ from forkpoint.core.errors import ConfigError
 
 
 def strategies(name: Annotated[str | None, typer.Argument(help="Show only this one.")] = None) -> None:
-    """List the strategies, with their settings and what they need of a backend."""
     write("\n".join(_describe(it) for it in ([name] if name else specs.names())))
 
 

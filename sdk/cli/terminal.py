@@ -1,15 +1,9 @@
 """Text on its way to a terminal."""
 
-import re
 import sys
 from collections.abc import Sequence
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """A model or a server must not be able to move the cursor, retitle the window or reorder the line."""
-    return _CONTROL.sub(lambda match: "\\x0d" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+from forkpoint.core.escapes import printable
 
 
 def write(text: str) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self, Unpack
+import os
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
 
-from forkpoint.client.client import Client, Keywords, PromptArgument, connect
+from forkpoint.client import specs, targets
+from forkpoint.client.client import Client, connect
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome
+from forkpoint.client.keywords import Keywords, PromptArgument
 from forkpoint.client.loop_thread import LoopThread
 from forkpoint.client.stream import Stream
+from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results.result import Chunk, Result
 
 if TYPE_CHECKING:
@@ -17,24 +22,51 @@ if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI
 
 
-def connect_blocking(target: Any = None, **settings: Any) -> BlockingClient:
+T = TypeVar("T", covariant=True)
+
+
+def connect_blocking(
+    target: targets.Target = None,
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    dialect: str | Mapping[str, Any] | None = None,
+    strategy: specs.StrategySpec | None = None,
+    config: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> BlockingClient:
     """As `connect`, for code that does not await."""
-    return BlockingClient(connect(target, **settings))
+    settings |= {"model": model, "api_key": api_key, "dialect": dialect, "config": config}
+    return BlockingClient(connect(target, strategy=strategy, **settings))
 
 
 class BlockingClient:
+    """The methods of `Client`, without `await`."""
+
     def __init__(self, client: Client) -> None:
-        self.client = client
-        self._thread = LoopThread()
+        self._client, self._thread = client, LoopThread()
+
+    @property
+    def backend(self) -> Backend:
+        return self._client.backend
 
     def generate(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Result:
-        return self._thread.wait(self.client.generate(prompt, **keywords))
+        return self._thread.wait(self._client.generate(prompt, **keywords))
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> BlockingStream:
-        return BlockingStream(self._thread, self.client.stream(prompt, **keywords))
+        return BlockingStream(self._thread, self._client.stream(prompt, **keywords))
+
+    def batch(
+        self,
+        prompts: Iterable[PromptArgument | Sequence[int]],
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        **keywords: Unpack[Keywords],
+    ) -> Iterator[Outcome]:
+        return _pulled(self._thread, self._client.batch(prompts, concurrency=concurrency, **keywords))
 
     def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
-        return self._thread.wait(self.client.score(token_ids))
+        return self._thread.wait(self._client.score(token_ids))
 
     def openai(self) -> OpenAI:
         """A real blocking OpenAI client that this one answers, in this process."""
@@ -46,7 +78,7 @@ class BlockingClient:
         """The HTTP client beneath `openai()`, for frameworks that build their own."""
         from forkpoint.openai_api import transport
 
-        return transport.http_client(self.client, self._thread)
+        return transport.http_client(self._client, self._thread)
 
     def async_openai(self) -> AsyncOpenAI:
         """For frameworks that want both kinds. It can be used from any event loop."""
@@ -57,11 +89,11 @@ class BlockingClient:
     def async_http_client(self) -> httpx2.AsyncClient:
         from forkpoint.openai_api import transport
 
-        return transport.async_http_client(self.client, self._thread)
+        return transport.async_http_client(self._client, self._thread)
 
     def close(self) -> None:
         if not self._thread.closed:
-            self._thread.wait(self.client.aclose())
+            self._thread.wait(self._client.aclose())
             self._thread.close()
 
     def __enter__(self) -> Self:
@@ -82,13 +114,23 @@ class BlockingStream:
         return self._stream.result
 
     def __iter__(self) -> Iterator[Chunk]:
-        async def read() -> Chunk | None:
-            return await anext(self._stream, None)
+        return _pulled(self._thread, self._stream)
 
-        while chunk := self._thread.wait(read()):
-            try:
-                yield chunk
-            except GeneratorExit:
-                if not self._thread.closed:
-                    self._thread.start(self._stream.aclose())
-                raise
+
+class _Closeable(Protocol[T]):
+    def __anext__(self) -> Awaitable[T]: ...
+
+    async def aclose(self) -> None: ...
+
+
+def _pulled(thread: LoopThread, source: _Closeable[T]) -> Iterator[T]:
+    async def read() -> T | None:
+        return await anext(source, None)
+
+    while (item := thread.wait(read())) is not None:
+        try:
+            yield item
+        except GeneratorExit:
+            if not thread.closed:
+                thread.start(source.aclose())
+            raise

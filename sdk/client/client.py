@@ -7,21 +7,21 @@ import functools
 import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
-from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, bounded, prompt_keywords, row_seed
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, bounded
+from forkpoint.client.keywords import Keywords, PromptArgument, over, split_defaults
 from forkpoint.client.stream import Emit, Stream
 from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.decoding.generate import generate
 from forkpoint.core.decoding.plan import Unrunnable
-from forkpoint.core.errors import ConfigError, ForkpointError, unknown
+from forkpoint.core.errors import Closed, ConfigError, unknown
 from forkpoint.core.request.options import Options
-from forkpoint.core.request.prompt import Message
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.settings import Count, Natural, checked
@@ -31,92 +31,51 @@ if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
 
-class SamplingClient(Protocol):
-    """Tinker's, whose package need not be installed."""
-
-    def get_base_model(self) -> str: ...
-
-
-PromptArgument = str | Iterable[Message] | None
-
-
-class Keywords(TypedDict, total=False):
-    """The keywords of `generate` and `stream`. None stands for the default."""
-
-    strategy: specs.Spec | None
-    n: int | None
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    seed: int | None
-    strict: bool
-    trace: bool
-    logprobs: bool
-    top_logprobs: int | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    min_p: float | None
-    system: str | None
-    prefill: str | None
-    raw: str | None
-    token_ids: Sequence[int] | None
-    max_prompt_tokens: int | None
-    truncate_prompt: bool
-    chat_template_kwargs: Mapping[str, Any] | None
-    extra_body: Mapping[str, Any] | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    response_format: Mapping[str, Any] | type | None
-    max_requests: int | None
-    max_billed_tokens: int | None
-    deadline: float | None
-
-
 def connect(
-    target: str | AsyncOpenAI | Backend | SamplingClient | None = None,
+    target: targets.Target = None,
     *,
     model: str | None = None,
     api_key: str | None = None,
     dialect: str | Mapping[str, Any] | None = None,
-    strategy: specs.Spec | None = None,
+    strategy: specs.StrategySpec | None = None,
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Client:
     """A client for a base URL, `local:MODEL`, `tinker:MODEL`, a profile, or a client or backend object.
 
     With no target it takes FORKPOINT_BACKEND, then the config's default, then a small local model.
-    Nothing is sent or loaded until the first call. `settings` go to the backend.
+    Nothing is sent or loaded until the first call. `settings` are the backend's, or defaults for the
+    options of a call, such as `max_tokens`.
     """
-    found = targets.resolve(target, api_key, config, {"model": model, "dialect": dialect, **settings})
-    client = Client(
-        found.backend, found.strategy if strategy is None else strategy, found.backend is not target
-    )
-    client._config, client._recipe = config, found.recipe
+    given = over({}, {"model": model, "dialect": dialect, **settings})
+    defaults, settings = split_defaults(given)
+    found = targets.resolve(target, api_key, config, settings)
+    client = Client(found.backend, strategy=found.profile.strategy if strategy is None else strategy)
+    client._defaults, client._config = over(found.profile.defaults, defaults), config
+    client._recipe, client._owns_backend = found.recipe, found.backend is not target
     return client
 
 
 class Client:
-    """Safe to share: any number of calls can run on it at once, each with its own settings."""
+    """What `connect` returns. Any number of calls can run on it at once, each with its own options."""
 
-    def __init__(
-        self, backend: Backend, strategy: specs.Spec | None = None, owns_backend: bool = False
-    ) -> None:
+    def __init__(self, backend: Backend, *, strategy: specs.StrategySpec | None = None) -> None:
         self.backend, self.strategy = backend, strategy
-        self._owns_backend = owns_backend
-        self._running: set[asyncio.Task[Result]] = set()
-        self._closed = False
+        self._defaults: Mapping[str, Any] = {}
         self._config: str | os.PathLike[str] | None = None
         self._recipe: targets.Recipe | None = None
+        self._owns_backend = False
         self._siblings: dict[str, Client] = {}
+        self._running: set[asyncio.Task[Result]] = set()
+        self._closed = False
 
     @property
-    def strategy(self) -> specs.Spec | None:
+    def strategy(self) -> specs.StrategySpec | None:
         """For a call that names none."""
         return self._spec
 
     @strategy.setter
-    def strategy(self, spec: specs.Spec | None) -> None:
+    def strategy(self, spec: specs.StrategySpec | None) -> None:
         self._parts, self._spec = specs.build(spec), spec  # once, since it may read and index a file
 
     def __repr__(self) -> str:
@@ -130,7 +89,7 @@ class Client:
         except asyncio.CancelledError:
             caller = asyncio.current_task()
             if caller and not caller.cancelling():
-                raise ForkpointError("The client was closed while this call was running.") from None
+                raise Closed from None
             raise
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Stream:
@@ -148,8 +107,8 @@ class Client:
         if isinstance(prompts, str):
             raise ConfigError("batch takes many prompts. Put this one in a list, or call generate.")
         self._prepare("A mistake in the options would otherwise fail every row.", keywords)
-        keywords = self._with_strategy(keywords)
-        attempts = (self._attempt(row, prompt, keywords) for row, prompt in enumerate(prompts))
+        keywords = self._completed(keywords)
+        attempts = (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
         return bounded(attempts, checked("concurrency", concurrency, Count))
 
     async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
@@ -170,28 +129,17 @@ class Client:
 
         return transport.async_http_client(self)
 
-    @functools.cached_property
-    def profiles(self) -> Mapping[str, Profile]:
-        """Those of the config file, as it was when first asked."""
-        try:
-            return load(self._config).profiles
-        except ConfigError as error:
-            if self._config:
-                raise
-            # This client was made without the file, which must not get in its way now.
-            logging.getLogger("forkpoint").warning("No profiles are offered. %s", error)
-            return {}
-
     def profile(self, name: str) -> Client:
         """A client for that profile, which closes with this one. Alike backends are shared."""
-        if name not in self.profiles:
-            raise unknown("profile", name, self.profiles)
+        if name not in self._profiles:
+            raise unknown("profile", name, self._profiles)
         if name not in self._siblings:
-            profile = self.profiles[name]
+            profile = self._profiles[name]
             recipe = targets.Recipe.of(profile)
             twin = next((it for it in (self, *self._siblings.values()) if it._recipe == recipe), None)
-            sibling = Client(twin.backend if twin else recipe.build(), profile.strategy, twin is None)
-            sibling._recipe, sibling._closed = recipe, self._closed
+            sibling = Client(twin.backend if twin else recipe.build(), strategy=profile.strategy)
+            sibling._defaults, sibling._closed = profile.defaults, self._closed
+            sibling._recipe, sibling._owns_backend = recipe, twin is None
             self._siblings[name] = sibling
         return self._siblings[name]
 
@@ -211,27 +159,29 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _with_strategy(self, keywords: Keywords) -> Keywords:
-        """With the strategy built, once for many calls."""
-        given = keywords.get("strategy")
-        return {**keywords, "strategy": self._parts if given is None else specs.build(given)}
-
-    async def _attempt(self, row: int, prompt: Any, keywords: Keywords) -> Outcome:
-        seed = keywords.get("seed")
-        own = {**keywords, **prompt_keywords(prompt), "seed": None if seed is None else row_seed(seed, row)}
+    @functools.cached_property
+    def _profiles(self) -> Mapping[str, Profile]:
+        """Those of the config file, as it was when first asked."""
         try:
-            return Outcome(row, await self.generate(**cast(Any, own)))
-        except ForkpointError as error:
-            if isinstance(error, Unrunnable) or self._closed:  # no row would fare better
+            return load(self._config).profiles
+        except ConfigError as error:
+            if self._config:
                 raise
-            return Outcome(row, error=error)
+            # This client was made without the file, which must not get in its way now.
+            logging.getLogger("forkpoint").warning("No profiles are offered. %s", error)
+            return {}
+
+    def _completed(self, keywords: Keywords) -> Keywords:
+        """With this client's defaults, and with the strategy built, which many calls can then share."""
+        values = over({**self._defaults, "strategy": self._parts}, keywords)
+        return cast(Keywords, {**values, "strategy": specs.build(values["strategy"])})
 
     def _prepare(
         self, given: PromptArgument, keywords: Keywords
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
         """Check everything now, and return a function that starts the call."""
-        values: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
-        spec = values.pop("strategy", self._parts)
+        values: dict[str, Any] = dict(self._completed(keywords))
+        spec = values.pop("strategy")
         options = Options.parse(values)
         prompt, strategy = options.prompt(given), specs.parse(spec, options.base_values)
 
@@ -245,7 +195,7 @@ class Client:
 
         def start(emit: Emit | None) -> asyncio.Task[Result]:
             if self._closed:
-                raise ForkpointError("This client is closed. Make a new one with connect().")
+                raise Closed
             task = asyncio.create_task(run(emit))
             self._running.add(task)
             task.add_done_callback(self._running.discard)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from forkpoint.client.keywords import split_defaults
 from forkpoint.core.errors import ConfigError, unknown
 from forkpoint.core.files import decode
 from forkpoint.core.settings import Text, checked
@@ -21,7 +22,10 @@ class Profile:
     backend: str
     strategy: Any = None
     api_key_env: str | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """For the options of a call."""
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The backend's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +79,8 @@ def _profile(name: str, table: dict[str, Any], folder: Path) -> Profile:
         raise ConfigError(f'Profile {name!r} needs a backend, such as backend = "http://localhost:8000/v1".')
     backend = checked(f"profiles.{name}.backend", table.pop("backend"), Text)
     key_variable = checked(f"profiles.{name}.api_key_env", table.pop("api_key_env", None), Text | None)
-    return Profile(backend.strip(), _anchored(table.pop("strategy", None), folder), key_variable, table)
+    strategy = _anchored(table.pop("strategy", None), folder)
+    return Profile(backend.strip(), strategy, key_variable, *split_defaults(table))
 
 
 def _anchored(strategy: Any, folder: Path) -> Any:

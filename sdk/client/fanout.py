@@ -6,11 +6,13 @@ import asyncio
 import hashlib
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from forkpoint.core.errors import ForkpointError
+from forkpoint.client.keywords import Keywords
+from forkpoint.core.decoding.plan import Unrunnable
+from forkpoint.core.errors import Closed, ForkpointError
 from forkpoint.core.results.result import Result
 
 T = TypeVar("T")
@@ -36,10 +38,19 @@ def row_seed(seed: int, row: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}:{row}".encode(), digest_size=6).digest())
 
 
-def prompt_keywords(prompt: Any) -> dict[str, Any]:
+async def attempt(
+    generate: Callable[..., Awaitable[Result]], row: int, prompt: Any, keywords: Keywords
+) -> Outcome:
     """A row's prompt is text, messages, or token ids."""
     is_ids = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int)
-    return {"token_ids": prompt} if is_ids else {"prompt": prompt}
+    seed = keywords.get("seed")
+    own = {"token_ids" if is_ids else "prompt": prompt, "seed": None if seed is None else row_seed(seed, row)}
+    try:
+        return Outcome(row, await generate(**{**keywords, **own}))
+    except (Unrunnable, Closed):  # no row would fare better
+        raise
+    except ForkpointError as error:
+        return Outcome(row, error=error)
 
 
 async def bounded(work: Iterable[Coroutine[Any, Any, T]], concurrency: int) -> AsyncGenerator[T, None]:

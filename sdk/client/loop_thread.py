@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from forkpoint.core.errors import ForkpointError
+from forkpoint.core.errors import Closed
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class LoopThread:
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self.closed:
             work.close()
-            raise ForkpointError("This client is closed. Make a new one with connect_blocking().")
+            raise Closed
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:

@@ -8,7 +8,7 @@ import importlib.metadata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from forkpoint import strategies
+import forkpoint.strategies as built_in
 from forkpoint.core.contracts.rule import AnyRule, Rule
 from forkpoint.core.contracts.search import Independent, Search, Strategy
 from forkpoint.core.errors import ConfigError, unknown
@@ -16,10 +16,10 @@ from forkpoint.strategies import Greedy, Sample
 
 Part: TypeAlias = AnyRule | Search
 PartSpec: TypeAlias = Part | str | Mapping[str, Any]
-Spec: TypeAlias = PartSpec | Sequence[PartSpec]
+StrategySpec: TypeAlias = PartSpec | Sequence[PartSpec]
 
 _BUILT_IN: dict[str, type[Part]] = {
-    getattr(strategies, name).name: getattr(strategies, name) for name in strategies.__all__
+    getattr(built_in, name).name: getattr(built_in, name) for name in built_in.__all__
 }
 
 
@@ -64,7 +64,7 @@ def load_plugin(group: str, name: str) -> Any:
         ) from error
 
 
-def build(spec: Spec | None) -> list[Part]:
+def build(spec: StrategySpec | None) -> list[Part]:
     listed = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
     parts = [_part(item) for item in listed]
     if len(searches := [part.title() for part in parts if isinstance(part, Search)]) > 1:
@@ -74,13 +74,13 @@ def build(spec: Spec | None) -> list[Part]:
     return parts
 
 
-def parse(spec: Spec | None, base_values: Mapping[str, float] | None = None) -> Strategy:
+def parse(spec: StrategySpec | None, base_values: Mapping[str, float] | None = None) -> Strategy:
     parts = build(spec)
     search = next((part for part in parts if isinstance(part, Search)), Independent())
     return _with_base_values(search, [part for part in parts if isinstance(part, Rule)], base_values or {})
 
 
-def example(name: str) -> Spec:
+def example(name: str) -> StrategySpec:
     return {"name": name, **lookup(name).example}
 
 

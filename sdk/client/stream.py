@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
-from forkpoint.core.errors import ForkpointError
+from forkpoint.core.errors import Closed, ForkpointError
 from forkpoint.core.results.result import Chunk, Result
 
 Emit = Callable[[Chunk], None]
@@ -56,7 +56,7 @@ async def _chunks(
         while chunk := await queue.get():
             yield chunk
         if task.cancelled():
-            raise ForkpointError("The client was closed while this call was running.")
+            raise Closed
         outcome.append(task.result())
     finally:
         if task.cancel():

@@ -7,14 +7,27 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from forkpoint.client import config, specs
 from forkpoint.client.config import Config, Profile, variable
 from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.errors import ConfigError, unknown
 
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
 _FORMS = "A backend is a URL such as http://localhost:8000/v1, local:MODEL, tinker:MODEL, or a profile."
+_NO_PROFILE = Profile("")
+
+
+class SamplingClient(Protocol):
+    """Tinker's, whose package need not be installed."""
+
+    def get_base_model(self) -> str: ...
+
+
+Target: TypeAlias = "str | AsyncOpenAI | Backend | SamplingClient | None"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +71,9 @@ class Recipe:
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class Resolved:
     backend: Backend
-    strategy: specs.Spec | None = None
+    profile: Profile = _NO_PROFILE
     recipe: Recipe | None = None
     """None for a backend that came from an object."""
 
@@ -70,22 +83,21 @@ def resolve(
     api_key: str | None,
     config_path: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
-) -> Target:
-    settings = {name: value for name, value in settings.items() if value is not None}
+) -> Resolved:
     if api_key is not None and not isinstance(api_key, str):
         raise ConfigError(f"api_key must be a string, not {type(api_key).__name__}.")
     if isinstance(target, Backend):
         if settings or api_key:
             raise ConfigError("A backend object is already set up. Give the settings to its constructor.")
-        return Target(target)
+        return Resolved(target)
     if "openai" in sys.modules and isinstance(target, sys.modules["openai"].AsyncOpenAI):
         from forkpoint.backends.remote import RemoteBackend
 
-        return Target(RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}))
+        return Resolved(RemoteBackend(target, api_key=api_key, **{**_model_variable(), **settings}))
     if "tinker" in sys.modules and isinstance(target, sys.modules["tinker"].SamplingClient):
         from forkpoint.backends.tinker import TinkerBackend
 
-        return Target(TinkerBackend(target, api_key=api_key, **settings))
+        return Resolved(TinkerBackend(target, api_key=api_key, **settings))
     if not isinstance(target, str | None):
         raise ConfigError(f"Cannot connect to a {type(target).__name__}. {_FORMS} An AsyncOpenAI works too.")
 
@@ -97,7 +109,7 @@ def resolve(
     if profile in file.profiles.values() or not _named_model(profile):
         settings = {**_model_variable(), **settings}
     recipe = Recipe.of(profile, api_key or _key_variable(profile.backend), **settings)
-    return Target(recipe.build(), profile.strategy, recipe)
+    return Resolved(recipe.build(), profile, recipe)
 
 
 def _profile(name: str | None, file: Config) -> Profile:

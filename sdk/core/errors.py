@@ -50,6 +50,11 @@ class ContextLengthError(BackendError):
         )
 
 
+class Closed(ForkpointError):
+    def __init__(self) -> None:
+        super().__init__("The client was closed. Make a new one, and keep it open until its calls return.")
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> ConfigError:
     """The error for a name that does not exist, with the nearest one that does."""
     choices = sorted(known)
@@ -62,5 +67,5 @@ def unknown(what: str, name: object, known: Iterable[str]) -> ConfigError:
 def missing_extra(extra: str, purpose: str, cause: ImportError) -> ConfigError:
     return ConfigError(
         f"{purpose} needs the {extra!r} extra ({cause}). "
-        f'Install it from a checkout of Forkpoint with: pip install ".[{extra}]"'
+        f'Add it to this installation with: pip install "forkpoint[{extra}]"'
     )

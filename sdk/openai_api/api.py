@@ -62,7 +62,7 @@ def json_reply(data: Any, status: int = 200) -> tuple[Head, bytes]:
 class Api:
     def __init__(self, llm: Client, limits: Limits, log_prompts: bool = False) -> None:
         self._llm, self._limits, self._log_prompts = llm, limits, log_prompts
-        self._profiles = llm.profiles
+        self._profiles = llm._profiles
         self._admitted = 0
 
     async def reply(self, method: str, path: str, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
@@ -123,7 +123,7 @@ class Api:
         return llm
 
     async def _complete(self, request: ChatRequest, llm: Client) -> Reply:
-        started, keywords = time.monotonic(), request.keywords(self._limits)
+        started, keywords = time.monotonic(), request.keywords(self._limits, llm._defaults)
         if not request.stream:
             result = await llm.generate(request.prompt, **keywords)
             _log_result(result, started)

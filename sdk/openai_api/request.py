@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 
-from forkpoint.client.client import Keywords
+from forkpoint.client.keywords import Keywords
 from forkpoint.core.errors import ConfigError, unknown
 from forkpoint.core.request.prompt import Message
 from forkpoint.core.settings import Count, Natural
@@ -65,7 +66,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     strategy: str | dict[str, Any] | list[Any] | None = None
     top_k: int | None = None
     min_p: float | None = None
-    strict: bool = False
+    strict: bool | None = None
     max_requests: Count | None = None
     max_billed_tokens: Count | None = None
     deadline: float | None = None
@@ -108,12 +109,19 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def keywords(self, limits: Limits) -> Keywords:
+    def keywords(self, limits: Limits, defaults: Mapping[str, Any]) -> Keywords:
+        """A length or a budget is the request's, else that of the client's `defaults`, else the server's."""
+        unless_given = {
+            "max_tokens": min(DEFAULT_MAX_TOKENS, limits.max_tokens),
+            "max_requests": limits.max_requests,
+            "max_billed_tokens": limits.max_billed_tokens,
+            **defaults,
+        }
         return Keywords(
             strategy=self.strategy,
             n=self.n,
-            max_tokens=self.length or min(DEFAULT_MAX_TOKENS, limits.max_tokens),
-            stop=self.stop,
+            max_tokens=self.length or unless_given["max_tokens"],
+            stop=self.stop or None,
             seed=self.seed,
             strict=self.strict,
             top_logprobs=self.top_logprobs or int(self.logprobs),
@@ -127,8 +135,8 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             response_format=self.response_format,
             chat_template_kwargs=self.chat_template_kwargs,
             extra_body=self.forwarded,
-            max_requests=self.max_requests or limits.max_requests,
-            max_billed_tokens=self.max_billed_tokens or limits.max_billed_tokens,
+            max_requests=self.max_requests or unless_given["max_requests"],
+            max_billed_tokens=self.max_billed_tokens or unless_given["max_billed_tokens"],
             deadline=self.deadline,
         )
 

@@ -1,8 +1,9 @@
 """Pages that show what a strategy did, and how strategies compare. Each is one file, with no script.
 
-page      the frame, the escaping and the chart that both kinds share
-trace     one call, token by token
-scores    what `forkpoint compare` measures
+page         the frame and the escaping, with chart for the axes
+trace        one call, token by token
+scores       what `forkpoint compare` measures
+comparison   those scores as a table and a plot
 """
 
 from forkpoint.report.page import Page

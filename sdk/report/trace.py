@@ -6,7 +6,8 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.trace import Trace, TracedToken
 from forkpoint.core.sampling.tokens import Token
-from forkpoint.report.page import Axes, Page, text, ticks
+from forkpoint.report.chart import Axes, ticks
+from forkpoint.report.page import Page, framed, text
 
 _HOTTEST = 8.0  # bits
 _LEAD_TOKENS = 5
@@ -31,7 +32,7 @@ def trace_page(result: Result, title: str | None = None) -> Page:
         result.prompt_text
         and f"<details><summary>Prompt</summary><pre>{text(result.prompt_text)}</pre></details>"
     )
-    return Page.of(
+    return framed(
         title,
         f'<main class="trace"><h1>{text(title)}</h1><p class="faint">{text(result.usage)}</p>'
         f'<p>Fidelity: {text(result.fidelity)}</p><ul class="faint">{notes}</ul>'

@@ -101,7 +101,7 @@ async def strategies_stream_what_they_return(backend: Backend) -> None:
         _require(joined == texts, f"{strategy}: the tokens join to the text")
 
 
-CHECKS: tuple[Callable[[Backend], Awaitable[None]], ...] = (
+_CHECKS: tuple[Callable[[Backend], Awaitable[None]], ...] = (
     windows_are_sorted_logprobs,
     logprobs_do_not_depend_on_the_draft,
     a_rewind_returns_to_the_same_window,
@@ -115,7 +115,7 @@ CHECKS: tuple[Callable[[Backend], Awaitable[None]], ...] = (
 
 async def check_backend(backend: Backend) -> None:
     """Run every check on a backend that has logprobs and prefill. Raises `AssertionError` with the law."""
-    for check in CHECKS:
+    for check in _CHECKS:
         await check(backend)
 
 

@@ -45,7 +45,7 @@ class _Walk(Rng):
 
 
 async def outcomes(
-    backend: Backend, strategy: specs.Spec, prompt: str = "toy", **options: Any
+    backend: Backend, strategy: specs.StrategySpec, prompt: str = "toy", **options: Any
 ) -> AsyncIterator[tuple[float, Result]]:
     """Every result that the call can have, with its probability. The count grows exponentially."""
     checked = Options.parse({"seed": 0, **options})
@@ -57,7 +57,7 @@ async def outcomes(
 
 
 async def text_distribution(
-    backend: Backend, strategy: specs.Spec, **options: Any
+    backend: Backend, strategy: specs.StrategySpec, **options: Any
 ) -> dict[tuple[str, ...], float]:
     """The probability of each tuple of sample texts."""
     totals: dict[tuple[str, ...], float] = defaultdict(float)

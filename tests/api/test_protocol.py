@@ -281,14 +281,14 @@ async def test_the_blocking_clients_work_inside_a_running_loop():
         assert await text_of(await ask(llm.async_openai(), max_tokens=3, stream=True)) == "aaa"
         with ask(client, stream=True) as stream:
             next(stream)
-            assert llm.client._running
-        await eventually(lambda: not llm.client._running)
+            assert llm._client._running
+        await eventually(lambda: not llm._client._running)
         with pytest.raises(openai.APITimeoutError):
             ask(client, timeout=0.05)
         call = asyncio.create_task(ask(llm.async_openai()))
-        await eventually(lambda: llm.client._running)
+        await eventually(lambda: llm._client._running)
         call.cancel()
-        await eventually(lambda: not llm.client._running)
+        await eventually(lambda: not llm._client._running)
 
 
 async def test_closing_a_stream_from_another_task_stops_it():

@@ -186,7 +186,11 @@ async def test_logs_hold_no_keys_and_no_prompts_unless_asked(serve, caplog, log_
     _, llm = await serve(
         lambda it: error(400, f"{it.body} {it.headers}"), api_key="sk-upstream-key", **UNPROBED
     )
-    for backend, status in ((llm, 400), (fp.Client(toy(ENDLESS).backend, Buggy()), 500), (None, 200)):
+    for backend, status in (
+        (llm, 400),
+        (fp.Client(toy(ENDLESS).backend, strategy=Buggy()), 500),
+        (None, 200),
+    ):
         async with http(backend, key="sk-served-key", log_prompts=log_prompts) as client:
             await client.post(CHAT, json=body(), headers={"authorization": "Bearer sk-wrong-key"})
             reply = await client.post(CHAT, json=body(), headers={"authorization": "Bearer sk-served-key"})

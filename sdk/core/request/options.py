@@ -11,6 +11,8 @@ from forkpoint.core.request.prompt import Message, Prompt, parse_messages, requi
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability, Settings, Text
 
+BASE_VALUES = ("temperature", "top_p", "top_k", "min_p")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings):
@@ -63,7 +65,7 @@ class Options(Settings):
     @property
     def base_values(self) -> Mapping[str, float]:
         """The sampler settings that the caller gave, which replace the strategy's own."""
-        values = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+        values = {name: getattr(self, name) for name in BASE_VALUES}
         return {name: value for name, value in values.items() if value is not None}
 
     def prompt(self, given: str | Iterable[Message] | None) -> Prompt:

@@ -1,0 +1,64 @@
+"""Several strategies on the same rows, each as a batch run of its own in one folder."""
+
+import hashlib
+import json
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from forkpoint.batch import job
+from forkpoint.batch.rows import Source
+from forkpoint.client import specs
+from forkpoint.client.client import Client
+from forkpoint.client.keywords import Keywords
+from forkpoint.core.errors import CapabilityError, ConfigError
+
+
+def label(spec: list[Any]) -> str:
+    """A strategy as it was written, on one line."""
+    specs.parse(spec)
+    return " + ".join(map(_part_label, spec))
+
+
+async def require_runnable(llm: Client, contenders: Mapping[str, specs.StrategySpec]) -> None:
+    """Before the first is paid for. This also loads a model, which must not count as the first one's time."""
+    for name, spec in contenders.items():
+        strategy = specs.parse(spec)
+        if not strategy.runs_on(await llm.backend.capabilities(strategy.needs)):
+            raise CapabilityError(
+                f"{name} cannot run on this backend; forkpoint doctor says why. Leave it out."
+            )
+
+
+def output_of(name: str, folder: Path) -> Path:
+    readable = re.sub(r"\W+", "-", name)[:40].strip("-")
+    return folder / f"{readable}-{hashlib.blake2b(name.encode(), digest_size=3).hexdigest()}.jsonl"
+
+
+async def run_timed(
+    llm: Client, source: Source, output: Path, keywords: Keywords, concurrency: int
+) -> tuple[job.Summary, float]:
+    """With its seconds, which a file beside the output carries over to a resumed run."""
+    clock = output.with_suffix(".seconds")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        seconds = float(clock.read_text()) if output.exists() and clock.exists() else 0.0
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot use the folder {output.parent}: {error}. Choose another.") from None
+    started = time.monotonic()
+    try:
+        summary = await job.run(llm, source, output, keywords, concurrency=concurrency)
+    finally:
+        seconds += time.monotonic() - started
+        clock.write_text(f"{seconds:.1f}")
+    return summary, seconds
+
+
+def _part_label(given: Any) -> str:
+    if isinstance(given, str):
+        return given.strip()
+    values = {name: json.dumps(it, ensure_ascii=False) for name, it in given.items() if name != "name"}
+    settings = [f"{name}={value}" for name, value in values.items()]
+    return f"{given['name']}({', '.join(settings)})" if settings else str(given["name"])

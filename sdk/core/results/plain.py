@@ -1,0 +1,39 @@
+"""A result as plain data. Users store it, so a field here is never renamed or dropped."""
+
+from typing import Any
+
+from forkpoint.core.results.result import Result, Sample, SampleToken
+
+_SAMPLE = (
+    "text",
+    "finish_reason",
+    "reasoning",
+    "rewinds",
+    "parent",
+    "fork_position",
+    "answer",
+    "score",
+    "selected",
+    "tool_calls",
+)
+_TOKEN = ("text", "id", "logprob", "behavior_logprob", "origin", "channel", "labels")
+_RESULT = ("usage", "fidelity", "details", "model", "weights", "prompt_text", "prompt_ids", "prompt_length")
+
+
+def sample_fields(sample: Sample) -> dict[str, Any]:
+    """Without its tokens."""
+    return {name: getattr(sample, name) for name in _SAMPLE}
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    samples = [{**sample_fields(it), "tokens": list(map(_token_fields, it.tokens))} for it in result.samples]
+    return {"text": result.text, "samples": samples, **{name: getattr(result, name) for name in _RESULT}}
+
+
+def _token_fields(token: SampleToken) -> dict[str, Any]:
+    listed = [
+        {"text": it.text, "bytes": list(it.bytes), "id": it.id, "logprob": logprob}
+        for it, logprob in token.top_logprobs
+    ]
+    fields = {name: getattr(token, name) for name in _TOKEN}
+    return {**fields, "bytes": list(token.bytes), "top_logprobs": listed}

@@ -1,0 +1,83 @@
+"""The public names of `forkpoint`, by what they are for."""
+
+import forkpoint.strategies as strategies
+from forkpoint.client.blocking import BlockingClient, BlockingStream, connect_blocking
+from forkpoint.client.client import Client, connect
+from forkpoint.client.fanout import Outcome
+from forkpoint.client.specs import StrategySpec
+from forkpoint.client.stream import Stream
+from forkpoint.core.contracts.backend import ALL, Capabilities, Needs
+from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.ledger import Usage
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.contracts.search import Search, finish_all, together
+from forkpoint.core.errors import (
+    BackendError,
+    CapabilityError,
+    ConfigError,
+    ContextLengthError,
+    ForkpointError,
+)
+from forkpoint.core.request.tools import ToolCall
+from forkpoint.core.results.experience import Experience
+from forkpoint.core.results.fidelity import Fidelity, Note
+from forkpoint.core.results.result import Chunk, Result, Sample, SampleToken
+from forkpoint.core.results.training import collate, tree_advantages
+from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import Attention, Step
+from forkpoint.core.sampling.tokens import Kept, Token
+
+__all__ = [  # noqa: RUF022
+    # Calling
+    "connect",
+    "connect_blocking",
+    "Client",
+    "BlockingClient",
+    "Stream",
+    "BlockingStream",
+    "StrategySpec",
+    "strategies",
+    # Results
+    "Result",
+    "Sample",
+    "SampleToken",
+    "Chunk",
+    "ToolCall",
+    "Outcome",
+    "Usage",
+    "Fidelity",
+    "Note",
+    # Training
+    "Experience",
+    "collate",
+    "tree_advantages",
+    # Errors
+    "ForkpointError",
+    "ConfigError",
+    "CapabilityError",
+    "BackendError",
+    "ContextLengthError",
+    # Writing a rule
+    "Rule",
+    "Run",
+    "Rng",
+    "Step",
+    "Token",
+    "Kept",
+    "Attention",
+    "Distribution",
+    "Sampling",
+    "Force",
+    "Rewind",
+    "Stop",
+    "Needs",
+    "ALL",
+    # Writing a search
+    "Search",
+    "Branch",
+    "Capabilities",
+    "finish_all",
+    "together",
+]

@@ -1,0 +1,130 @@
+"""All that a program can lean on, a line for each name.
+
+python -m tests.support.surface > tests/released/surface.txt
+"""
+
+import dataclasses
+import importlib
+import inspect
+import json
+from typing import get_args
+
+import typer
+
+from forkpoint import ForkpointError, cli
+from forkpoint.backends.local.settings import LocalSettings
+from forkpoint.backends.remote.dialects import DIALECTS, Dialect
+from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.backends.tinker.backend import TinkerSettings
+from forkpoint.client import keywords, specs
+from forkpoint.core.contracts.ledger import FinishReason
+from forkpoint.core.results.fidelity import Code
+from forkpoint.openai_api.request import ChatRequest
+
+PACKAGES = [
+    "forkpoint",
+    "forkpoint.backends",
+    "forkpoint.backends.local",
+    "forkpoint.backends.remote",
+    "forkpoint.backends.tinker",
+    "forkpoint.batch",
+    "forkpoint.openai_api",
+    "forkpoint.report",
+    "forkpoint.testing",
+]
+
+# Users are handed these, and never build one.
+_HANDED_OUT = """Client BlockingClient Stream BlockingStream Result Sample SampleToken Chunk ToolCall Outcome
+Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page"""
+
+# Shared between the package's own modules, and so without an underscore.
+_INTERNAL = {
+    "Rule": "changed fields intervenes parse title",
+    "Search": "changed fields parse title",
+    "Limits": "changed example fields name parse plain_text require title",
+    "Result": "has_logprobs",
+    "ContextLengthError": "over",
+    "Rng": "split",
+    "Step": "estimated",
+    "Sampling": "changed",
+    "Cursor": "can_reuse forget node",
+    "DraftCursor": "can_reuse forget is_live node",
+    "Prompt": "involves_tools leaves_thinking_open tools_in_messages",
+    "Ledger": """billed_tokens cached_tokens deadline estimated fidelity lost_mass max_billed_tokens
+    max_requests produced_tokens prompt_length prompt_tokens requests rewinds seeded steered_steps strict
+    unseen_tokens usage""",
+}
+
+# Set in __init__, where no class shows them.
+_ATTRIBUTES = {
+    "Client": "backend",
+    "Branch": "answer fork_position parent rng rules score selected",
+    "Cursor": "channels prompt_ids prompt_text tokens",
+    "DraftCursor": "ledger",
+    "BackendError": "status",
+}
+
+
+def lines():
+    for package in PACKAGES:
+        module = importlib.import_module(package)
+        for name in sorted(module.__all__):
+            yield from _object(f"{package}.{name}", getattr(module, name))
+    for name in specs.names():
+        part = specs.lookup(name)
+        yield f"strategy {name}: forkpoint.strategies.{part.__name__}"
+        for setting, field in part.fields().items():
+            default = "" if field.default is dataclasses.MISSING else f" = {json.dumps(field.default)}"
+            yield f"strategy {name}.{setting}{default}"
+    for command in cli.COMMANDS:
+        yield from (f"command {command} {flag}" for flag in flags(command))
+    tables = {
+        "option": keywords.Keywords.__annotations__,
+        "profile": ["backend", "strategy", "api_key_env", *keywords.DEFAULTS],
+        "endpoint setting": RemoteSettings.fields(),
+        "local setting": LocalSettings.fields(),
+        "tinker setting": TinkerSettings.fields(),
+        "dialect": DIALECTS,
+        "dialect field": [field.name for field in dataclasses.fields(Dialect)],
+        "request field": ChatRequest.__struct_fields__,
+        "fidelity code": get_args(Code),
+        "finish reason": get_args(FinishReason),
+    }
+    for kind, names in tables.items():
+        yield from (f"{kind} {name}" for name in sorted(names))
+
+
+def flags(command):
+    for parameter in typer.main.get_command(cli.make_app(command)).commands[command].params:
+        names = [*parameter.opts, *parameter.secondary_opts]
+        yield from (name if name.startswith("-") else name.upper() for name in names)
+
+
+def _object(path, it):
+    if not (inspect.isclass(it) and it.__module__.startswith("forkpoint")):
+        yield path + (_signature(it) if inspect.isfunction(it) else "")
+        return
+    name = it.__name__
+    is_built = name not in _HANDED_OUT.split() and not issubclass(it, ForkpointError)
+    yield path + (_signature(it) if is_built else "")
+    ours = [base for base in it.__mro__ if base.__module__.startswith("forkpoint")]
+    members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    members = members.union(_ATTRIBUTES.get(name, "").split()).difference(_INTERNAL.get(name, "").split())
+    for member in sorted(member for member in members if not member.startswith("_")):
+        value = getattr(it, member, None)
+        yield f"{path}.{member}" + (_signature(value) if inspect.isroutine(value) else "")
+
+
+def _signature(function):
+    """Names, order and which may be left out; types and the defaults' values are not part of it."""
+    parameters = [
+        it.replace(annotation=it.empty, default=it.empty if it.default is it.empty else ...)
+        for it in inspect.signature(function).parameters.values()
+        if it.name != "self" and not it.name.startswith("_")
+    ]
+    kind = " async" if inspect.iscoroutinefunction(function) else ""
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "...") + kind
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")

@@ -1,8 +1,11 @@
 """The docs say what the code does."""
 
+import os
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from typing import get_args
 
@@ -23,29 +26,64 @@ from forkpoint.openai_api.request import ChatRequest
 _UNLISTED_FIELDS = {"modalities", "continue_final_message", "add_generation_prompt"}  # only ever no-ops
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INPUTS = {
+    "slop.txt": "once upon a time\ntapestry\n",
+    "prompts.txt": "Name a river.\nName a tree.\n",
+    "prompts.csv": "prompt\nName a river.\n",
+    "problems.jsonl": '{"question": "What is 2 + 2?", "answer": "4"}\n',
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page, *languages):
+    """Each code block's language and text, in order and without the fragments."""
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    assert {language for language, _ in found} <= {"python", "sh", "toml"}
+    return [it for it in found if it[0] in languages and not it[1].startswith("# A fragment: ")]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
-def test_python_blocks_run(page, llama_url, monkeypatch):
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
+
+
+def run_line(line):
+    words = shlex.split(line, comments=True)
+    if words[0] == "make":  # this test runs under one target, and test_examples.py runs the other's program
+        run("make", "--dry-run", "-C", ROOT, *words[1:])
+    elif words[0] == "pip":  # test_install.py installs for real
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        assert words[2] in [".", *(f".[{extra}]" for extra in project["optional-dependencies"])]
+    elif words[1] == "serve":
+        with subprocess.Popen([*words, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+            greeting = server.stderr.readline()
+            server.terminate()
+        assert "Serving http://127.0.0.1" in greeting
+    else:
+        run("sh", "-c", line)
+
+
+@pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, "python", "sh")], ids=lambda it: it.name)
+def test_code_blocks_run(page, llama_url, ollama_url, monkeypatch):
     monkeypatch.setenv("FORKPOINT_BACKEND", llama_url)
-    code = "\n".join(blocks(page, "python")).replace("http://localhost:8080/v1", llama_url)
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for name, text in INPUTS.items():
+        Path(name).write_text(text)
+    for language, code in blocks(page, "python", "sh"):
+        code = code.replace("http://localhost:8080", llama_url.removesuffix("/v1"))
+        code = code.replace("http://localhost:11434", ollama_url.removesuffix("/v1"))
+        if language == "python":
+            run(sys.executable, "-c", code)
+        else:
+            for line in code.replace("llama3.2:1b", "closing").replace("\\\n", "").splitlines():
+                run_line(line)
 
 
-def test_profiles_load(monkeypatch):
+def test_toml_blocks_are_profiles_that_load_or_part_of_the_plugin(monkeypatch):
     monkeypatch.setenv("LLM_API_KEY", "key")
-    backends = []
-    for block in (block for page in PAGES for block in blocks(page, "toml")):
+    plugin = (ROOT / "examples/plugin/pyproject.toml").read_text()
+    for _, block in (block for page in PAGES for block in blocks(page, "toml")):
         Path("forkpoint.toml").write_text(block)
-        backends += [fp.connect(name).backend for name in re.findall(r"\[profiles\.(\w+)\]", block)]
-    assert len(backends) == 3
+        assert [fp.connect(name) for name in re.findall(r"\[profiles\.(\w+)\]", block)] or block in plugin
 
 
 @pytest.mark.parametrize(

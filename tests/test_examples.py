@@ -23,7 +23,9 @@ def run(name, backend):
 
 
 def test_every_example_is_run_here():
-    assert all(path.name in Path(__file__).read_text() for path in EXAMPLES.rglob("*.py"))
+    """But for the plugin, which test_install.py installs."""
+    programs = [*EXAMPLES.glob("*.py"), *EXAMPLES.glob("agents/*")]
+    assert all(path.name in Path(__file__).read_text() for path in programs if path.is_file())
 
 
 def test_three_strategies():
@@ -48,7 +50,7 @@ def test_own_rule(llama_url):
     ("name", "pattern"),
     [
         ("openai_client.py", "'requests': "),
-        ("pydantic_ai_agent.py", "mood='(happy|sad)'"),
+        ("pydantic_ai_agent.py", r"(?s)\[get_weather\('(Oslo|Paris)'\)\].*mood='(happy|sad)'"),
         ("agents_sdk.py", r"\w"),
         ("langchain_chat.py", r"\w"),
     ],

@@ -1,10 +1,14 @@
-"""pydantic-ai, with prose and with typed output. Needs: pip install "pydantic-ai-slim[openai]"."""
+"""pydantic-ai, with a tool and with typed output. Needs: pip install "pydantic-ai-slim[openai]".
+
+The backend and the strategy come from a profile. Try FORKPOINT_BACKEND=prod, or =http://localhost:8080/v1.
+"""
 
 import asyncio
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
-from pydantic_ai import Agent
+from pydantic_ai import Agent, ModelSettings, RunContext
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -15,12 +19,23 @@ class Verdict(BaseModel):
     mood: Literal["happy", "sad"]
 
 
+def get_weather(city: Literal["Oslo", "Paris"]) -> str:
+    """The weather in a city."""
+    print(f"[get_weather({city!r})]")
+    return f"It is snowing in {city}."
+
+
+def call_first(context: RunContext[None]) -> ModelSettings:
+    """A small model calls no tool unless it must."""
+    return ModelSettings(tool_choice="required" if context.run_step == 1 else "none", max_tokens=48)
+
+
 async def main() -> None:
-    async with fp.connect(strategy="entropy") as llm:
+    async with fp.connect(config=Path(__file__).parents[1] / "forkpoint.toml") as llm:
         model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=llm.openai()))
-        agent = Agent(model, model_settings={"max_tokens": 48})
-        print((await agent.run("Describe rain.")).output)
-        print((await agent.run("What is the mood of: I won!", output_type=Verdict)).output)
+        forecaster = Agent(model, tools=[get_weather], model_settings=call_first)
+        print((await forecaster.run("What is the weather in Oslo?")).output)
+        print((await Agent(model, output_type=Verdict).run("What is the mood of: I won!")).output)
 
 
 asyncio.run(main())

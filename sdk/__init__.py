@@ -18,10 +18,9 @@ else:
 
     def __getattr__(name: str) -> object:
         exports = _import_module("forkpoint.exports")
-        globals().update({it: getattr(exports, it) for it in exports.__all__}, __all__=exports.__all__)
-        if name not in globals():
+        if name != "__all__" and name not in exports.__all__:
             raise AttributeError(f"module 'forkpoint' has no attribute {name!r}")
-        return globals()[name]
+        return globals().setdefault(name, getattr(exports, name))
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), "__version__"]

@@ -84,7 +84,7 @@ async def test_it_streams_and_can_be_left_quietly(serve, leave):
         (["--set", "timeout"], 2, "NAME=VALUE"),
         (["--set", "timeot=3"], 2, "Did you mean 'timeout'"),
         (["--set", "api_key=sk-1"], 2, "FORKPOINT_API_KEY"),
-        (["--extra-body", "a=1"], 2, "extra_body = 'a=1'"),
+        (["--extra-body", "key=sk-1"], 2, "extra_body is not allowed"),
         ([], 1, "Cannot reach"),
     ],
 )

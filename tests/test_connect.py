@@ -5,11 +5,14 @@ import sys
 import threading
 from pathlib import Path
 
+import httpx
 import pytest
 
 import forkpoint as fp
 from forkpoint.client import specs
+from forkpoint.openai_api import Limits
 from forkpoint.testing import ToyBackend, ToyModel
+from tests.support.agents import served
 from tests.support.helpers import constant, toy
 from tests.support.simulated import Simulated
 
@@ -82,7 +85,7 @@ async def test_a_model_name_with_a_colon_goes_to_the_url(serve):
 
 
 async def test_the_blocking_form_works_inside_a_running_loop():
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with fp.connect_blocking(ToyBackend(HI)) as llm:
         assert llm.generate("x").text == "Hi there"
         stream = llm.stream("x")
@@ -91,7 +94,7 @@ async def test_the_blocking_form_works_inside_a_running_loop():
         assert next(iter(llm.stream("x"))).text == "Hi"
         with pytest.raises(fp.ConfigError):
             llm.generate("")
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 async def test_one_client_serves_one_event_loop_after_another(serve):
@@ -207,7 +210,7 @@ def test_bad_targets(target, settings, message):
         (CONFIG.replace("api_key_env", "api_key"), None, "holds a key"),
         (CONFIG.replace("dtype", "dtyp"), None, "Did you mean 'dtype'"),
         (CONFIG + "temperature = 0.7", None, 'belongs to a strategy.*"sample", temperature = 0.7'),
-        (CONFIG + "seed = 1", None, "seed has no default.*each call"),
+        (CONFIG + "seed = 1", None, "Profile 'prod': seed has no default.*each call"),
         (CONFIG + "max_tokens = 0", None, "max_tokens = 0"),
         ("[profiles.dev]\nmodel = 'm'", "dev", "needs a backend"),
     ],
@@ -239,7 +242,7 @@ async def test_a_calls_options_beat_the_clients_which_beat_the_profiles(serve):
     async with fp.connect("p") as plain, fp.connect("p", max_tokens=4, extra_body={"b": 2}) as llm:
         assert (await plain.generate("x")).text == "aaa"
         assert (await llm.generate("x")).text == "aaaa"
-        assert (await llm.profile("p").generate("x")).text == "aaa"
+        assert (await llm.profile("p").generate("x")).text == "aaaa"
         assert (await llm.generate("x", max_tokens=5, extra_body={"c": 3})).text == "aaaaa"
         assert [server.bodies[-1][name] for name in "abc"] == [1, 2, 3]
 
@@ -251,9 +254,32 @@ async def test_a_clients_defaults_hold_over_http_too():
     assert (await create(model="", messages=messages, max_tokens=1)).choices[0].message.content == "a"
     create = fp.connect(ToyBackend(HI), stop=" th").openai().chat.completions.create
     assert (await create(model="", messages=messages)).choices[0].message.content == "Hi"
+    assert (await create(model="", messages=messages, stop=[])).choices[0].message.content == "Hi there"
+
+
+async def test_a_servers_limit_holds_over_its_clients_default():
+    llm = fp.connect(ToyBackend(constant({"a": 1})), max_tokens=9)
+    async with served(llm, limits=Limits(max_tokens=2)) as url, httpx.AsyncClient() as http:
+        reply = await http.post(
+            f"{url}/chat/completions", json={"messages": [{"role": "user", "content": "x"}]}
+        )
+    assert reply.json()["choices"][0]["message"]["content"] == "aa"
+
+
+def test_a_clients_own_profile_shares_its_backend_whatever_was_overridden():
+    Path("forkpoint.toml").write_text(CONFIG)
+    llm = fp.connect(max_batch=2)
+    assert llm.profile("dev").backend is llm.backend
+
+
+def test_a_patched_name_outlasts_the_lookup_of_another(monkeypatch):
+    monkeypatch.setattr(fp, "connect", "fake")
+    assert (hasattr(fp, "absent"), fp.connect) == (False, "fake")
 
 
 def test_a_blocking_batch():
     with fp.connect_blocking(ToyBackend(HI)) as llm:
         outcomes = sorted(llm.batch(["x", " "]), key=lambda it: it.row)
+        (second,) = llm.batch(llm.generate(prompt).text for prompt in ["x"])
+    assert second.result.prompt_text == "Hi there"
     assert (outcomes[0].result.text, type(outcomes[1].error)) == ("Hi there", fp.ConfigError)

@@ -73,6 +73,8 @@ async def settings_of(
     of_backend = llm._recipe.settings if llm._recipe else {}
     settings |= {name: it for name, it in of_backend.items() if name in _SHAPING_SETTINGS}
     settings["input"] = _digest(fingerprints)
+    if options.stops:
+        settings["stop"] = options.stops  # one string and a list of it are the same
     if experiences:
         settings["experiences"] = True
     settings.pop("deadline", None)  # a row that meets it counts as failed
@@ -80,9 +82,10 @@ async def settings_of(
 
 
 def _shortened(name: str, value: Any) -> Any:
-    """`extra_body` is never shown, since it may hold a gateway's key."""
+    """What goes into a request's body is never shown, since it may hold a gateway's key."""
     data = msgspec.json.encode(value, enc_hook=_name_of, order="sorted")
-    is_shown = len(data) <= _LONGEST_SHOWN and name != "extra_body"
+    is_body = name == "extra_body" or (name == "dialect" and not isinstance(value, str))
+    is_shown = len(data) <= _LONGEST_SHOWN and not is_body
     return msgspec.json.decode(data) if is_shown else _digest(data)
 
 

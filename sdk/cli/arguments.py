@@ -47,7 +47,7 @@ def columns(given: str | None, usual: Sequence[str]) -> Sequence[str]:
 
 
 def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
-    """Each is NAME=VALUE, with the value as in TOML or JSON. Text needs no quotes."""
+    """Each is NAME=VALUE, with the value as in TOML or JSON. Most text needs no quotes."""
     values: dict[str, Any] = {}
     for assignment in given or ():
         name, equals, text = (part.strip() for part in assignment.partition("="))

@@ -15,7 +15,7 @@ from forkpoint.core.contracts.backend import ALL, Needs
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.results.fidelity import Note
 
-_TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0, "strict": False}
+_TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0}
 _PREFILL = {"ids": "yes, as token ids", "text": "yes, as text", "emulated": "emulated", "none": "no"}
 
 
@@ -42,6 +42,9 @@ async def _examine(llm: Client) -> None:
         }
         write(table(list(facts.items())) + "\n")
 
+        # Under the profile's budgets or stop strings, a trial that wrote nothing would pass for exact.
+        bare = Client(llm.backend)
+        trial = _TRIAL | {name: llm._defaults.get(name) for name in ("chat_template_kwargs", "extra_body")}
         rows, notes = [("strategy", "runs", "why")], list[Note]()
         for name, strategy in specs.with_defaults():
             if not strategy.runs_on(offered):
@@ -49,7 +52,7 @@ async def _examine(llm: Client) -> None:
                 rows.append((name, "not at all", f"no {', no '.join(missing)}"))
                 continue
             try:
-                result = await llm.generate("Tell a story.", strategy=specs.example(name), **_TRIAL)
+                result = await bare.generate("Tell a story.", strategy=specs.example(name), **trial)
             except CapabilityError as error:
                 rows.append((name, "not at all", str(error)))
                 continue

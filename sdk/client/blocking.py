@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, Unpack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from forkpoint.client import specs, targets
 from forkpoint.client.client import Client, connect
@@ -14,15 +14,13 @@ from forkpoint.client.loop_thread import LoopThread
 from forkpoint.client.stream import Stream
 from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results.result import Chunk, Result
+from forkpoint.core.settings import Count, checked
 
 if TYPE_CHECKING:
     import httpx2
     import numpy as np
     from numpy.typing import NDArray
     from openai import AsyncOpenAI, OpenAI
-
-
-T = TypeVar("T", covariant=True)
 
 
 def connect_blocking(
@@ -41,7 +39,7 @@ def connect_blocking(
 
 
 class BlockingClient:
-    """The methods of `Client`, without `await`."""
+    """The calls of `Client`, without `await`."""
 
     def __init__(self, client: Client) -> None:
         self._client, self._thread = client, LoopThread()
@@ -63,7 +61,9 @@ class BlockingClient:
         concurrency: int = DEFAULT_CONCURRENCY,
         **keywords: Unpack[Keywords],
     ) -> Iterator[Outcome]:
-        return _pulled(self._thread, self._client.batch(prompts, concurrency=concurrency, **keywords))
+        """`prompts` is read on the caller's thread, so it may use a database, or this very client."""
+        attempts = self._client._attempts(prompts, keywords)
+        return self._thread.as_completed(attempts, checked("concurrency", concurrency, Count))
 
     def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
         return self._thread.wait(self._client.score(token_ids))
@@ -114,23 +114,13 @@ class BlockingStream:
         return self._stream.result
 
     def __iter__(self) -> Iterator[Chunk]:
-        return _pulled(self._thread, self._stream)
+        async def read() -> Chunk | None:
+            return await anext(self._stream, None)
 
-
-class _Closeable(Protocol[T]):
-    def __anext__(self) -> Awaitable[T]: ...
-
-    async def aclose(self) -> None: ...
-
-
-def _pulled(thread: LoopThread, source: _Closeable[T]) -> Iterator[T]:
-    async def read() -> T | None:
-        return await anext(source, None)
-
-    while (item := thread.wait(read())) is not None:
-        try:
-            yield item
-        except GeneratorExit:
-            if not thread.closed:
-                thread.start(source.aclose())
-            raise
+        while chunk := self._thread.wait(read()):
+            try:
+                yield chunk
+            except GeneratorExit:
+                if not self._thread.closed:
+                    self._thread.start(self._stream.aclose())
+                raise

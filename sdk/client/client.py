@@ -6,7 +6,7 @@ import asyncio
 import functools
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
@@ -53,6 +53,7 @@ def connect(
     client = Client(found.backend, strategy=found.profile.strategy if strategy is None else strategy)
     client._defaults, client._config = over(found.profile.defaults, defaults), config
     client._recipe, client._owns_backend = found.recipe, found.backend is not target
+    client._origin = found.profile
     return client
 
 
@@ -64,6 +65,7 @@ class Client:
         self._defaults: Mapping[str, Any] = {}
         self._config: str | os.PathLike[str] | None = None
         self._recipe: targets.Recipe | None = None
+        self._origin: Profile | None = None
         self._owns_backend = False
         self._siblings: dict[str, Client] = {}
         self._running: set[asyncio.Task[Result]] = set()
@@ -104,12 +106,7 @@ class Client:
         **keywords: Unpack[Keywords],
     ) -> AsyncGenerator[Outcome, None]:
         """An outcome for each prompt, as they finish. A row that fails does not stop the others."""
-        if isinstance(prompts, str):
-            raise ConfigError("batch takes many prompts. Put this one in a list, or call generate.")
-        self._prepare("A mistake in the options would otherwise fail every row.", keywords)
-        keywords = self._completed(keywords)
-        attempts = (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
-        return bounded(attempts, checked("concurrency", concurrency, Count))
+        return bounded(self._attempts(prompts, keywords), checked("concurrency", concurrency, Count))
 
     async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
         """The raw logprob of each token but the first, given those before it."""
@@ -134,13 +131,7 @@ class Client:
         if name not in self._profiles:
             raise unknown("profile", name, self._profiles)
         if name not in self._siblings:
-            profile = self._profiles[name]
-            recipe = targets.Recipe.of(profile)
-            twin = next((it for it in (self, *self._siblings.values()) if it._recipe == recipe), None)
-            sibling = Client(twin.backend if twin else recipe.build(), strategy=profile.strategy)
-            sibling._defaults, sibling._closed = profile.defaults, self._closed
-            sibling._recipe, sibling._owns_backend = recipe, twin is None
-            self._siblings[name] = sibling
+            self._siblings[name] = self._sibling(self._profiles[name])
         return self._siblings[name]
 
     async def aclose(self) -> None:
@@ -171,10 +162,26 @@ class Client:
             logging.getLogger("forkpoint").warning("No profiles are offered. %s", error)
             return {}
 
+    def _sibling(self, profile: Profile) -> Client:
+        is_own = profile == self._origin  # and so keeps what arguments and variables have changed in it
+        recipe = self._recipe if is_own and self._recipe else targets.Recipe.of(profile)
+        twin = next((it for it in (self, *self._siblings.values()) if it._recipe == recipe), None)
+        sibling = Client(twin.backend if twin else recipe.build(), strategy=profile.strategy)
+        sibling._defaults, sibling._closed = self._defaults if is_own else profile.defaults, self._closed
+        sibling._recipe, sibling._owns_backend = recipe, twin is None
+        return sibling
+
     def _completed(self, keywords: Keywords) -> Keywords:
         """With this client's defaults, and with the strategy built, which many calls can then share."""
         values = over({**self._defaults, "strategy": self._parts}, keywords)
         return cast(Keywords, {**values, "strategy": specs.build(values["strategy"])})
+
+    def _attempts(self, prompts: Iterable[Any], keywords: Keywords) -> Iterator[Coroutine[Any, Any, Outcome]]:
+        if isinstance(prompts, str):
+            raise ConfigError("batch takes many prompts. Put this one in a list, or call generate.")
+        keywords = self._completed(keywords)
+        self._prepare("A mistake in the options would otherwise fail every row.", keywords)
+        return (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
 
     def _prepare(
         self, given: PromptArgument, keywords: Keywords

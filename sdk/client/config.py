@@ -80,7 +80,10 @@ def _profile(name: str, table: dict[str, Any], folder: Path) -> Profile:
     backend = checked(f"profiles.{name}.backend", table.pop("backend"), Text)
     key_variable = checked(f"profiles.{name}.api_key_env", table.pop("api_key_env", None), Text | None)
     strategy = _anchored(table.pop("strategy", None), folder)
-    return Profile(backend.strip(), strategy, key_variable, *split_defaults(table))
+    try:
+        return Profile(backend.strip(), strategy, key_variable, *split_defaults(table))
+    except ConfigError as error:
+        raise ConfigError(f"Profile {name!r}: {error}") from None
 
 
 def _anchored(strategy: Any, folder: Path) -> Any:

@@ -1,5 +1,6 @@
 """The keywords of a call, and those that a client or a profile can give a default."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -64,7 +65,7 @@ def split_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
             raise ConfigError(f"{name} belongs to a strategy. Write {example}, or pass it with each call.")
         if name in Options.fields() and name not in DEFAULTS:
             raise ConfigError(f"{name} has no default for a client or a profile. Pass it with each call.")
-    defaults = {name: value for name, value in given.items() if name in DEFAULTS}
+    defaults = {name: copy.deepcopy(value) for name, value in given.items() if name in DEFAULTS}
     Options.parse(defaults)
     return defaults, {name: value for name, value in given.items() if name not in DEFAULTS}
 
@@ -73,7 +74,7 @@ def over(defaults: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, 
     """Each keyword that is not None beats its default. Two mappings are merged, a level deep."""
     values = dict(defaults)
     for name, value in keywords.items():
-        if isinstance(value, Mapping) and name in DEFAULTS and name in values:
+        if isinstance(value, Mapping) and name in DEFAULTS and isinstance(values.get(name), Mapping):
             values[name] = {**values[name], **value}
         elif value is not None:
             values[name] = value

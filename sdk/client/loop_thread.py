@@ -1,9 +1,10 @@
 """An event loop on a thread of its own, for callers that cannot await or have another loop."""
 
 import asyncio
+import itertools
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeVar
 
 from forkpoint.core.errors import Closed
@@ -33,6 +34,20 @@ class LoopThread:
             return future.result()
         finally:
             future.cancel()  # on Ctrl-C
+
+    def as_completed(self, work: Iterator[Coroutine[Any, Any, T]], concurrency: int) -> Iterator[T]:
+        running: set[Future[T]] = set()
+        try:
+            while True:
+                for coroutine in itertools.islice(work, concurrency - len(running)):
+                    running.add(self.start(coroutine))
+                if not running:
+                    return
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+        finally:
+            for future in running:
+                future.cancel()
 
     def close(self) -> None:
         self.wait(self._loop.shutdown_asyncgens())

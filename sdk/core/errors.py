@@ -51,8 +51,8 @@ class ContextLengthError(BackendError):
 
 
 class Closed(ForkpointError):
-    def __init__(self) -> None:
-        super().__init__("The client was closed. Make a new one, and keep it open until its calls return.")
+    def __str__(self) -> str:
+        return "The client was closed. Make a new one, and keep it open until its calls return."
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> ConfigError:

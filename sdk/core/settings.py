@@ -75,8 +75,9 @@ def checked(what: str, value: Any, annotation: Any) -> Any:
     try:
         return msgspec.convert(value, annotation)
     except msgspec.ValidationError as error:
-        # A mapping may hold headers, and so a key.
-        shown = f" = {value!r:.80}" if isinstance(value, bool | int | float | str | None) else ""
+        # A mapping may hold headers, and so a key. So may text that was meant to be one.
+        is_safe = isinstance(value, float | int | str | None) and typing.get_origin(annotation) is not dict
+        shown = f" = {value!r:.80}" if is_safe else ""
         choices = ", ".join(map(repr, _choices(annotation)))
         reason = f"Choose from: {choices}" if choices else error
         raise ConfigError(f"{what}{shown} is not allowed. {reason}.") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -44,7 +45,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     n: Count = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    stop: str | list[str] = []
+    stop: str | list[str] | None = None
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -110,18 +111,17 @@ class ChatRequest(msgspec.Struct, kw_only=True):
         return self.max_completion_tokens or self.max_tokens
 
     def keywords(self, limits: Limits, defaults: Mapping[str, Any]) -> Keywords:
-        """A length or a budget is the request's, else that of the client's `defaults`, else the server's."""
+        """A length or a budget that the request leaves out is the client's default, within the limit."""
+        usual = {"max_tokens": DEFAULT_MAX_TOKENS, **defaults}
         unless_given = {
-            "max_tokens": min(DEFAULT_MAX_TOKENS, limits.max_tokens),
-            "max_requests": limits.max_requests,
-            "max_billed_tokens": limits.max_billed_tokens,
-            **defaults,
+            name: min(usual.get(name, math.inf), getattr(limits, name))
+            for name in ("max_tokens", "max_requests", "max_billed_tokens")
         }
         return Keywords(
             strategy=self.strategy,
             n=self.n,
             max_tokens=self.length or unless_given["max_tokens"],
-            stop=self.stop or None,
+            stop=self.stop,
             seed=self.seed,
             strict=self.strict,
             top_logprobs=self.top_logprobs or int(self.logprobs),
@@ -147,7 +147,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
         if has_prefill and (self.add_generation_prompt or not self.continue_final_message):
             raise ConfigError("A final assistant message is always continued. Add a user message after it.")
 
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         limits.require("max_tokens", self.length or 0, "The length")
         limits.require("max_requests", self.max_requests or 0, "max_requests")
         limits.require("max_billed_tokens", self.max_billed_tokens or 0, "max_billed_tokens")

@@ -172,3 +172,9 @@ async def test_it_refuses_another_setting_of_the_backend(serve):
     await run(llm)
     with pytest.raises(fp.ConfigError, match="draft_length was unset"):
         await run(fp.connect(server.url, draft_length=2, **UNPROBED))
+
+
+async def test_the_stamp_hides_extra_body_and_takes_a_stop_in_either_form():
+    await run(stop="zz", extra_body={"key": "sk-secret"})
+    assert (await run(stop=["zz"], extra_body={"key": "sk-secret"})).earlier == 6
+    assert "sk-secret" not in OUTPUT.read_text()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import forkpoint as fp
-from forkpoint.batch import job, read_experiences
+from forkpoint.batch import contenders, job, read_experiences
 from forkpoint.batch.rows import Source
 from forkpoint.client import keywords, specs
 from forkpoint.openai_api.request import ChatRequest
@@ -112,3 +112,8 @@ def test_stored_records_load_whole():
         assert row == line["input"]
         for written, record in zip(line["experiences"], records, strict=True):
             assert written.items() <= record.to_json().items()
+
+
+def test_a_comparison_finds_its_earlier_output():
+    label = contenders.label([{"name": "vote", "width": 3}, "greedy"])
+    assert contenders.output_of(label, Path("samples")) == Path("samples/vote-width-3-greedy-d20b3b.jsonl")

@@ -18,8 +18,10 @@ from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.tinker.backend import TinkerSettings
 from forkpoint.client import keywords, specs
 from forkpoint.core.contracts.ledger import FinishReason
+from forkpoint.core.results import plain
 from forkpoint.core.results.fidelity import Code
 from forkpoint.openai_api.request import ChatRequest
+from forkpoint.report.scores import Scores
 
 PACKAGES = [
     "forkpoint",
@@ -49,7 +51,7 @@ _INTERNAL = {
     "Sampling": "changed",
     "Cursor": "can_reuse forget node",
     "DraftCursor": "can_reuse forget is_live node",
-    "Prompt": "involves_tools leaves_thinking_open tools_in_messages",
+    "Prompt": "format involves_tools leaves_thinking_open tools_in_messages",
     "Ledger": """billed_tokens cached_tokens deadline estimated fidelity lost_mass max_billed_tokens
     max_requests produced_tokens prompt_length prompt_tokens requests rewinds seeded steered_steps strict
     unseen_tokens usage""",
@@ -60,7 +62,8 @@ _ATTRIBUTES = {
     "Client": "backend",
     "Branch": "answer fork_position parent rng rules score selected",
     "Cursor": "channels prompt_ids prompt_text tokens",
-    "DraftCursor": "ledger",
+    "DraftCursor": "channels ledger prompt_ids prompt_text tokens",
+    "Halt": "reason",
     "BackendError": "status",
 }
 
@@ -76,6 +79,7 @@ def lines():
         for setting, field in part.fields().items():
             default = "" if field.default is dataclasses.MISSING else f" = {json.dumps(field.default)}"
             yield f"strategy {name}.{setting}{default}"
+    yield from ("forkpoint.__version__", "command --version")
     for command in cli.COMMANDS:
         yield from (f"command {command} {flag}" for flag in flags(command))
     tables = {
@@ -87,6 +91,10 @@ def lines():
         "dialect": DIALECTS,
         "dialect field": [field.name for field in dataclasses.fields(Dialect)],
         "request field": ChatRequest.__struct_fields__,
+        "generate --json": plain._RESULT,
+        "generate --json sample": plain._SAMPLE,
+        "generate --json token": plain._TOKEN,
+        "compare --json": [field.name for field in dataclasses.fields(Scores)],
         "fidelity code": get_args(Code),
         "finish reason": get_args(FinishReason),
     }

@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Literal
 
-from forkpoint.core.errors import CapabilityError
+from forkpoint.core.errors import CapabilityError, unknown
 from forkpoint.core.results.fidelity import EXPLANATIONS, Code, Fidelity, Note
 
 FinishReason = Literal[
@@ -87,6 +87,8 @@ class Ledger:
     def note(self, code: Code, message: str | None = None) -> None:
         if (code, message) in self._notes:
             return
+        if code not in EXPLANATIONS:
+            raise unknown("fidelity code", code, EXPLANATIONS)
         note = self._notes[code, message] = Note(code, message or EXPLANATIONS[code])
         if self.strict:
             raise CapabilityError(

@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import AsyncExitStack, ExitStack
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support import real_servers
 from tests.support.http_server import HttpServer
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0", TINKER_TELEMETRY="0")
+# A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,4 +1,4 @@
-"""The same code on any backend. Try FORKPOINT_BACKEND=prod, or =http://localhost:8080/v1."""
+"""The same code on any backend. Edit forkpoint.toml, or name a profile with FORKPOINT_BACKEND=prod."""
 
 from pathlib import Path
 

@@ -2,7 +2,7 @@
 
 rules/      decide one step
 searches/   fork, score and pick
-answers, phrases and scoring are what several of them share.
+Beside them: answers and scoring for the searches, phrases and phrase_files for `ban`.
 """
 
 from forkpoint.strategies.rules.ban import Ban

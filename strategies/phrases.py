@@ -2,14 +2,11 @@
 
 import bisect
 import functools
-import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.files import decode
 
 _PATTERN_CONTEXT = 256  # bytes of earlier text that a regular expression can look back on
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -98,27 +95,3 @@ def _is_in_word(character: str) -> bool:
         return character.isalnum()  # not the underscore, which Markdown puts round a word
     is_unspaced = unicodedata.east_asian_width(character) == "W" or "\u0e00" <= character <= "\u109f"
     return unicodedata.category(character)[0] in "LMN" and not is_unspaced
-
-
-def read_phrases(file: str) -> list[str]:
-    """A phrase on each line, where # starts a comment. Or a JSON list, of phrases or of [phrase, weight]."""
-    try:
-        text = decode(Path(file).expanduser().read_bytes())
-    except OSError as error:
-        raise ConfigError(f"Cannot read the phrases in {file}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise ConfigError(f"{file} is not UTF-8. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ConfigError(f"{file} is not plain text. Save it as UTF-8, with a phrase on each line.")
-    if not file.lower().endswith(".json"):
-        return [line for line in text.replace("\ufeff", "").split("\n") if not line.lstrip().startswith("#")]
-    try:
-        entries = json.loads(text)
-        phrases = (
-            [it[0] if isinstance(it, list) else it for it in entries] if isinstance(entries, list) else [None]
-        )
-    except (ValueError, IndexError) as error:
-        raise ConfigError(f"{file} is not a valid JSON list: {error}.") from None
-    if not all(isinstance(it, str) for it in phrases):
-        raise ConfigError(f'{file} must be a JSON list of phrases, like ["a testament to", "delve"].')
-    return [str(it) for it in phrases]

@@ -177,7 +177,7 @@ async def test_bad_input_is_refused_before_any_request(serve, prompt, options, m
 @pytest.mark.parametrize(
     ("target", "settings", "message"),
     [
-        ("localhost:8000", {}, "Unknown kind of backend 'localhost:'.*http://"),
+        ("localhost:8000", {}, "Unknown kind of backend 'localhost:'.*write http://localhost:8000"),
         ("org/model", {}, "write local:org/model"),
         ("http://", {}, "URL is malformed"),
         ("http://host:port", {}, "URL is malformed"),
@@ -210,6 +210,9 @@ def test_bad_targets(target, settings, message):
         (CONFIG.replace("api_key_env", "api_key"), None, "holds a key"),
         (CONFIG.replace("dtype", "dtyp"), None, "Did you mean 'dtype'"),
         (CONFIG + "temperature = 0.7", None, 'belongs to a strategy.*"sample", temperature = 0.7'),
+        (CONFIG + "Max-Tokens = 1", None, "'Max-Tokens'. Write it as max_tokens"),
+        (CONFIG + 'x = "C:\\Users"', None, "backslash"),
+        (CONFIG.replace("local:org", "org"), None, "write local:org/small"),
         (CONFIG + "seed = 1", None, "Profile 'prod': seed has no default.*each call"),
         (CONFIG + "max_tokens = 0", None, "max_tokens = 0"),
         ("[profiles.dev]\nmodel = 'm'", "dev", "needs a backend"),
@@ -283,3 +286,23 @@ def test_a_blocking_batch():
         (second,) = llm.batch(llm.generate(prompt).text for prompt in ["x"])
     assert second.result.prompt_text == "Hi there"
     assert (outcomes[0].result.text, type(outcomes[1].error)) == ("Hi there", fp.ConfigError)
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "warns"),
+    [(None, {}, True), (None, {"strategy": "greedy"}, False), ("dev", {}, False), ("local:m", {}, False)],
+)
+def test_a_variable_that_drops_the_default_strategy_is_logged(monkeypatch, caplog, target, settings, warns):
+    Path("forkpoint.toml").write_text(CONFIG)
+    monkeypatch.setenv("FORKPOINT_BACKEND", "http://127.0.0.1:1")
+    fp.connect(target, **settings)
+    assert ("its strategy is not used" in caplog.text) == warns
+
+
+def test_names_can_be_joined_by_commas():
+    assert specs.describe(specs.parse("Diverse, entropy")) == ["diverse", "entropy"]
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1/", "/v1/chat/completions", "/api/chat", "/api/generate/"])
+def test_a_base_url_as_people_paste_it(path):
+    assert fp.connect(f" HTTP://127.0.0.1:1{path} ").backend._endpoint.address.base == "http://127.0.0.1:1/v1"

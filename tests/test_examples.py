@@ -50,13 +50,23 @@ def test_own_rule(llama_url):
     ("name", "pattern"),
     [
         ("openai_client.py", "'requests': "),
-        ("pydantic_ai_agent.py", r"(?s)\[get_weather\('(Oslo|Paris)'\)\].*mood='(happy|sad)'"),
         ("agents_sdk.py", r"\w"),
         ("langchain_chat.py", r"\w"),
     ],
 )
 def test_agents(llama_url, name, pattern):
     assert re.search(pattern, run(f"agents/{name}", llama_url))
+
+
+@pytest.mark.parametrize("where", ["llama_url", "ollama_url", "local"])
+def test_an_agent_with_a_tool_swaps_backends_in_config(request, where):
+    backend = f"local:{MODEL}" if where == "local" else request.getfixturevalue(where)
+    model = 'model = "continuing"' if where == "ollama_url" else ""
+    Path("forkpoint.toml").write_text(
+        f'default = "p"\n[profiles.p]\nbackend = "{backend}"\nstrategy = "entropy"\n{model}'
+    )
+    output = run("agents/pydantic_ai_agent.py", "")
+    assert re.search(r"(?s)\[get_weather\('(Oslo|Paris)'\)\].*mood='(happy|sad)'", output)
 
 
 async def test_curl(monkeypatch):

@@ -39,7 +39,7 @@ class Address:
             parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", parts.netloc):
             raise ConfigError("The backend's URL is malformed. It should look like http://localhost:8000/v1.")
-        path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
+        path = re.sub(r"(/chat)?/completions$|^/api/(chat|generate)$", "", parts.path.rstrip("/"))
         path = path or ("/openai/v1" if for_host(parts.hostname) is DIALECTS["azure"] else "/v1")
         if any(_SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
             raise ConfigError("The URL's query holds a key, and URLs get logged. Use api_key= or headers=.")

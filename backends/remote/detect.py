@@ -43,7 +43,7 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
         if len(models) != 1:
             names = ", ".join(it.id for it in models[:10]) + ", ..." * (len(models) > 10)
             raise ConfigError(
-                f"{endpoint.address.base} serves {len(models)} models. Set model. {names}".strip()
+                f"{endpoint.address.base} serves {len(models)} models. Set model, or --model. {names}".strip()
             )
         model = models[0].id
     entry = next((it for it in models if it.id == model), models[0] if models else _Model(model))
@@ -57,9 +57,9 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
 
 async def _list_models(endpoint: Endpoint, required: bool) -> list[_Model]:
     address, failure = endpoint.address, None
-    for base in dict.fromkeys(
-        [address.base, address.base.removesuffix("/v1") + "/v1"]
-    ):  # people leave it off
+    # People leave /v1 off, or give the /api of Ollama's own routes.
+    bare = address.base.removesuffix("/v1")
+    for base in dict.fromkeys([address.base, f"{bare}/v1", f"{bare.removesuffix('/api')}/v1"]):
         try:
             models = (await endpoint.call(f"{base}/models", _Models)).data or []
         except BackendError as error:

@@ -1,10 +1,9 @@
 """pydantic-ai, with a tool and with typed output. Needs: pip install "pydantic-ai-slim[openai]".
 
-The backend and the strategy come from a profile. Try FORKPOINT_BACKEND=prod, or =http://localhost:8080/v1.
+Run it in examples/. It takes its backend and strategy from the default profile of forkpoint.toml there.
 """
 
 import asyncio
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
@@ -31,7 +30,7 @@ def call_first(context: RunContext[None]) -> ModelSettings:
 
 
 async def main() -> None:
-    async with fp.connect(config=Path(__file__).parents[1] / "forkpoint.toml") as llm:
+    async with fp.connect() as llm:
         model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=llm.openai()))
         forecaster = Agent(model, tools=[get_weather], model_settings=call_first)
         print((await forecaster.run("What is the weather in Oslo?")).output)

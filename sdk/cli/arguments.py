@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
 
 TARGET_HELP = "A base URL, local:MODEL, tinker:MODEL, or a profile of forkpoint.toml."
@@ -32,7 +33,8 @@ def structured(text: str | None, option: str) -> Any:
         except tomllib.TOMLDecodeError:
             raise ConfigError(
                 f"{option} is neither JSON ({not_json}) nor inline TOML. "
-                """Put it in single quotes, like '{"name": "entropy", "top_k": 20}'."""
+                """Write it like '{"name": "entropy", "top_k": 20}'. If the shell strips the inner quotes, """
+                "escape them, or use a profile."
             ) from None
 
 
@@ -62,8 +64,4 @@ def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
 
 
 def strategy_spec(given: list[str] | None) -> list[Any] | None:
-    parts: list[Any] = []
-    for text in given or ():
-        value = structured(text, "--strategy")
-        parts += value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
-    return parts or None
+    return [part for text in given or () for part in specs.listed(structured(text, "--strategy"))] or None

@@ -49,7 +49,7 @@ def connect(
     """
     given = over({}, {"model": model, "dialect": dialect, **settings})
     defaults, settings = split_defaults(given)
-    found = targets.resolve(target, api_key, config, settings)
+    found = targets.resolve(target, api_key, config, settings, has_strategy=strategy is not None)
     client = Client(found.backend, strategy=found.profile.strategy if strategy is None else strategy)
     client._defaults, client._config = over(found.profile.defaults, defaults), config
     client._recipe, client._owns_backend = found.recipe, found.backend is not target

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -54,7 +55,9 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{file} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{file} is not valid TOML: {error}. Check the quotes and spaces there.") from None
+        is_escape = re.search("hex value|Unescaped", str(error))
+        fix = "Write a path with / for each backslash." if is_escape else "Check the quotes and spaces there."
+        raise ConfigError(f"{file} is not valid TOML: {error}. {fix}") from None
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
 
@@ -71,12 +74,18 @@ def _parse(document: dict[str, Any], folder: Path) -> Config:
 
 
 def _profile(name: str, table: dict[str, Any], folder: Path) -> Profile:
+    for key in table:
+        if key != (usual := re.sub(r"[-\s]+", "_", key.strip().lower())):
+            raise ConfigError(f"Profile {name!r} has the key {key!r}. Write it as {usual}.")
     if "api_key" in table:
         raise ConfigError(
             f"Profile {name!r} holds a key. Put it in a variable, and name that in api_key_env."
         )
     if "backend" not in table:
-        raise ConfigError(f'Profile {name!r} needs a backend, such as backend = "http://localhost:8000/v1".')
+        has = f" It has only {', '.join(table)}." if table else ""
+        raise ConfigError(
+            f'Profile {name!r} needs a backend, like backend = "http://localhost:8000/v1".{has}'
+        )
     backend = checked(f"profiles.{name}.backend", table.pop("backend"), Text)
     key_variable = checked(f"profiles.{name}.api_key_env", table.pop("api_key_env", None), Text | None)
     strategy = _anchored(table.pop("strategy", None), folder)

@@ -61,8 +61,11 @@ def split_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     """The defaults for calls, checked, and what is left for the backend."""
     for name, value in given.items():
         if name in BASE_VALUES:
-            example = f'strategy = {{name = "sample", {name} = {value}}}'
-            raise ConfigError(f"{name} belongs to a strategy. Write {example}, or pass it with each call.")
+            rule = f'{{name = "sample", {name} = {value}}}'
+            raise ConfigError(
+                f"{name} belongs to a strategy. Set it in a rule that has it, add {rule} to the strategy's "
+                "list, or pass it with each call."
+            )
         if name in Options.fields() and name not in DEFAULTS:
             raise ConfigError(f"{name} has no default for a client or a profile. Pass it with each call.")
     defaults = {name: copy.deepcopy(value) for name, value in given.items() if name in DEFAULTS}

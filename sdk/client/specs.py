@@ -15,8 +15,8 @@ from forkpoint.core.errors import ConfigError, unknown
 from forkpoint.strategies import Greedy, Sample
 
 Part: TypeAlias = AnyRule | Search
-PartSpec: TypeAlias = Part | str | Mapping[str, Any]
-StrategySpec: TypeAlias = PartSpec | Sequence[PartSpec]
+StrategySpec: TypeAlias = Part | str | Mapping[str, Any] | Sequence[object]
+"""A list holds any of the first three. Type checkers infer no more than `object` for such a mixture."""
 
 _BUILT_IN: dict[str, type[Part]] = {
     getattr(built_in, name).name: getattr(built_in, name) for name in built_in.__all__
@@ -64,9 +64,14 @@ def load_plugin(group: str, name: str) -> Any:
         ) from error
 
 
+def listed(spec: object) -> list[Any]:
+    """Its parts, as written. Names can be joined by commas."""
+    items = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
+    return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+
+
 def build(spec: StrategySpec | None) -> list[Part]:
-    listed = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
-    parts = [_part(item) for item in listed]
+    parts = [_part(item) for item in listed(spec)]
     if len(searches := [part.title() for part in parts if isinstance(part, Search)]) > 1:
         raise ConfigError(
             f"A strategy has at most one search, but this has {' and '.join(searches)}. Keep one."

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -67,7 +69,8 @@ class Recipe:
             backend: Backend = make(self.backend.partition(":")[2], api_key=key, **settings)
             return backend
         # What follows the colon is not repeated: it may be a password.
-        raise ConfigError(f"Unknown kind of backend {scheme + ':'!r:.40}. {_FORMS}")
+        shown = f"{scheme}:" if ":" in self.backend else self.backend
+        raise ConfigError(f"Unknown kind of backend {shown!r:.60}.{_hint(self.backend)} {_FORMS}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,7 @@ def resolve(
     api_key: str | None,
     config_path: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
+    has_strategy: bool,
 ) -> Resolved:
     if api_key is not None and not isinstance(api_key, str):
         raise ConfigError(f"api_key must be a string, not {type(api_key).__name__}.")
@@ -105,11 +109,25 @@ def resolve(
     # A URL needs no file, so a broken one that merely lies in the folder must not get in its way.
     file = config.load(config_path) if config_path or not name or ":" not in name else Config()
     profile = _profile(name or file.default, file)
+    if profile not in file.profiles.values() and not has_strategy and (config_path or not target):
+        _warn_if_a_strategy_is_lost(config_path)
     # A model in the target is an argument, unless the target came from the file.
     if profile in file.profiles.values() or not _named_model(profile):
         settings = {**_model_variable(), **settings}
     recipe = Recipe.of(profile, api_key or _key_variable(profile.backend), **settings)
     return Resolved(recipe.build(), profile, recipe)
+
+
+def _warn_if_a_strategy_is_lost(config_path: str | os.PathLike[str] | None) -> None:
+    """A backend that stands in for the default profile replaces all of it, which is easy to miss."""
+    with suppress(ConfigError):
+        file = config.load(config_path)
+        if file.default and file.profiles[file.default].strategy:
+            logging.getLogger("forkpoint").warning(
+                "The backend replaces the whole profile %r, so its strategy is not used. To keep that, "
+                "change the profile's backend instead.",
+                file.default,
+            )
 
 
 def _profile(name: str | None, file: Config) -> Profile:
@@ -122,8 +140,13 @@ def _profile(name: str | None, file: Config) -> Profile:
         return file.profiles[name]
     if ":" in name:
         return Profile(name)
-    hint = f" For a Hugging Face model, write local:{name}." if re.fullmatch(r"[\w-]+/[\w.-]+", name) else ""
-    raise ConfigError(f"{unknown('profile', name, file.profiles)} {_FORMS}{hint}")
+    raise ConfigError(f"{unknown('profile', name, file.profiles)}{_hint(name)} {_FORMS}")
+
+
+def _hint(name: str) -> str:
+    if re.fullmatch(r"[\w.-]+:\d+(/[\w/]*)?", name):
+        return f" For a server, write http://{name}."
+    return f" For a Hugging Face model, write local:{name}." if re.fullmatch(r"[\w-]+/[\w.-]+", name) else ""
 
 
 def _scheme(backend: str) -> str:

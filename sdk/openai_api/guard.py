@@ -62,7 +62,7 @@ def too_deep(limits: Limits) -> ConfigError:
 
 def check_strategy(spec: Any, limits: Limits) -> None:
     """Before anything is built from it. Text is let into a setting only if its class vouches for that."""
-    parts, texts = spec if isinstance(spec, list) else [spec], list[Any]()
+    parts, texts = specs.listed(spec), list[Any]()
     limits.require("rules", len(parts), "The number of rules")
     for part in parts:
         if not (isinstance(part, Mapping) and "name" in part):

@@ -6,8 +6,10 @@ It costs one request, and one more for each rewind.
 """
 
 import functools
+import os
+import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -20,7 +22,8 @@ from forkpoint.core.request.prompt import require_unicode
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Count, Natural, Text
-from forkpoint.strategies.phrases import Matcher, matcher, read_phrases
+from forkpoint.strategies.phrase_files import read_phrases
+from forkpoint.strategies.phrases import Matcher, matcher
 
 
 @dataclass(slots=True)
@@ -39,9 +42,9 @@ class Ban(Rule[Memory]):
     plain_text = ("phrases",)
     example = MappingProxyType({"phrases": "the"})
 
-    phrases: Text | tuple[Text, ...] = field(default=(), repr=False)
-    file: Text | None = None
-    patterns: Text | tuple[Text, ...] = ()
+    phrases: Text | Sequence[Text] = field(default=(), repr=False)
+    file: str | os.PathLike[str] | None = None
+    patterns: Text | Sequence[Text] = ()
     ignore_case: bool = True
     whole_words: bool = True
     """For phrases. A pattern says so itself, with \\b."""
@@ -52,6 +55,14 @@ class Ban(Rule[Memory]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.file, str | os.PathLike | None):
+            raise ConfigError(f"ban: file must be one path, not {type(self.file).__name__}.")
+        if isinstance(self.phrases, str) and re.fullmatch(r"\S+\.(txt|csv|json)", self.phrases):
+            raise ConfigError(
+                f"ban: {self.phrases!r} looks like a file. Give it as file, or put it in a list."
+            )
+        for name in ("phrases", "patterns"):
+            object.__setattr__(self, name, _many(getattr(self, name)))
         if not (self._phrases or self.patterns):
             raise ConfigError("ban has nothing to ban. Give it phrases, a file of them, or patterns.")
         _ = self._matcher  # so that a bad pattern fails here
@@ -126,7 +137,7 @@ class Ban(Rule[Memory]):
 
     @functools.cached_property
     def _phrases(self) -> tuple[str, ...]:
-        given = [*_many(self.phrases), *(read_phrases(self.file) if self.file else ())]
+        given = [*self.phrases, *(read_phrases(os.fspath(self.file)) if self.file else ())]
         # Models write an accented letter as one character, and some editors save it as two.
         composed = (unicodedata.normalize("NFC", phrase.strip()) for phrase in given)
         return tuple(require_unicode(phrase, "A phrase") for phrase in composed if phrase)
@@ -136,5 +147,5 @@ class Ban(Rule[Memory]):
         return matcher(self._phrases, _many(self.patterns), self.ignore_case, self.whole_words)
 
 
-def _many(given: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else given
+def _many(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -141,6 +141,8 @@ def test_a_file_of_phrases_lies_beside_the_config(name, data):
         ({"phrases": " "}, "nothing to ban"),
         ({"patterns": "("}, "not a regular"),
         ({"file": "no"}, "Cannot read"),
+        ({"file": 3}, "one path"),
+        ({"phrases": "slop.txt"}, "looks like a file"),
     ],
 )
 def test_mistakes(settings, message):
@@ -159,3 +161,26 @@ async def test_a_match_that_another_rules_rewind_revives_is_taken_back_whole():
     model = table({"": {"a": 0.9, "b": 0.1}, "a": {"x": 0.9, "y": 0.1}, "ax": {".": 1}})
     strategy = ["greedy", Ban(phrases="ay", depth=0), Ban(phrases="x.", depth=0, whole_words=False)]
     assert (await toy(model).generate("x", strategy=strategy)).text == "b"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "delve, tapestry, a testament to", "several phrases on one line"),
+        ("a.txt", "delve\n" + "tapestry " * 30, "several phrases on one line"),
+        ("a.txt", "- delve\n- tapestry\n- realm", "bullets"),
+        ("a.txt", "1. delve\n2. tapestry\n3. realm", "bullets"),
+        ("a.txt", '"delve",\n"tapestry",\n"realm"', "quotes"),
+        ("a.csv", "delve,often\ntapestry,rare", "more than one column"),
+        ("a.csv", "delve;often\ntapestry;rare", "more than one column"),
+    ],
+)
+def test_a_file_that_would_ban_nothing_is_refused(name, text, message):
+    Path(name).write_text(text)
+    with pytest.raises(fp.ConfigError, match=message):
+        fp.strategies.Ban(file=name)
+
+
+def test_a_spreadsheets_column_loses_its_quotes():
+    Path("a.csv").write_text('"well, well",\n"delve",\n')
+    assert fp.strategies.Ban(file=Path("a.csv")).changed() == {"phrases": ("well, well", "delve")}

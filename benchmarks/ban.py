@@ -8,8 +8,8 @@ import random
 import time
 
 import forkpoint as fp
-from benchmarks.client import QUESTION, elsewhere, medians, replayer, row
-from benchmarks.common import hardware, report
+from benchmarks.common import QUESTION, hardware, medians, report, row
+from benchmarks.upstream import elsewhere, replayer
 from forkpoint.strategies import Ban
 from tests.support.simulated import UNPROBED
 

@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.client import elsewhere, writer
 from benchmarks.common import hardware, report, verdict
+from benchmarks.upstream import elsewhere, writer
 from tests.support.simulated import UNPROBED
 
 CONCURRENCY, REPLY_SECONDS = 64, 0.5

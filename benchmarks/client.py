@@ -7,102 +7,17 @@ The servers run in another process, so CPU time and memory here are the client's
 
 import asyncio
 import functools
-import gc
 import math
-import multiprocessing
 import resource
-import statistics
 import time
-from contextlib import contextmanager
 
 import openai
 
 import forkpoint as fp
-from benchmarks.common import hardware, report, verdict
+from benchmarks.common import QUESTION, hardware, medians, report, row, verdict
 from benchmarks.relay import delayed
-from forkpoint.testing import ToyModel
-from tests.support.http_server import HttpServer, Reply, event
-from tests.support.simulated import FAITHFUL, UNPROBED, Simulated, chunk, entry
-
-REPEATS = 9
-QUESTION = [{"role": "user", "content": "Tell me a story."}]
-
-
-def replay(request):
-    """A stream with 20 logprobs a token, in which every draft is the likeliest token and is accepted."""
-
-    async def body():
-        for position in range(request.body["max_tokens"]):
-            yield _replayed_token(position % 500)
-        yield event(chunk(finish="length")) + event(b"[DONE]")
-
-    return Reply(body())
-
-
-@functools.cache
-def _replayed_token(position):
-    # As on a real model, a third of the steps leave `entropy` one token. The rest leave it several,
-    # and are verified in full. All have a tail to fit.
-    head, fall = ([0.9, 0.04], 1.5) if position % 3 == 0 else ([0.5, 0.3], 2.3)
-    weights = [*head, *(head[1] * rank**-fall for rank in range(2, 20))]
-    top = {f" word{(position * 7 + rank) % 3000}": math.log(weight) for rank, weight in enumerate(weights)}
-    token = next(iter(top))
-    return event(chunk(token, [entry(token, top[token], top)]))
-
-
-def writer(**timing):
-    return Simulated(ToyModel(_zipf), **timing)
-
-
-def _zipf(text):
-    return _ZIPF
-
-
-_ZIPF = {f" w{rank}": rank**-2.0 for rank in range(1, 31)}
-
-
-def _serve(make_handler, urls):
-    async def forever():
-        async with HttpServer(make_handler(), record=False) as server:
-            urls.put(server.url)
-            await asyncio.Event().wait()
-
-    _allow_many_sockets()
-    gc.freeze()  # or its collections would add to the delay that it is meant to have
-    asyncio.run(forever())
-
-
-def replayer():
-    return replay
-
-
-@contextmanager
-def elsewhere(make_handler):
-    context = multiprocessing.get_context("spawn")
-    urls = context.Queue()
-    process = context.Process(target=_serve, args=(make_handler, urls))
-    process.start()
-    try:
-        yield urls.get(timeout=60)
-    finally:
-        process.terminate()
-        process.join()
-
-
-def _allow_many_sockets():
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192), hard))
-
-
-async def medians(clock, *jobs):
-    """The jobs take turns; the first round is a warm-up."""
-    times = [[] for _ in jobs]
-    for _ in range(REPEATS + 1):
-        for job, spent in zip(jobs, times, strict=True):
-            started = clock()
-            await job()
-            spent.append(clock() - started)
-    return [statistics.median(spent[1:]) for spent in times]
+from benchmarks.upstream import allow_many_sockets, elsewhere, replayer, writer
+from tests.support.simulated import FAITHFUL, UNPROBED
 
 
 async def cpu(url):
@@ -181,18 +96,8 @@ async def crowd(url, count=1000, tokens=100):
     ]
 
 
-def row(name, ours, peer, **bar):
-    return [
-        name,
-        f"{ours * 1e6:,.0f} µs",
-        f"{peer * 1e6:,.0f} µs",
-        f"{ours / peer:.2f}",
-        verdict(ours / peer, **bar) if bar else "",
-    ]
-
-
 def main():
-    _allow_many_sockets()
+    allow_many_sockets()
     rows = []
     slow = functools.partial(writer, token_seconds=0.02)
     for make_handler, measure in ((replayer, cpu), (slow, diverse), (slow, crowd)):

@@ -2,10 +2,13 @@
 
 import os
 import platform
+import statistics
 from pathlib import Path
 
 from forkpoint.cli.terminal import table
 
+REPEATS = 9
+QUESTION = [{"role": "user", "content": "Tell me a story."}]
 PROMPTS = [
     "Tell me a story about a lighthouse keeper.",
     "Explain how vaccines work.",
@@ -34,3 +37,24 @@ def hardware():
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
     return f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+async def medians(clock, *jobs):
+    """The jobs take turns; the first round is a warm-up."""
+    times = [[] for _ in jobs]
+    for _ in range(REPEATS + 1):
+        for job, spent in zip(jobs, times, strict=True):
+            started = clock()
+            await job()
+            spent.append(clock() - started)
+    return [statistics.median(spent[1:]) for spent in times]
+
+
+def row(name, ours, peer, **bar):
+    return [
+        name,
+        f"{ours * 1e6:,.0f} µs",
+        f"{peer * 1e6:,.0f} µs",
+        f"{ours / peer:.2f}",
+        verdict(ours / peer, **bar) if bar else "",
+    ]

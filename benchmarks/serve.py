@@ -19,8 +19,8 @@ from pathlib import Path
 import openai
 
 import forkpoint as fp
-from benchmarks.client import QUESTION, elsewhere, writer
-from benchmarks.common import hardware, report, verdict
+from benchmarks.common import QUESTION, hardware, report, verdict
+from benchmarks.upstream import elsewhere, writer
 
 
 @contextmanager

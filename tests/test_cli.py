@@ -2,8 +2,10 @@ import asyncio
 import json
 import re
 import signal
+import subprocess
 import sys
 from asyncio.subprocess import PIPE
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +141,30 @@ async def test_doctor_on_llama_cpp(llama_url):
 
 def test_control_characters_do_not_reach_a_terminal():
     assert printable("a\x1b[2J\r\n\tb") == "a\\x1b[2J\\r\n\tb"
+
+
+async def test_a_broken_plugin_hides_no_other_strategy(serve):
+    Path("bad.py").write_text("import forkpoint as fp\nclass Bad(fp.Rule):\n    def review(*_): 1 / 0")
+    (info := Path("bad-1.dist-info")).mkdir()
+    (info / "METADATA").write_text("Name: bad\nVersion: 1")
+    (info / "entry_points.txt").write_text("[forkpoint.strategies]\nabsent = bad:Nope\nbad = bad:Bad")
+    server, _ = await serve(Simulated(ToyModel.random()))
+    assert re.search(r"(?s)absent \(broken\).*bad:Nope.*xtc \(rule", (await forkpoint("strategies"))[1])
+    assert re.search(r"(?s)bad +not at all.*ZeroDivision.*xtc", (await forkpoint("doctor", server.url))[1])
+
+
+def test_a_second_ctrl_c_ends_a_slow_clean_up_quietly():
+    code = """
+import asyncio, signal
+from forkpoint.cli import running
+async def work():
+    try:
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(60)
+    finally:
+        print("cancelled", flush=True)
+        signal.raise_signal(signal.SIGINT)
+running.run(work())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, "cancelled\n", "")

@@ -1,5 +1,6 @@
 """Which server is this, and which model does it serve?"""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,12 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
     if dialect is None and entry.owned_by in ("llamacpp", "vllm", "sglang"):
         dialect = DIALECTS[entry.owned_by]
     dialect = dialect or DIALECTS["ollama" if await _is_ollama(endpoint) else "generic"]
+    if dialect.name == "llamacpp" and len(models) == 1 and entry.id != model:
+        # It answers to any name, which records would then give for its weights.
+        logging.getLogger("forkpoint").warning(
+            "The server has only %s, which stands in for %s.", entry.id, model
+        )
+        model = entry.id
     sizes = {"vocabulary": entry.meta.n_vocab, "context": entry.meta.n_ctx} if entry.meta else {}
     return Identity(dialect, model, {name: size for name, size in sizes.items() if size})
 

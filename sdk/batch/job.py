@@ -17,6 +17,7 @@ from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, bounded
 from forkpoint.client.keywords import Keywords
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.escapes import printable
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +112,8 @@ async def _record(finished: AsyncGenerator[Done, None], journal: Journal, summar
                 journal.append(done.row, done.line)
                 if done.error:
                     summary.failed += 1
-                    summary.first_error = summary.first_error or done.error
+                    if not summary.first_error:  # at once, since all the others may fail alike
+                        summary.first_error = done.error
+                        bar.write(f"A row failed, at {printable(done.error)}", file=sys.stderr)
                     bar.set_postfix(failed=summary.failed, refresh=False)
                 bar.update()

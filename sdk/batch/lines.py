@@ -77,7 +77,9 @@ def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, A
                 continue
             document = msgspec.json.decode(line)
             if "experiences" not in document:
-                raise ConfigError(f"{where} has no experiences. Run the batch with --experiences.")
+                raise ConfigError(
+                    f"{where} has no experiences. Run the batch with --experiences and a new output."
+                )
             yield document["input"], [Experience.from_json(it) for it in document["experiences"]]
 
 

@@ -1,6 +1,5 @@
 """forkpoint batch"""
 
-import asyncio
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ import typer
 
 from forkpoint.batch import job
 from forkpoint.batch.rows import PROMPT_COLUMNS, Format, Source
-from forkpoint.cli import arguments
+from forkpoint.cli import arguments, running
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.core.errors import ConfigError
@@ -65,7 +64,7 @@ def batch(
             )
 
     try:
-        summary = asyncio.run(run())
+        summary = running.run(run())
     except KeyboardInterrupt:
         print(f"Stopped. {output} keeps the finished rows; run the same command to go on.", file=sys.stderr)
         raise

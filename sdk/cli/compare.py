@@ -1,6 +1,5 @@
 """forkpoint compare"""
 
-import asyncio
 import json
 import sys
 import tempfile
@@ -12,7 +11,7 @@ import typer
 
 from forkpoint.batch import contenders
 from forkpoint.batch.rows import PROMPT_COLUMNS, Source
-from forkpoint.cli import arguments
+from forkpoint.cli import arguments, running
 from forkpoint.cli.batch import SOME_ROWS_FAILED
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import table, write
@@ -66,7 +65,7 @@ def compare(
             return [await score(llm, label, contenders.output_of(label, folder)) for label in by_label]
 
     with tempfile.TemporaryDirectory() as scratch:
-        results = asyncio.run(run(output or Path(scratch)))
+        results = running.run(run(output or Path(scratch)))
     write(msgspec.json.encode(results).decode() + "\n" if as_json else table(as_table(results)))
     if page:
         comparison_page(data.name, results).save(page)

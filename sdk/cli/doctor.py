@@ -1,18 +1,18 @@
 """forkpoint doctor"""
 
-import asyncio
 import logging
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
+from forkpoint.cli import running
 from forkpoint.cli.groups import Connection, with_groups
 from forkpoint.cli.terminal import table, write
 from forkpoint.client import specs
 from forkpoint.client.client import Client
 from forkpoint.core.contracts.backend import ALL, Needs
-from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.errors import BackendError, CapabilityError, ConfigError
 from forkpoint.core.results.fidelity import Note
 
 _TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0}
@@ -27,7 +27,7 @@ def doctor(
     if target and connection.backend:
         raise ConfigError("The backend is given twice. Leave out --backend.")
     logging.getLogger("forkpoint").setLevel(logging.ERROR)  # the table says it
-    asyncio.run(_examine(replace(connection, backend=target or connection.backend).connect()))
+    running.run(_examine(replace(connection, backend=target or connection.backend).connect()))
 
 
 async def _examine(llm: Client) -> None:
@@ -55,6 +55,11 @@ async def _examine(llm: Client) -> None:
                 result = await bare.generate("Tell a story.", strategy=specs.example(name), **trial)
             except CapabilityError as error:
                 rows.append((name, "not at all", str(error)))
+                continue
+            except Exception as error:
+                if isinstance(error, BackendError):
+                    raise
+                rows.append((name, "not at all", f"its code raised {error!r}"))  # as a plugin's may
                 continue
             fidelity = result.fidelity
             rows.append((name, "exactly" if fidelity.exact else "approximately", ", ".join(fidelity.codes)))

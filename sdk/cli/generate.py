@@ -1,6 +1,5 @@
 """forkpoint generate"""
 
-import asyncio
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from forkpoint.cli import arguments
+from forkpoint.cli import arguments, running
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import write
 from forkpoint.client import specs
@@ -41,7 +40,7 @@ def generate(
     if trace:
         arguments.require_folder_of(trace)
         keywords["trace"] = True
-    result = asyncio.run(_run(llm, _read_prompt(prompt), keywords, as_json))
+    result = running.run(_run(llm, _read_prompt(prompt), keywords, as_json))
     if trace:
         names = " + ".join(part.title() for part in specs.build(llm.strategy or "sample"))
         trace_page(result, f"{names} on {result.model}").save(trace)

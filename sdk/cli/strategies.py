@@ -18,7 +18,15 @@ from forkpoint.core.errors import ConfigError
 
 
 def strategies(name: Annotated[str | None, typer.Argument(help="Show only this one.")] = None) -> None:
-    write("\n".join(_describe(it) for it in ([name] if name else specs.names())))
+    write(_describe(name) if name else "\n".join(map(_entry, specs.names())))
+
+
+def _entry(name: str) -> str:
+    """One broken plugin must not hide the others."""
+    try:
+        return _describe(name)
+    except ConfigError as error:
+        return f"{name} (broken): {error}\n"
 
 
 def _describe(name: str) -> str:

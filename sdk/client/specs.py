@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import forkpoint.strategies as built_in
-from forkpoint.core.contracts.rule import AnyRule, Rule
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.rule import HOOKS, AnyRule, Rule
 from forkpoint.core.contracts.search import Independent, Search, Strategy
 from forkpoint.core.errors import ConfigError, unknown
 from forkpoint.strategies import Greedy, Sample
@@ -60,7 +61,7 @@ def load_plugin(group: str, name: str) -> Any:
         return point.load()
     except Exception as error:
         raise ConfigError(
-            f"{name!r} ({point.value}) failed to load: {error!r}. Reinstall its package."
+            f"{name!r} ({point.value}) failed to load: {error!r}. Check that entry point and its package."
         ) from error
 
 
@@ -72,6 +73,8 @@ def listed(spec: object) -> list[Any]:
 
 def build(spec: StrategySpec | None) -> list[Part]:
     parts = [_part(item) for item in listed(spec)]
+    for part in parts:
+        _check_shape(part)
     if len(searches := [part.title() for part in parts if isinstance(part, Search)]) > 1:
         raise ConfigError(
             f"A strategy has at most one search, but this has {' and '.join(searches)}. Keep one."
@@ -109,6 +112,16 @@ def _part(spec: object) -> Part:
         f"{spec!r:.80} is not a strategy. Give a name, a mapping like {{'name': 'entropy', 'top_k': 20}}, "
         "a rule or search object, or a flat list of these."
     )
+
+
+def _check_shape(part: Part) -> None:
+    """Mistakes in a user's class that would pass for a strategy without effect, or fail far from here."""
+    if isinstance(part, Rule) and not any(map(part.uses, HOOKS)):
+        raise ConfigError(
+            f"{part.title()} has no hook, so it would do nothing. Name one of: {', '.join(HOOKS)}."
+        )
+    if not isinstance(part.needs, Needs):
+        raise ConfigError(f"{part.title()}.needs must be a Needs. If it is a method, add @property.")
 
 
 def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str, float]) -> Strategy:

@@ -57,6 +57,10 @@ class Settings:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Build from a user's mapping, naming any key that is unknown or missing."""
         fields = cls.fields()
+        if values and not dataclasses.is_dataclass(cls):
+            raise ConfigError(
+                f"{cls.title()} takes no settings, since it is not a dataclass. Add @dataclass."
+            )
         for name in values:
             if name not in fields:
                 raise unknown(f"{cls.title()} setting", name, fields)

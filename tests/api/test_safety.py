@@ -49,6 +49,9 @@ class Plugin(fp.Rule):
     words: tuple[str, ...] = ()
     path: str = ""
 
+    def review(self, kept, run):
+        return None
+
 
 @pytest.fixture(autouse=True)
 def _plugin(monkeypatch):

@@ -192,3 +192,32 @@ def test_a_field_cannot_hide_a_hook():
 
     with pytest.raises(fp.ConfigError, match="'start' hides the method"):
         Late()
+
+
+def rule_with(**members):
+    return type("Mine", (fp.Rule,), members)()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"reshap": lambda *_: None}, "no hook"),
+        ({"exclude": lambda *_: ["a"]}, "exclude must return some of step.tokens, but gave 'a'"),
+        ({"force": lambda *_: "b"}, r"force must return Force"),
+        ({"review": lambda *_: True}, r"review must return Rewind"),
+        ({"reshape": lambda _, it, step, run: fp.Distribution(it.tokens, step.logprobs)}, "negative"),
+        ({"force": lambda *_: None, "needs": lambda _: fp.Needs()}, "@property"),
+    ],
+)
+async def test_a_mistake_in_a_rule_is_named(members, message):
+    with pytest.raises(fp.ConfigError, match=message):
+        await toy(ABC).generate("x", strategy=rule_with(**members), max_tokens=2)
+
+
+async def test_weights_cannot_be_changed_in_place():
+    def reshape(_, distribution, step, run):
+        distribution.weights[0] *= 0.01
+        return distribution
+
+    with pytest.raises(ValueError, match="Change a copy"):
+        await toy(ABC).generate("x", strategy=rule_with(reshape=reshape), max_tokens=2)

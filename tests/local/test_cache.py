@@ -48,7 +48,7 @@ async def wander(backend, model, seed, attention=True):
     for ids, step in checked:
         expected = fresh_logprobs(model, ids)[-1]
         assert (
-            expected[[token.id for token in step.tokens]] - torch.from_numpy(step.logprobs)
+            expected[[token.id for token in step.tokens]] - torch.tensor(step.logprobs)
         ).abs().max() < 1e-3
         assert step.entropy == pytest.approx(
             float(torch.special.entr(expected.exp()).sum()) / 0.693147, abs=1e-3

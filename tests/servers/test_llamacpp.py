@@ -129,3 +129,9 @@ async def test_a_key(llama_url):
         async with fp.connect(url, api_key="wrong-key") as llm:
             with pytest.raises(fp.BackendError, match=r"401.*Check the key"):
                 await llm.generate("Hi")
+
+
+async def test_a_name_that_it_does_not_have_is_not_recorded(llama_url, caplog):
+    async with fp.connect(llama_url, model="typo") as llm:
+        (record,) = (await llm.generate("Hi", max_tokens=2)).to_experiences()
+    assert (record.weights.endswith("q8.gguf"), "stands in for typo" in caplog.text) == (True, True)

@@ -57,3 +57,9 @@ async def test_a_wrong_model_name(ollama_url):
     async with fp.connect(ollama_url, model="absent") as llm:
         with pytest.raises(fp.BackendError, match=r"absent.*model's name"):
             await llm.generate("Hi")
+
+
+@pytest.mark.parametrize("path", ["", "/api", "/api/chat"])
+async def test_the_url_of_its_own_routes_will_do(ollama_url, path):
+    async with fp.connect(ollama_url.replace("/v1", path), model="closing") as llm:
+        assert (await llm.backend.describe())["dialect"].startswith("ollama")

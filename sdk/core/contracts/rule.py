@@ -12,6 +12,8 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Settings
 
+HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
+
 
 class Rule(Settings, Generic[State]):
     """Immutable configuration with hooks. Subclass it as a frozen dataclass and override what you need.
@@ -55,7 +57,7 @@ class Rule(Settings, Generic[State]):
         return distribution
 
     def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | None:
-        """Look at the token just added. A rule that rewinds must also override `reach`."""
+        """Look at the token just added. To rewind past that one, also override `reach`."""
         return None
 
     def ending(self, run: Run[State]) -> Rewind | None:

@@ -8,8 +8,15 @@
     kept = chooser.steer(step, excluded)   each rule's `reshape` gives π; keep the draft, or draw again
     output.keep(kept, step)                each rule's `review`, which may rewind; stream what is final
 
-plan         whether the backend can draw by itself, so that `steer` is skipped
+One shortcut: where the rules ask only for settings that the backend can apply, the ask is *binding*. The
+backend's draft then is the draw, and `steer` is needed only at a step that has exclusions.
+
+loop         those five lines, forced text, and what is not prose; the cursor is in contracts/backend.py
+ensemble     the rules, acting as one
+chooser      from the rules to π; the draw against the draft is in sampling/verify.py
+output       one branch's cursor, transcript and rules, kept at the same position
+plan         whether the ask is binding, and how wide a window the rules need
 call         what the branches of one call share
 transcript   a branch's tokens and text, which reader turns into chunks and a sample
-turn         keeps the rules away from tool calls
+turn         keeps the rules away from tool calls; skip it on a first reading
 """

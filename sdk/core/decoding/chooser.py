@@ -98,8 +98,8 @@ class Chooser:
 
         listed, estimated = weights[: len(step.tokens)], weights[len(step.tokens) :]
         inside, outside = total(listed), total(estimated)
-        if not math.isfinite(inside + outside):
-            raise ConfigError("A rule's reshape gave weights that are NaN or infinite. Check its arithmetic.")
+        if not math.isfinite(inside + outside) or weights.min() < 0:
+            raise ConfigError("A rule gave weights that are NaN, infinite or negative. Check its arithmetic.")
         self.ledger.steered_steps += 1
         if outside > 0:
             self.ledger.lost_mass += outside / (inside + outside)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.contracts.rule import AnyRule, Rule
+from forkpoint.core.contracts.rule import HOOKS, AnyRule, Rule
 from forkpoint.core.contracts.run import Force, Marks, Rewind, Run, Stop
 from forkpoint.core.decoding.transcript import Transcript
 from forkpoint.core.errors import ConfigError
@@ -18,8 +18,6 @@ from forkpoint.core.sampling.distribution import Distribution
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
-
-_HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
 
 Forbidden = tuple[int, Callable[[], Collection[Token]]]
 """A position, and the tokens that cannot stand there."""
@@ -46,7 +44,7 @@ class Ensemble:
             continues = index < len(inherited) and inherited[index][0] is rule
             state = copy.deepcopy(inherited[index][1].state) if continues else rule.start()
             self._runs.append((rule, Run(state, rng, transcript, ledger, self.marks)))
-        self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in _HOOKS}
+        self._using = {hook: [pair for pair in self._runs if pair[0].uses(hook)] for hook in HOOKS}
 
     def excluded(self, step: Step) -> set[Token]:
         position = len(self._transcript.kept)
@@ -54,13 +52,18 @@ class Ensemble:
         if self._using["exclude"]:
             step = _with_draft_listed(step)
         for rule, run in self._using["exclude"]:
-            tokens.update(rule.exclude(step, run))
+            for token in rule.exclude(step, run):
+                if not isinstance(token, Token):
+                    raise _wrong_return(rule, "exclude", "some of step.tokens", token)
+                tokens.add(token)
         return tokens
 
     def force(self, step: Step) -> Force | Stop | None:
         action = None
         for rule, run in self._using["force"]:
             if (step.tokens or not rule.needs.ranks) and (action := rule.force(step, run)):
+                if not isinstance(action, Force | Stop):
+                    raise _wrong_return(rule, "force", "Force(...), Stop() or None", action)
                 break
         self._note_estimates(step)
         return action
@@ -69,9 +72,16 @@ class Ensemble:
         for rule, run in self._using["reshape"]:
             if distribution.is_empty:
                 break
-            distribution = rule.reshape(distribution, step, run)
+            try:
+                distribution = rule.reshape(distribution, step, run)
+            except ValueError as error:
+                if "read-only" in str(error):
+                    error.add_note(
+                        "Change a copy of the weights, and return Distribution(step.tokens, copy)."
+                    )
+                raise
             if not isinstance(distribution, Distribution):
-                raise ConfigError(f"{rule.title()}.reshape must return a Distribution.")
+                raise _wrong_return(rule, "reshape", "a Distribution", distribution)
         self._note_estimates(step)
         return distribution
 
@@ -80,6 +90,8 @@ class Ensemble:
         verdict = None
         for rule, run in self._using["review"]:
             action = rule.review(kept, run)
+            if action and not isinstance(action, Rewind | Stop):
+                raise _wrong_return(rule, "review", "Rewind(...), Stop() or None", action)
             if action and not verdict:
                 verdict = rule, action
         return verdict
@@ -118,6 +130,10 @@ class Ensemble:
     def _note_estimates(self, step: Step) -> None:
         if step.estimated:
             self._ledger.note("estimated_entropy")
+
+
+def _wrong_return(rule: AnyRule, hook: str, expected: str, given: object) -> ConfigError:
+    return ConfigError(f"{rule.title()}.{hook} must return {expected}, but gave {given!r:.40}.")
 
 
 def _with_draft_listed(step: Step) -> Step:

@@ -43,14 +43,14 @@ class Loop:
         async with self._working():
             # A server cannot resume what it parses itself, so only prose can pause.
             while output.finish_reason is None and (self._cursor.position < until or not output.is_steered):
-                if not await self._begin_step():
+                if not await self._settles_without_rules():
                     await self._step(ask)
 
     async def next_window(self, ranks: int) -> Step | None:
         """Go on to the next step that the rules leave to a draw. None if the output ends first."""
         async with self._working():
             while self._output.finish_reason is None:
-                if await self._begin_step():
+                if await self._settles_without_rules():
                     continue
                 step = await self._cursor.peek(Ask(ranks, self._cursor.position + 1, self._output.rng))
                 if not await self._obey(step, self.excluded(step)):
@@ -82,13 +82,13 @@ class Loop:
 
         # A binding draft already follows the rules, unless they have excluded something.
         if ask.binding:
-            if not excluded and step.draft is None:  # a remembered window
+            if not excluded and step.draft is None:  # a remembered window; the rules must see its new draft
                 step = await self._cursor.fetch(ask)
                 excluded = self._ensemble.excluded(step)
             if not excluded:
                 return output.keep(self._chooser.as_drafted(step), step)
             step = await self._widen(step, ask)
-            excluded |= self._ensemble.excluded(step)
+            excluded |= self._ensemble.excluded(step)  # among the tokens that are now listed too
 
         # The rules reshape, and the draft is verified against what they leave.
         choice = self._chooser.steer(step, excluded)
@@ -96,10 +96,12 @@ class Loop:
             if self._cursor.position > output.transcript.final:
                 return output.back_out()
             choice = self._chooser.despite_rules(step)
-        return output.keep(choice, step) if isinstance(choice, Kept) else self._cursor.forget()
+        if not isinstance(choice, Kept):  # "draft again"
+            return self._cursor.forget()
+        return output.keep(choice, step)
 
-    async def _begin_step(self) -> bool:
-        """True if the step was settled before the rules could be asked."""
+    async def _settles_without_rules(self) -> bool:
+        """Begin a step. True if a tool call's token, or text that a rewind brought along, has settled it."""
         output, turn = self._output, self._output.turn
         self._steps_left -= 1
         if self._steps_left < 0:

@@ -26,12 +26,15 @@ class Distribution:
     top-p and the like come out right, and are never drawn.
     """
 
-    __slots__ = ("_order", "tokens", "weights")
+    __slots__ = ("_order", "_weights", "tokens")
 
-    def __init__(self, tokens: Sequence[Token], weights: Floats, order: Ranks | None = None) -> None:
-        self.tokens = tokens
-        self.weights = weights
-        self._order = order
+    def __init__(self, tokens: Sequence[Token], weights: Floats, _order: Ranks | None = None) -> None:
+        self.tokens, self._weights, self._order = tokens, read_only(weights), _order
+
+    @property
+    def weights(self) -> Floats:
+        """Probabilities that need not sum to 1. To change them, make a distribution of a copy."""
+        return self._weights
 
     @property
     def probabilities(self) -> Floats:
@@ -113,6 +116,13 @@ class Distribution:
 
     def without(self, *tokens: Token) -> Distribution:
         return self.scale(frozenset(tokens).__contains__, 0.0)
+
+
+def read_only(values: Floats) -> Floats:
+    """A step's values also give q and outlast a rewind, so a change in place would skew later draws."""
+    view = values.view()
+    view.setflags(write=False)
+    return view
 
 
 def total(weights: Floats) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from forkpoint.core.request.tools import ToolCall
 from forkpoint.core.results.fidelity import Code
-from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, total
+from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, read_only, total
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
 from forkpoint.core.sampling.tokens import Channel, Token
@@ -79,7 +79,7 @@ class Step:
     _tail: Tail | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.probabilities = np.exp(self.logprobs)
+        self.logprobs, self.probabilities = read_only(self.logprobs), read_only(np.exp(self.logprobs))
         rest = 1.0 - total(self.probabilities)
         self.unlisted_mass = rest if rest > _ROUNDING_MASS and len(self.tokens) < self.vocabulary else 0.0
 

@@ -26,7 +26,7 @@ def main() -> None:
     """Exits with 2 for a mistake in the input, 1 for any other failure, and 130 on Ctrl-C."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    app = make_app(next((word for word in sys.argv[1:] if word in COMMANDS), None))
+    app = build_app(next((word for word in sys.argv[1:] if word in COMMANDS), None))
     gc.freeze()  # a full collection would otherwise walk every module, and stall all requests meanwhile
     try:
         app(prog_name="forkpoint")
@@ -35,7 +35,7 @@ def main() -> None:
         sys.exit(2 if isinstance(error, ConfigError) else 1)
 
 
-def make_app(chosen: str | None) -> typer.Typer:
+def build_app(chosen: str | None) -> typer.Typer:
     """Only the chosen command is imported, so that the list of them needs no numpy and comes at once."""
     app = typer.Typer(
         no_args_is_help=True,

@@ -103,7 +103,7 @@ def lines():
 
 
 def flags(command):
-    for parameter in typer.main.get_command(cli.make_app(command)).commands[command].params:
+    for parameter in typer.main.get_command(cli.build_app(command)).commands[command].params:
         names = [*parameter.opts, *parameter.secondary_opts]
         yield from (name if name.startswith("-") else name.upper() for name in names)
 

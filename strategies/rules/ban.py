@@ -55,8 +55,8 @@ class Ban(Rule[Memory]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.file, str | os.PathLike | None):
-            raise ConfigError(f"ban: file must be one path, not {type(self.file).__name__}.")
+        if not isinstance(self.file, str | os.PathLike | None) or self.file == "":
+            raise ConfigError(f"ban: file must be one path, not {self.file!r:.80}.")
         if isinstance(self.phrases, str) and re.fullmatch(r"\S+\.(txt|csv|json)", self.phrases):
             raise ConfigError(
                 f"ban: {self.phrases!r} looks like a file. Give it as file, or put it in a list."

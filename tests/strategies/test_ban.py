@@ -142,6 +142,7 @@ def test_a_file_of_phrases_lies_beside_the_config(name, data):
         ({"patterns": "("}, "not a regular"),
         ({"file": "no"}, "Cannot read"),
         ({"file": 3}, "one path"),
+        ({"file": "", "phrases": "a"}, "one path"),
         ({"phrases": "slop.txt"}, "looks like a file"),
     ],
 )

@@ -56,9 +56,9 @@ async def _examine(llm: Client) -> None:
             except CapabilityError as error:
                 rows.append((name, "not at all", str(error)))
                 continue
+            except BackendError:
+                raise
             except Exception as error:
-                if isinstance(error, BackendError):
-                    raise
                 rows.append((name, "not at all", f"its code raised {error!r}"))  # as a plugin's may
                 continue
             fidelity = result.fidelity

@@ -187,8 +187,8 @@ class Client:
         self, given: PromptArgument, keywords: Keywords
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
         """Check everything now, and return a function that starts the call."""
-        values: dict[str, Any] = dict(self._completed(keywords))
-        spec = values.pop("strategy")
+        values = over(self._defaults, keywords)
+        spec = values.pop("strategy", self._parts)
         options = Options.parse(values)
         prompt, strategy = options.prompt(given), specs.parse(spec, options.base_values)
 

@@ -110,7 +110,7 @@ def _open_ledger(options: Options, n: int) -> Ledger:
 async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: Options) -> Capabilities:
     """Have the backend verify what this call will lean on, and no more."""
     plan = strategy.plan
-    needs = strategy.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
+    needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
     if options.trace or (plan.sampling.changed() and options.logprobs):
         needs |= Needs(ranks=1)  # to record logprobs, it must be known whether these settings alter them
     offered = await backend.capabilities(needs)

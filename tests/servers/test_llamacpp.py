@@ -135,3 +135,13 @@ async def test_a_name_that_it_does_not_have_is_not_recorded(llama_url, caplog):
     async with fp.connect(llama_url, model="typo") as llm:
         (record,) = (await llm.generate("Hi", max_tokens=2)).to_experiences()
     assert (record.weights.endswith("q8.gguf"), "stands in for typo" in caplog.text) == (True, True)
+
+
+async def test_a_penalty_looks_at_the_whole_context(llm):
+    # The server's own default looks back 64 tokens, which is not as far as "Paris".
+    raw = "The capital of France is Paris." + " 1 2 3 4 5" * 10 + " The capital of France is"
+    texts = []
+    for penalty in (1, 5):
+        strategy = {"name": "sample", "temperature": 0, "repetition_penalty": penalty}
+        texts.append((await llm.generate(raw=raw, strategy=strategy, max_tokens=1)).text)
+    assert [text == " Paris" for text in texts] == [True, False]

@@ -61,6 +61,8 @@ class Dialect(Settings):
     """The value that turns top-k off; None leaves the field out."""
     max_top_k: Count | None = None
     max_temperature: Positive | None = None
+    penalty_window_field: str | None = None
+    """Says how far back penalties look, where that is not the whole context by default."""
     seed_field: str | None = "seed"
 
     # Tools and typed output.

@@ -17,11 +17,11 @@ LLAMACPP = Dialect(
     max_logprobs=128,  # the server has no cap, but each rank costs time at both ends
     logprobs_certain=True,
     samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
+    penalty_window_field="repeat_last_n",
     known_sampler=True,
     body={
         # Its own order puts temperature last. Samplers that are not listed are off.
         "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p"],
-        "repeat_last_n": -1,
         "dynatemp_range": 0,
         "mirostat": 0,
         "cache_prompt": True,

@@ -136,7 +136,7 @@ class Route(ABC):
         headers = dict(self.stream_headers)
         if dialect.cache_key_header:
             headers[dialect.cache_key_header] = context.cache_key
-        whole = merged({**keyed, **extra}, body)
+        whole = merged({**keyed, **_penalty_window(exchange), **extra}, body)
         try:
             async with aclosing(
                 self.endpoint.events(url, whole, headers, lambda: exchange.drafted)
@@ -159,6 +159,18 @@ def refuse_token_ids(prompt: Prompt) -> None:
         raise CapabilityError(
             "This endpoint takes no token ids. Send text, or use a local model, llama.cpp, vLLM or SGLang."
         )
+
+
+def _penalty_window(exchange: Exchange) -> dict[str, int]:
+    """The field that makes a penalty look at the whole context. Without a penalty it is left out."""
+    field = exchange.dialect.penalty_window_field
+    extra_body = exchange.context.prompt.extra_body
+    has_own_penalty = extra_body.get("presence_penalty") or extra_body.get("frequency_penalty")
+    if field is None or not (has_own_penalty or exchange.sampling.repetition_penalty != 1):
+        return {}
+    # Current llama.cpp refuses -1 for "all", and every build allocates as many entries as are asked for.
+    sequence_length = exchange.context.tokens + len(exchange.output) + exchange.length
+    return {field: exchange.dialect.context or 2 * sequence_length}  # the prompt's length may be a guess
 
 
 def _refuse_overlap(ours: Mapping[str, Any], extra: Mapping[str, Any]) -> None:

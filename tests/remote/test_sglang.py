@@ -1,4 +1,4 @@
-"""SGLang needs a GPU, so this is a mock of its documented routes."""
+"""SGLang needs a GPU, so this is a mock of its routes, after the source of version 1.0.1."""
 
 import math
 
@@ -11,7 +11,18 @@ PIECES = [b"<|im_end|>", b"Q", b"~", b"\n", b"Hi", b" \xf0\x9f", b"\x98\x8a", b"
 OUTPUT, TEXTS = [4, 5, 6, 0], ["Hi", "", " 😊", ""]
 
 
-def sglang(disjoint=False, generate=None):
+# It rejects any other key in sampling_params, and ignores an unknown one beside it.
+SAMPLING_PARAMS = {
+    *("max_new_tokens", "sampling_seed", "temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+}
+
+
+def refusal(message):
+    return Reply({"object": "error", "message": message, "type": "BadRequestError", "code": 400}, 400)
+
+
+def sglang(disjoint=False, generate=None, vocab_size=len(PIECES)):
     def events():
         for count in range(1, len(OUTPUT) + 1):
             shown = slice(count - 1 if disjoint else 0, count)
@@ -34,11 +45,22 @@ def sglang(disjoint=False, generate=None):
                 return Reply({"tokens": ids, "count": len(ids), "max_model_len": 64})
             case "/detokenize":
                 assert body["skip_special_tokens"] is False
+                if unknown := [id for id in body["tokens"] if id >= vocab_size]:
+                    valid = f"valid range is [0, {vocab_size})."
+                    return refusal(f"Invalid input: token id {unknown[0]} is out of vocabulary; {valid}")
                 data = b"".join(PIECES[id] for id in body["tokens"] if id < len(PIECES))
                 return Reply({"text": data.decode(errors="replace")})
+        if unknown := body["sampling_params"].keys() - SAMPLING_PARAMS:
+            return refusal(f"unknown field `{unknown.pop()}`")
         return generate() if generate else streamed(*events())
 
     return handler
+
+
+@pytest.mark.parametrize("vocab_size", [len(PIECES), 1000, 32768, 151936])
+async def test_connecting_reads_the_vocabulary_up_to_its_last_id(serve, vocab_size):
+    _, llm = await serve(sglang(vocab_size=vocab_size), probe=False)
+    assert (await llm.generate("Q")).text == "Hi 😊"
 
 
 async def test_scores(serve):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -22,6 +23,7 @@ from forkpoint.core.sampling.tokens import Token, ids_of, is_whole
 _SEPARATOR = "Q~"
 _PAGE = 1 << 15
 _LARGEST_VOCABULARY = 1 << 20
+_VALID_IDS = re.compile(r"valid range is \[0, (\d+)\)")  # from SGLang's refusal of an unknown id
 
 
 class _Encoded(msgspec.Struct):
@@ -43,17 +45,35 @@ class TokenIdRoute(OpenAIRoute):
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         """Learn each id's text. Asking as they turn up would add a round trip to most steps."""
         anchored = await self._encode({"prompt": f"\n{_SEPARATOR}", "add_special_tokens": False})
-        separator, texts = anchored.tokens[-2:], list[str]()
-        while len(texts) < _LARGEST_VOCABULARY and (not texts or texts[-1]):  # an unknown id has no text
-            page = range(len(texts), len(texts) + _PAGE)
-            joined = await self._decode([*separator, *(id for it in page for id in (it, *separator))])
-            if len(parts := joined.split(_SEPARATOR)[1:-1]) != _PAGE:
-                raise BackendError("The server's tokens cannot be told apart. Set dialect={'route': 'chat'}.")
-            texts += parts
+        self._texts = await self._read_vocabulary(separator=anchored.tokens[-2:])
+        self._end_tokens = dialect.end_tokens
+        return {"vocabulary": len(self._texts), "context": anchored.max_model_len}
+
+    async def _read_vocabulary(self, separator: Sequence[int]) -> list[str]:
+        """The text of each id. Past the last one, vLLM gives no text, and SGLang refuses and names it."""
+        texts: list[str] = []
+        size = _LARGEST_VOCABULARY
+        while len(texts) < size and (not texts or texts[-1]):
+            page = range(len(texts), min(len(texts) + _PAGE, size))
+            try:
+                texts += await self._read_page(page, separator)
+            except BackendError as error:
+                stated = _VALID_IDS.search(str(error))
+                if stated is None or int(stated[1]) >= page.stop:
+                    raise
+                size = int(stated[1])
         while texts and not texts[-1]:
             texts.pop()
-        self._texts, self._end_tokens = texts, dialect.end_tokens
-        return {"vocabulary": len(texts), "context": anchored.max_model_len}
+        return texts
+
+    async def _read_page(self, page: range, separator: Sequence[int]) -> list[str]:
+        ids = list(separator)
+        for id in page:
+            ids += [id, *separator]
+        texts = (await self._decode(ids)).split(_SEPARATOR)[1:-1]
+        if len(texts) != len(page):
+            raise BackendError("The server's tokens cannot be told apart. Set dialect={'route': 'chat'}.")
+        return texts
 
     @abstractmethod
     async def score(self, ids: Sequence[int]) -> Sequence[float | None]:

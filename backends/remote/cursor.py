@@ -9,6 +9,7 @@ from typing import Self
 
 from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote import samplers
+from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import sealed
@@ -94,21 +95,27 @@ class RemoteCursor(DraftCursor):
             groups = self._request(exchange)
             return exchange, groups, await anext(groups, None)
 
-        listed = self._server.dialect.max_logprobs
-        try:
-            return await self._server.endpoint.retrying(attempt)
-        except ContextLengthError:
-            if self.position and not ask.binding:
-                raise Halt("length") from None
-            raise
-        except BackendError as error:
-            # Plain sampling asks for logprobs unprobed, and only to record them. They may be what it refused.
-            unasked = ask.binding and not ask.ranks and ask.form == "prose"
-            if error.status in (400, 403, 422) and unasked and listed:
-                await self._server.verify(Needs(ranks=1))
-                if not self._server.dialect.max_logprobs:
-                    return await self._server.endpoint.retrying(attempt)
-            raise
+        while True:
+            dialect = self._server.dialect
+            try:
+                return await self._server.endpoint.retrying(attempt)
+            except ContextLengthError:
+                if self.position and not ask.binding:
+                    raise Halt("length") from None
+                raise
+            except BackendError as error:
+                if error.status in (400, 403, 422):
+                    await self._learn_from(error, ask, dialect)
+                if self._server.dialect == dialect:  # the same request would be refused again
+                    raise
+
+    async def _learn_from(self, refusal: BackendError, ask: Ask, dialect: Dialect) -> None:
+        """Correct the dialect, if the server refused something that the call can do without."""
+        self._server.drop_refused_fields(refusal, self._sampling(ask))
+        # Plain sampling asks for logprobs unprobed, and only to record them. They may be what it refused.
+        logprobs_are_optional = ask.binding and not ask.ranks and ask.form == "prose"
+        if logprobs_are_optional and self._server.dialect == dialect:
+            await self._server.verify(Needs(ranks=1))
 
     async def _request(self, exchange: Exchange) -> Groups:
         """One request, within the endpoint's limits and on the call's books."""
@@ -206,7 +213,7 @@ class RemoteCursor(DraftCursor):
     def _sampling(self, ask: Ask) -> Sampling:
         if ask.sampling and ask.binding:
             return samplers.binding(ask.sampling, self._server.dialect, self.ledger)
-        samplers.note_server_side_shaping(self._context.prompt.extra_body, self.ledger)
+        samplers.note_server_side_shaping(self._server.dialect, self._context.prompt.extra_body, self.ledger)
         return samplers.for_draft(ask.sampling or NEUTRAL, self._server.dialect, self._ranks(ask))
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:

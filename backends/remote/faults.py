@@ -15,7 +15,8 @@ T = TypeVar("T")
 
 _LONGEST_WAIT = 120.0  # a server that asks for more is reported, not waited for
 _OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|maximum model length|prompt is too long|too many tokens|max_model_len",
+    r"context[ _](length|size|window)|maximum model length|prompt is too long|too many tokens|max_model_len"
+    r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # TGI
     re.IGNORECASE,
 )
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)

@@ -123,9 +123,12 @@ async def _ask(
     try:
         return await route.endpoint.retrying(attempt)
     except BackendError as error:
-        if error.status in (400, 422) or (error.status == 403 and "logprob" in str(error)):
+        if not (error.status in (400, 422) or (error.status == 403 and "logprob" in str(error))):
+            raise
+        corrected = dialect.without_refused(str(error), sampling)
+        if corrected == dialect:
             raise _Refused(str(error)) from None
-        raise
+    return await _ask(route, corrected, sampling, ranks, prefill)
 
 
 async def _context(route: Route, dialect: Dialect, prefill: str) -> Context:

@@ -57,7 +57,10 @@ def for_draft(hint: Sampling, dialect: Dialect, ranks: int) -> Sampling:
     return replace(draft, temperature=min(draft.temperature, dialect.max_temperature or draft.temperature))
 
 
-def note_server_side_shaping(extra_body: Mapping[str, Any], ledger: Ledger) -> None:
+def note_server_side_shaping(dialect: Dialect, extra_body: Mapping[str, Any], ledger: Ledger) -> None:
+    """For a draft that is verified here, note what the server may do to it that verifying cannot undo."""
+    if dialect.logprobs == "processed" and not dialect.known_sampler:
+        ledger.note("unknown_sampler")  # its defaults are in the windows too
     for name in sorted(_SHAPING_FIELDS & extra_body.keys()):
         ledger.note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
 

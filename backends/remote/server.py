@@ -13,6 +13,7 @@ from forkpoint.backends.remote.routes import ROUTES, Route
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
+from forkpoint.core.sampling.distribution import Sampling
 
 
 class Server:
@@ -51,6 +52,10 @@ class Server:
         if needs.prefill and self.dialect.prefill and self.dialect.route == "chat":
             await self._prefill()
 
+    def drop_refused_fields(self, refusal: BackendError, sampling: Sampling) -> None:
+        """Leave out of later requests the neutral fields that the server has just refused."""
+        self.dialect = self.dialect.without_refused(str(refusal), sampling)
+
     @property
     def continues(self) -> bool:
         return self.dialect.prefill or self.dialect.route != "chat"
@@ -72,5 +77,5 @@ class Server:
 
     async def _probe(self, probe: Callable[[Route, Dialect], Awaitable[Findings]]) -> Findings:
         findings = await probe(self.route, self.dialect)
-        self.dialect = self._choice.over(self.dialect, **findings.fields)
+        self.dialect = self._choice.updated(self.dialect, findings.fields)
         return findings

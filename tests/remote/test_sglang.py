@@ -22,7 +22,7 @@ def refusal(message):
     return Reply({"object": "error", "message": message, "type": "BadRequestError", "code": 400}, 400)
 
 
-def sglang(disjoint=False, generate=None, vocab_size=len(PIECES)):
+def sglang(disjoint=False, generate=None, vocab_size=64):
     def events():
         for count in range(1, len(OUTPUT) + 1):
             shown = slice(count - 1 if disjoint else 0, count)

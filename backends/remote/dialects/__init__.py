@@ -1,7 +1,7 @@
 """The known dialects, and how a user's choice is laid over them."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
 from forkpoint.backends.remote.dialects.dialect import Dialect, Sampler
@@ -41,6 +41,10 @@ class Choice:
         """`dialect` with what was `found` about the server, and the user's fields on top."""
         body = merged(dialect.body, self.overrides.get("body", {}))
         return Dialect(**{**asdict(dialect), **found, **self.overrides, "body": body})
+
+    def updated(self, dialect: Dialect, found: Mapping[str, Any]) -> Dialect:
+        """A dialect that already has the user's fields, with what was `found` in its other ones."""
+        return replace(dialect, **{name: found[name] for name in found.keys() - self.overrides.keys()})
 
 
 def merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """A server's quirks, as data. The defaults describe an unknown OpenAI-style server."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from forkpoint.backends.templates import END_TOKENS
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
@@ -61,6 +62,10 @@ class Dialect(Settings):
     """The value that turns top-k off; None leaves the field out."""
     max_top_k: Count | None = None
     max_temperature: Positive | None = None
+    neutral_body: dict[str, Any] = field(default_factory=dict)
+    """Sent to switch off what the server may apply by default. A field that it refuses is dropped."""
+    refused_neutral: tuple[str, ...] = ()
+    """Sampler fields that it refuses at their neutral value, and that are then left out."""
     penalty_window_field: str | None = None
     """Says how far back penalties look, where that is not the whole context by default."""
     seed_field: str | None = "seed"
@@ -97,12 +102,34 @@ class Dialect(Settings):
 
     def sampler_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Every setting is sent, neutral ones too, since most servers truncate by default."""
-        values = {name: getattr(sampling, name) for name in self.samplers}
-        if self.omit_neutral:
-            values = {name: value for name, value in values.items() if value != getattr(NEUTRAL, name)}
-        if values.get("top_k") == 0:
-            values["top_k"] = self.top_k_off
-        return {self.samplers[name]: value for name, value in values.items() if value is not None}
+        fields = {}
+        for name, wire_name in self.samplers.items():
+            value = getattr(sampling, name)
+            if value == getattr(NEUTRAL, name):
+                if self.omit_neutral or wire_name in self.refused_neutral:
+                    continue
+                if name == "top_k":
+                    value = self.top_k_off
+            if value is not None:
+                fields[wire_name] = value
+        return fields
+
+    def without_refused(self, refusal: str, sampling: Sampling) -> Self:
+        """Drop the fields that `refusal` names, if they were sent only to switch something off.
+
+        TGI refuses `top_p: 1`, and SGLang can be set to insist on its watermark. The server's own
+        default then applies, so its sampler is no longer known.
+        """
+        named = set(re.findall(r"\w+", refusal))
+        sent = self.sampler_fields(sampling)
+        neutral = self.sampler_fields(NEUTRAL)
+        refused = tuple(name for name in sent if name in named and sent[name] == neutral.get(name))
+        body = {name: value for name, value in self.neutral_body.items() if name not in named}
+        if not refused and body == self.neutral_body:
+            return self
+        return replace(
+            self, refused_neutral=self.refused_neutral + refused, neutral_body=body, known_sampler=False
+        )
 
     def may_reorder(self, sampling: Sampling) -> bool:
         """Whether the server's own order of samplers could change the distribution."""

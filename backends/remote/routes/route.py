@@ -136,7 +136,7 @@ class Route(ABC):
         headers = dict(self.stream_headers)
         if dialect.cache_key_header:
             headers[dialect.cache_key_header] = context.cache_key
-        whole = merged({**keyed, **_penalty_window(exchange), **extra}, body)
+        whole = merged({**keyed, **dialect.neutral_body, **_penalty_window(exchange), **extra}, body)
         try:
             async with aclosing(
                 self.endpoint.events(url, whole, headers, lambda: exchange.drafted)

@@ -22,6 +22,8 @@ _FINISHES: dict[str, Finish] = {
     "tool_calls": "stop",
     "eos": "stop",
     "end_turn": "stop",
+    "eos_token": "stop",  # TGI
+    "stop_sequence": "stop",
     "length": "length",
     "model_length": "length",
     "content_filter": "content_filter",

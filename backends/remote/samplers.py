@@ -32,6 +32,11 @@ def binding(sampling: Sampling, dialect: Dialect, ledger: Ledger) -> Sampling:
         ledger.note("unknown_sampler")
     if dialect.may_reorder(sampling):
         ledger.note("sampler_order")
+    if sampling.repetition_penalty != 1 and not dialect.penalizes_prompt:
+        ledger.note(
+            "ignored_setting",
+            "The server's repetition_penalty leaves out the prompt, and any output from before a request.",
+        )
     caps: dict[str, Any] = {"temperature": dialect.max_temperature, "top_k": dialect.max_top_k}
     for name, most in caps.items():
         if most is not None and getattr(sampling, name) > most:

@@ -22,7 +22,7 @@ def refusal(message):
     return Reply({"object": "error", "message": message, "type": "BadRequestError", "code": 400}, 400)
 
 
-def sglang(disjoint=False, generate=None, vocab_size=64):
+def sglang(disjoint=False, generate=None, vocab_size=64, enforces_watermark=False):
     def events():
         for count in range(1, len(OUTPUT) + 1):
             shown = slice(count - 1 if disjoint else 0, count)
@@ -52,6 +52,10 @@ def sglang(disjoint=False, generate=None, vocab_size=64):
                 return Reply({"text": data.decode(errors="replace")})
         if unknown := body["sampling_params"].keys() - SAMPLING_PARAMS:
             return refusal(f"unknown field `{unknown.pop()}`")
+        if enforces_watermark and body.get("watermark") == {"enabled": False}:
+            return refusal(
+                "request watermark enabled=false is not allowed when the server sets watermark enforce_all"
+            )
         return generate() if generate else streamed(*events())
 
     return handler
@@ -93,8 +97,23 @@ async def test_request_and_reply(serve, disjoint):
         "return_logprob": True,
         "top_logprobs_num": 2,
         "stream": True,
+        "watermark": {"enabled": False},
     }
     assert (request.path, len(request.headers["x-smg-routing-key"])) == ("/generate", 32)
+
+
+@pytest.mark.parametrize(("enforced", "codes"), [(False, ()), (True, ("unknown_sampler",))])
+async def test_a_watermark_is_switched_off_or_noted(serve, enforced, codes):
+    _, llm = await serve(sglang(enforces_watermark=enforced), probe=False)
+    result = await llm.generate("Q")
+    assert (result.text, result.fidelity.codes) == ("Hi 😊", codes)
+
+
+async def test_its_penalty_does_not_cover_the_prompt(serve):
+    server, llm = await serve(sglang(), probe=False)
+    result = await llm.generate("Q", strategy={"name": "sample", "repetition_penalty": 1.2})
+    assert server.bodies[-1]["sampling_params"]["repetition_penalty"] == 1.2
+    assert result.fidelity.codes == ("ignored_setting",)
 
 
 async def test_its_logprobs_come_after_temperature(serve):

@@ -66,6 +66,8 @@ class Dialect(Settings):
     """Sent to switch off what the server may apply by default. A field that it refuses is dropped."""
     refused_neutral: tuple[str, ...] = ()
     """Sampler fields that it refuses at their neutral value, and that are then left out."""
+    penalizes_prompt: bool = True
+    """False if its repetition penalty counts only the tokens that one request has generated."""
     penalty_window_field: str | None = None
     """Says how far back penalties look, where that is not the whole context by default."""
     seed_field: str | None = "seed"

@@ -55,6 +55,9 @@ SGLANG = Dialect(
     samplers=samplers("top_k", "min_p", "repetition_penalty"),
     known_sampler=True,
     top_k_off=-1,
+    penalizes_prompt=False,
+    # Beside sampling_params, where a version without watermarks ignores it. Inside, it would be refused.
+    neutral_body={"watermark": {"enabled": False}},
     cache_key_header="X-SMG-Routing-Key",
 )
 

@@ -26,6 +26,7 @@ from forkpoint.core.sampling.tokens import Token
 Groups = AsyncGenerator[list[Step], None]
 
 _WIDEST_GUESS = 64  # ranks for a rule that names no number
+_FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the output
 
 
 class RemoteCursor(DraftCursor):
@@ -163,6 +164,8 @@ class RemoteCursor(DraftCursor):
         dialect, context = self._server.dialect, self._context
         if ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
             length = ask.limit  # the reply may open with reasoning, which a second request could not finish
+        if self._comes_whole(ask) and ask.watched and self._server.continues:
+            length = min(length, max(_FIRST_CHUNK, self.position))
         if dialect.context and context.counted:
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:
@@ -189,6 +192,10 @@ class RemoteCursor(DraftCursor):
             slot=slot,
         )
 
+    def _comes_whole(self, ask: Ask) -> bool:
+        """Whether the draft cannot be streamed, and so is paid for in full even if it is cut short."""
+        return ask.form == "prose" and bool(self._ranks(ask)) and not self._server.dialect.streams_logprobs
+
     def _opening(self) -> bytes:
         opening = self._context.prompt.prefill.encode() + b"".join(token.bytes for token in self.tokens)
         if opening and not self._server.endpoint.settings.emulate_prefill:
@@ -205,7 +212,8 @@ class RemoteCursor(DraftCursor):
     def _ranks(self, ask: Ask) -> int:
         if ask.form != "prose" and (self._context.prompt.shown_tools or not ask.ranks):
             return 0  # llama.cpp refuses to stream logprobs beside tools
-        if not (ask.ranks or self.ledger.logprobs):
+        is_recorded = self.ledger.logprobs and self._server.dialect.streams_logprobs
+        if not (ask.ranks or is_recorded):
             return 0
         wanted = _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1)
         return min(wanted, self._server.dialect.max_logprobs)

@@ -49,7 +49,7 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
         model = models[0].id
     entry = next((it for it in models if it.id == model), models[0] if models else _Model(model))
 
-    if dialect is None and entry.owned_by in ("llamacpp", "vllm", "sglang"):
+    if dialect is None and entry.owned_by in ("llamacpp", "vllm", "sglang", "koboldcpp"):
         dialect = DIALECTS[entry.owned_by]
     dialect = dialect or DIALECTS["ollama" if await _is_ollama(endpoint) else "generic"]
     if dialect.name == "llamacpp" and len(models) == 1 and entry.id != model:

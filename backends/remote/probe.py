@@ -25,6 +25,9 @@ _PREFILL = "Monday, Tuesday, Wednesday, Thursday"
 _CONTINUED = re.compile(r"[,.]|\s+(and|or|Friday)\b")
 _LENGTH = 3  # too few tokens to write the prefill again, so a reply that holds it is an echo
 _COOLER = 0.5
+_USUAL_CAPS = (20, 5)
+_STATED_CAP = re.compile(r"(?:at most|<=|less than or equal to) (\d+)")
+_SPACE_MARKS = ("\u0120", "\u2581")  # how vocabularies write a space: byte-level, and SentencePiece
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,21 +68,42 @@ async def probe_prefill(route: Route, dialect: Dialect) -> Findings:
 
 async def probe_logprobs(route: Route, dialect: Dialect) -> Findings:
     """How many logprobs does it list, and do they come before or after its samplers?"""
-    reason = "It answers without logprobs."
-    caps = {min(dialect.max_logprobs, cap) for cap in (dialect.max_logprobs, 20, 5)}
-    for ranks in sorted(caps, reverse=True):
+    try:
+        steps, ranks = await _ask_for_most(route, dialect)
+        if dialect.streams_logprobs and not any(step.tokens for step in steps):
+            dialect = replace(dialect, streams_logprobs=False)  # as KoboldCpp and MLX have it
+            steps, _ = await _ask(route, dialect, NEUTRAL, ranks)
+    except _Refused as refusal:
+        return Findings({"max_logprobs": 0}, f"It refused logprobs: {refusal}")
+
+    widest = max((len(step.tokens) for step in steps), default=0)
+    if not widest:
+        return Findings({"max_logprobs": 0}, "It answers without logprobs.")
+    if any(token.text.startswith(_SPACE_MARKS) for step in steps for token in step.tokens):
+        return Findings({"max_logprobs": 0}, "It lists the vocabulary's names for tokens, not their text.")
+    # A list that holds all the mass may be short for that reason alone.
+    is_capped = any(len(step.tokens) == widest and step.unlisted_mass > 0.01 for step in steps)
+    found = {
+        "max_logprobs": widest if is_capped and widest < ranks - 1 else ranks,
+        "streams_logprobs": dialect.streams_logprobs,
+    }
+    return Findings(found | await _kind_of_logprobs(route, dialect, ranks, steps[0]))
+
+
+async def _ask_for_most(route: Route, dialect: Dialect) -> tuple[list[Step], int]:
+    """A reply with the most logprobs that the server accepts a request for, and that number."""
+    ranks = dialect.max_logprobs
+    while True:
         try:
             steps, _ = await _ask(route, dialect, NEUTRAL, ranks)
         except _Refused as refusal:
-            reason = f"It refused logprobs: {refusal}"
-            continue
-        if not (widest := max((len(step.tokens) for step in steps), default=0)):
-            break
-        # A list that holds all the mass may be short for that reason alone.
-        capped = any(len(step.tokens) == widest and step.unlisted_mass > 0.01 for step in steps)
-        found: dict[str, Any] = {"max_logprobs": widest if capped and widest < ranks - 1 else ranks}
-        return Findings(found | await _kind_of_logprobs(route, dialect, ranks, steps[0]))
-    return Findings({"max_logprobs": 0}, reason)
+            stated = [int(cap) for cap in _STATED_CAP.findall(str(refusal))]
+            lower = [cap for cap in (*stated, *_USUAL_CAPS) if 0 < cap < ranks]
+            if not lower:
+                raise
+            ranks = lower[0]
+        else:
+            return steps, ranks
 
 
 async def _kind_of_logprobs(route: Route, dialect: Dialect, ranks: int, neutral: Step) -> dict[str, Any]:

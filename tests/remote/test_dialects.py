@@ -56,6 +56,7 @@ REQUESTS = {
     "moonshot": ({"max_tokens": 32, **USAGE, **LOGPROBS}, {"partial": True}),
     "anthropic": ({"max_tokens": 32, "temperature": 0.5, **USAGE}, {}),
     "gemini": (USUAL, {}),
+    "koboldcpp": ({**USUAL, "top_k": 0, "min_p": 0, "seed": SEED}, {}),
 }
 
 

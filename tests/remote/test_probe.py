@@ -29,7 +29,7 @@ async def test_findings(serve, quirks, facts):
 
 
 @pytest.mark.parametrize(
-    ("cap", "over"), [(20, "refuse"), (5, "refuse"), (8, "cut"), (0, "refuse"), (0, "cut")]
+    ("cap", "over"), [(20, "refuse"), (11, "refuse"), (5, "refuse"), (8, "cut"), (0, "refuse"), (0, "cut")]
 )
 async def test_the_number_of_logprobs(serve, cap, over):
     _, llm = await serve(Simulated(MODEL, max_logprobs=cap, over_the_cap=over))

@@ -47,6 +47,18 @@ def chunk(content=None, entries=None, finish=None, **delta):
     return {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "toy", "choices": [choice]}
 
 
+def joined(chunks):
+    """The whole reply that a stream of chunks stands for."""
+    choices = [choice for data in chunks for choice in data["choices"]]
+    entries = [entry for choice in choices if choice["logprobs"] for entry in choice["logprobs"]["content"]]
+    whole = {
+        "message": {"content": "".join(choice["delta"].get("content", "") for choice in choices)},
+        "logprobs": {"content": entries} if entries else None,
+        "finish_reason": choices[-1]["finish_reason"],
+    }
+    return {"model": "toy", "choices": [whole], "usage": chunks[-1]["usage"]}
+
+
 @dataclass
 class Simulated:
     toy: ToyModel
@@ -59,6 +71,7 @@ class Simulated:
     logprobs_until: float = math.inf  # bytes of output, after which logprobs are null
     spelling: str = "bytes"  # of partial characters; or "replacement", "escape", "empty"
     lists_end: bool = True
+    streams_logprobs: bool = True
     obeys_opening: bool = True
     token_seconds: float = 0.0
     first_token_seconds: float = 0.0
@@ -78,34 +91,42 @@ class Simulated:
         if last["role"] == "assistant" and self.prefill == "refuse":
             return error(400, "the conversation must end with a user message")
         prefill = last["content"] if last["role"] == "assistant" and self.prefill == "continue" else ""
-        return Reply(self._stream(body, prefill.rstrip() if self.trims else prefill))
+        prefill = prefill.rstrip() if self.trims else prefill
+        if not body.get("stream"):
+            return Reply(joined(list(self._chunks(body, prefill))))
+        return Reply(self._stream(body if self.streams_logprobs else {**body, "logprobs": False}, prefill))
 
     async def _stream(self, body, prefill):
+        await asyncio.sleep(self.first_token_seconds)
+        for data in self._chunks(body, prefill):
+            if data["choices"] and data["choices"][0]["delta"].keys() == {"content"}:
+                await asyncio.sleep(self.token_seconds)
+            yield event(data)
+        yield event(b"[DONE]")
+
+    def _chunks(self, body, prefill):
         rng, question = random.Random(body.get("seed")), body["messages"][0]["content"]
         decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), prefill.encode()
         prompt_tokens, finish, count = 10 + len(text), "length", 0
-        await asyncio.sleep(self.first_token_seconds)
-        yield event(chunk(prefill if self.echoes else "", role="assistant"))
+        yield chunk(prefill if self.echoes else "", role="assistant")
         if "“" in question and self.obeys_opening:
             opening = question.split("“")[1].removesuffix("”")
             text = opening.encode()
-            yield event(chunk(opening, [entry(opening)]))
+            yield chunk(opening, [entry(opening)])
 
         while count < (body.get("max_tokens") or body["max_completion_tokens"]):
-            await asyncio.sleep(self.token_seconds)
             token, listed = self._next(text, question, body, rng)
             count, self.drafted = count + 1, self.drafted + 1
             entries = [listed] if body.get("logprobs") and len(text) < self.logprobs_until else None
             if token.is_end:
                 finish = "stop"
                 if self.lists_end:
-                    yield event(chunk("", entries))
+                    yield chunk("", entries)
                 break
             text += token.bytes
-            yield event(chunk(decoder.decode(token.bytes), entries))
-        yield event(chunk(finish=finish))
-        yield event({"choices": [], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": count}})
-        yield event(b"[DONE]")
+            yield chunk(decoder.decode(token.bytes), entries)
+        yield chunk(finish=finish)
+        yield {"choices": [], "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": count}}
 
     def _next(self, text, question, body, rng):
         probing = question == "Name some days of the week."

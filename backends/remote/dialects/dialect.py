@@ -46,6 +46,8 @@ class Dialect(Settings):
     logprobs_certain: bool = False
     """No setting of the server changes the two fields above, so they need no probe."""
     logprobs_as_integer: bool = False
+    streams_logprobs: bool = True
+    """False if only a whole reply has them. They are then asked for only where something reads them."""
     vocabulary: Count = TYPICAL_VOCABULARY
     end_tokens: tuple[str, ...] = END_TOKENS
 

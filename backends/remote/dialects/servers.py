@@ -72,4 +72,13 @@ OLLAMA = Dialect(
     "assistant message open.",
 )
 
-SERVERS = (GENERIC, LLAMACPP, VLLM, SGLANG, OLLAMA)
+KOBOLDCPP = Dialect(
+    name="koboldcpp",
+    max_logprobs=10,
+    logprobs="processed",
+    streams_logprobs=False,
+    # Its top-k is 100 unless it is sent. A cut to the 3,000 likeliest tokens cannot be switched off.
+    samplers=samplers("top_k", "min_p"),
+)
+
+SERVERS = (GENERIC, LLAMACPP, VLLM, SGLANG, OLLAMA, KOBOLDCPP)

@@ -115,13 +115,14 @@ class OpenAIRoute(Route):
 def openai_fields(exchange: Exchange, model: str, *, integer_logprobs: bool) -> dict[str, Any]:
     """All of a request but its prompt. `n` is never sent: servers ignore it, refuse it or cap it."""
     dialect = exchange.dialect
+    is_streamed = dialect.streams_logprobs or not exchange.ranks
     body = {
         "model": model,
-        "stream": True,
+        "stream": is_streamed,
         dialect.max_tokens_field: max(exchange.length, dialect.least_max_tokens),
         **dialect.sampler_fields(exchange.sampling),
     }
-    if dialect.stream_usage:
+    if is_streamed and dialect.stream_usage:
         body["stream_options"] = {"include_usage": True}
     if dialect.seed_field:
         body[dialect.seed_field] = exchange.seed

@@ -13,7 +13,7 @@ from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import sealed
-from forkpoint.backends.remote.routes.route import Context, Exchange
+from forkpoint.backends.remote.routes.route import Context, Exchange, Route
 from forkpoint.backends.remote.server import Server
 from forkpoint.core.contracts.backend import ALL, Ask, Needs, Node
 from forkpoint.core.contracts.drafts import DraftCursor
@@ -32,13 +32,18 @@ _FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the
 class RemoteCursor(DraftCursor):
     def __init__(self, server: Server, context: Context, ledger: Ledger) -> None:
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
-        self._server, self._route, self._context = server, server.route, context
+        self._server = server
+        self._context = context
         self.call_openers, self.context = OPENERS, server.dialect.context
         self.calls_beside_schema = server.dialect.calls_beside_schema
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
         self._resumes_reasoning = server.route.resumes_reasoning(context.prompt)
+
+    @property
+    def _route(self) -> Route:
+        return self._server.route  # a probe may yet replace it
 
     def fork(self) -> Self:
         twin = super().fork()
@@ -77,6 +82,8 @@ class RemoteCursor(DraftCursor):
 
         if exchange.finish == "content_filter":
             raise Halt("content_filter")
+        if exchange.finish == "paused":
+            return
         if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:
             raise Halt("length")
         if self.position > len(exchange.output) and not await self._can_resume(ask):
@@ -222,6 +229,8 @@ class RemoteCursor(DraftCursor):
         if ask.sampling and ask.binding:
             return samplers.binding(ask.sampling, self._server.dialect, self.ledger)
         samplers.note_server_side_shaping(self._server.dialect, self._context.prompt.extra_body, self.ledger)
+        if self._route.drafts_greedily:
+            return Sampling(temperature=0)
         return samplers.for_draft(ask.sampling or NEUTRAL, self._server.dialect, self._ranks(ask))
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:

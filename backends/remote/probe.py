@@ -79,8 +79,8 @@ async def probe_logprobs(route: Route, dialect: Dialect) -> Findings:
     widest = max((len(step.tokens) for step in steps), default=0)
     if not widest:
         return Findings({"max_logprobs": 0}, "It answers without logprobs.")
-    if any(token.text.startswith(_SPACE_MARKS) for step in steps for token in step.tokens):
-        return Findings({"max_logprobs": 0}, "It lists the vocabulary's names for tokens, not their text.")
+    if not dialect.streams_logprobs and any(map(_misnames_tokens, steps)):
+        return Findings({"max_logprobs": 0}, "The tokens in its logprobs do not spell its reply.")
     # A list that holds all the mass may be short for that reason alone.
     is_capped = any(len(step.tokens) == widest and step.unlisted_mass > 0.01 for step in steps)
     found = {
@@ -104,6 +104,16 @@ async def _ask_for_most(route: Route, dialect: Dialect) -> tuple[list[Step], int
             ranks = lower[0]
         else:
             return steps, ranks
+
+
+def _misnames_tokens(step: Step) -> bool:
+    """MLX lists tokens as its vocabulary writes them, and names another one than it drew."""
+    if any(token.text.startswith(_SPACE_MARKS) for token in step.tokens):
+        return True
+    if step.draft is None or step.draft.rank is None:
+        return False
+    listed = step.tokens[step.draft.rank]
+    return listed.resumable and listed.bytes.strip() != step.draft.token.bytes.strip()
 
 
 async def _kind_of_logprobs(route: Route, dialect: Dialect, ranks: int, neutral: Step) -> dict[str, Any]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from forkpoint.backends.remote.detect import detect
-from forkpoint.backends.remote.dialects import Choice, Dialect
+from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.probe import Findings, probe_logprobs, probe_prefill
 from forkpoint.backends.remote.routes import ROUTES, Route
+from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
 from forkpoint.core.sampling.distribution import Sampling
+
+# MLX does not name itself anywhere, but no other server refuses a number of logprobs in these words.
+_MLX_REFUSAL = "logprobs must be of type bool"
 
 
 class Server:
@@ -26,12 +31,7 @@ class Server:
     @classmethod
     async def connect(cls, endpoint: Endpoint, choice: Choice) -> Server:
         identity = await detect(endpoint, choice.named, endpoint.settings.model)
-        templated = {"route": "completions"} if endpoint.settings.tokenizer else {}
-        dialect = choice.over(identity.dialect, **identity.fields, **templated)
-        if dialect.name == "ollama" and dialect.route != "ollama":
-            # Its OpenAI routes ignore most samplers, and keep a top-k of 40.
-            dialect = choice.over(dialect, samplers=Dialect().samplers, known_sampler=False)
-
+        dialect = _with_route(identity.dialect, choice, endpoint.settings, identity.fields)
         route = ROUTES[dialect.route](endpoint, identity.model)
         try:
             dialect = choice.over(dialect, **await route.setup(dialect))
@@ -77,5 +77,29 @@ class Server:
 
     async def _probe(self, probe: Callable[[Route, Dialect], Awaitable[Findings]]) -> Findings:
         findings = await probe(self.route, self.dialect)
+        if self.dialect.route == "completions" and _MLX_REFUSAL in findings.reason:
+            await self._become_mlx()
+            return Findings({})
         self.dialect = self._choice.updated(self.dialect, findings.fields)
         return findings
+
+    async def _become_mlx(self) -> None:
+        dialect = _with_route(DIALECTS["mlx"], self._choice, self.endpoint.settings, {})
+        route = ROUTES[dialect.route](self.endpoint, self.route.model)
+        self.dialect = self._choice.updated(dialect, await route.setup(dialect))
+        self.route = route
+
+
+def _with_route(
+    dialect: Dialect, choice: Choice, settings: RemoteSettings, found: Mapping[str, Any]
+) -> Dialect:
+    """The dialect under the user's choice, on the route that suits it and the settings."""
+    if settings.tokenizer and dialect.route != "mlx":
+        found = {**found, "route": "completions"}
+    elif dialect.route == "mlx" and not settings.tokenizer:
+        found = {**found, "route": "chat", "max_logprobs": 0}  # it names tokens only as a vocabulary does
+    dialect = choice.over(dialect, **found)
+    if dialect.name == "ollama" and dialect.route != "ollama":
+        # Its OpenAI routes ignore most samplers, and keep a top-k of 40.
+        return choice.over(dialect, samplers=Dialect().samplers, known_sampler=False)
+    return dialect

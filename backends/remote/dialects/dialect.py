@@ -20,7 +20,7 @@ def samplers(*names: Sampler, **renamed: str) -> dict[str, str]:
 @dataclass(frozen=True, kw_only=True)
 class Dialect(Settings):
     name: str = "generic"
-    route: Literal["chat", "completions", "llamacpp", "vllm", "sglang", "ollama"] = "chat"
+    route: Literal["chat", "completions", "llamacpp", "vllm", "sglang", "ollama", "mlx"] = "chat"
 
     # Identity.
     hosts: tuple[str, ...] = ()

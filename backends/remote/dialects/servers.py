@@ -81,4 +81,17 @@ KOBOLDCPP = Dialect(
     samplers=samplers("top_k", "min_p"),
 )
 
-SERVERS = (GENERIC, LLAMACPP, VLLM, SGLANG, OLLAMA, KOBOLDCPP)
+MLX = Dialect(
+    name="mlx",
+    route="mlx",
+    prefill=False,
+    max_logprobs=11,
+    logprobs_certain=True,
+    streams_logprobs=False,
+    samplers=samplers("top_k", "min_p"),  # its repetition penalty would be in the logprobs
+    known_sampler=True,
+    tool_choice="ignored",
+    advice="Set tokenizer to the model's Hugging Face name or folder; that uses the completions route.",
+)
+
+SERVERS = (GENERIC, LLAMACPP, VLLM, SGLANG, OLLAMA, KOBOLDCPP, MLX)

@@ -3,6 +3,7 @@
 from forkpoint.backends.remote.routes.chat import ChatRoute
 from forkpoint.backends.remote.routes.completions import CompletionsRoute
 from forkpoint.backends.remote.routes.llamacpp import LlamaCppRoute
+from forkpoint.backends.remote.routes.mlx import MlxRoute
 from forkpoint.backends.remote.routes.ollama import OllamaRoute
 from forkpoint.backends.remote.routes.route import Route
 from forkpoint.backends.remote.routes.sglang import SGLangRoute
@@ -14,6 +15,7 @@ ROUTES: dict[str, type[Route]] = {
     "chat": ChatRoute,
     "completions": CompletionsRoute,
     "llamacpp": LlamaCppRoute,
+    "mlx": MlxRoute,
     "ollama": OllamaRoute,
     "sglang": SGLangRoute,
     "vllm": VllmRoute,

@@ -39,8 +39,11 @@ class CompletionsRoute(OpenAIRoute):
         return Context(prompt, text)
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+        body = openai_fields(exchange, self.model, integer_logprobs=True)
+        body["prompt"] = self._prompt_with_output(exchange)
+        return openai_stream(self, f"{self.base}/completions", body, exchange)
+
+    def _prompt_with_output(self, exchange: Exchange) -> str:
         if exchange.output:
             exchange.ledger.note("text_prefill")
-        body = openai_fields(exchange, self.model, integer_logprobs=True)
-        body["prompt"] = f"{exchange.context.text}{exchange.output_text()}"
-        return openai_stream(self, f"{self.base}/completions", body, exchange)
+        return f"{exchange.context.text}{exchange.output_text()}"

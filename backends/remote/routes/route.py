@@ -21,7 +21,12 @@ from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
-Finish = Literal["stop", "length", "content_filter"]
+Finish = Literal[
+    "stop",
+    "length",
+    "content_filter",
+    "paused",  # the route could use only the start of the reply; another request goes on from there
+]
 
 
 @dataclass(slots=True)
@@ -93,6 +98,8 @@ class ChatTurn:
 class Route(ABC):
     prefill: ClassVar[Literal["ids", "text"]] = "text"
     stream_headers: ClassVar[Mapping[str, str]] = {}
+    drafts_greedily: ClassVar[bool] = False
+    """Whether it has windows only beside a greedy draft."""
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.endpoint, self.model = endpoint, model

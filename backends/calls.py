@@ -9,7 +9,7 @@ from typing import Any
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.request.prompt import Message, Prompt
-from forkpoint.core.request.tools import ToolCall, new_call_id
+from forkpoint.core.sampling.calls import ToolCall, new_call_id
 
 OPENERS = tuple(
     marker.encode()

@@ -6,12 +6,9 @@ from forkpoint.client.client import Client, connect
 from forkpoint.client.fanout import Outcome
 from forkpoint.client.specs import StrategySpec
 from forkpoint.client.stream import Stream
-from forkpoint.core.contracts.backend import ALL, Capabilities, Needs
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.ledger import Usage
+from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
-from forkpoint.core.contracts.search import Search, finish_all, together
 from forkpoint.core.errors import (
     BackendError,
     CapabilityError,
@@ -19,15 +16,19 @@ from forkpoint.core.errors import (
     ContextLengthError,
     ForkpointError,
 )
-from forkpoint.core.request.tools import ToolCall
+from forkpoint.core.fidelity import Fidelity, Note
 from forkpoint.core.results.experience import Experience
-from forkpoint.core.results.fidelity import Fidelity, Note
-from forkpoint.core.results.result import Chunk, Result, Sample, SampleToken
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk, Sample, SampleToken
 from forkpoint.core.results.training import collate, tree_advantages
+from forkpoint.core.results.usage import Usage
+from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.sampling.step import Attention, Step
+from forkpoint.core.sampling.step import ALL, Attention, Step
 from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import Search, finish_all, together
 
 __all__ = [  # noqa: RUF022
     # Calling

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.search import Search
 from forkpoint.core.errors import unknown
-from forkpoint.core.results.result import Sample
+from forkpoint.core.results.sample import Sample
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import Search
 from forkpoint.core.settings import Count
 
 Extractor = str | Callable[[str], str | None]

@@ -18,8 +18,8 @@ from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.tinker.backend import TinkerSettings
 from forkpoint.client import specs
 from forkpoint.client.keywords import Keywords
+from forkpoint.core.fidelity import EXPLANATIONS, Code
 from forkpoint.core.request.options import Options
-from forkpoint.core.results.fidelity import EXPLANATIONS, Code
 from forkpoint.openai_api import Limits
 from forkpoint.openai_api.request import ChatRequest
 

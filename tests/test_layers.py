@@ -1,6 +1,7 @@
 """Imports point one way: faces → client → backends, strategies → core."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -30,6 +31,47 @@ def ours(paths):
 )
 def test_lower_layers(folder, allowed):
     assert ours((ROOT / folder).rglob("*.py")) == allowed
+
+
+def module_of(path):
+    first, *rest = path.relative_to(ROOT).with_suffix("").parts
+    parts = ["forkpoint", *rest] if first == "sdk" else ["forkpoint", first, *rest]
+    return ".".join(parts).removesuffix(".__init__")
+
+
+def import_graph():
+    """For each module, those that it imports: at the top, for typing, or inside a function."""
+    modules = {module_of(path): path for path in SOURCE}
+    graph = {}
+    for module, path in modules.items():
+        targets = {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        graph[module] = targets & modules.keys()
+    return graph
+
+
+def test_there_is_no_circle():
+    graph = import_graph()
+    assert "forkpoint.openai_api.transport" in graph["forkpoint.client.client"]  # even a late import counts
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, with the circle
+
+
+CORE = [
+    *("errors", "escapes", "files", "once", "settings", "fidelity"),
+    *("sampling", "request", "results", "text", "contracts", "decoding", "search"),
+]
+
+
+def test_a_part_of_the_core_imports_only_those_before_it():
+    def level(module):
+        return CORE.index(module.split(".")[2])
+
+    upward = [
+        (module, target)
+        for module, targets in import_graph().items()
+        for target in targets
+        if module.startswith("forkpoint.core.") and level(target) > level(module)
+    ]
+    assert upward == []
 
 
 def test_the_client_knows_no_face():

@@ -5,16 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import Step
-
-if TYPE_CHECKING:
-    from forkpoint.backends.local.cache import Arena
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +20,8 @@ class Seat:
 
     root: int
     """Sequences share cached tokens only under the same root, which is negative."""
-    arena: Arena | None = None
+    arena: Any = None
+    """The cache's `Arena`, once it has one."""
     ids: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     ticket: int = field(default_factory=itertools.count().__next__)

@@ -15,12 +15,12 @@ from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import sealed
 from forkpoint.backends.remote.routes.route import Context, Exchange, Route
 from forkpoint.backends.remote.server import Server
-from forkpoint.core.contracts.backend import ALL, Ask, Needs, Node
+from forkpoint.core.contracts.backend import Ask, Needs, Node
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
 Groups = AsyncGenerator[list[Step], None]

@@ -11,9 +11,10 @@ from forkpoint.cli.groups import Connection, with_groups
 from forkpoint.cli.terminal import table, write
 from forkpoint.client import specs
 from forkpoint.client.client import Client
-from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import BackendError, CapabilityError, ConfigError
-from forkpoint.core.results.fidelity import Note
+from forkpoint.core.fidelity import Note
+from forkpoint.core.sampling.step import ALL
 
 _TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0}
 _PREFILL = {"ids": "yes, as token ids", "text": "yes, as text", "emulated": "emulated", "none": "no"}

@@ -12,9 +12,9 @@ import typer
 
 from forkpoint.cli.terminal import write
 from forkpoint.client import specs
-from forkpoint.core.contracts.backend import ALL
-from forkpoint.core.contracts.search import Search
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.sampling.step import ALL
+from forkpoint.core.search.search import Search
 
 
 def strategies(name: Annotated[str | None, typer.Argument(help="Show only this one.")] = None) -> None:

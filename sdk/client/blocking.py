@@ -13,7 +13,8 @@ from forkpoint.client.keywords import Keywords, PromptArgument
 from forkpoint.client.loop_thread import LoopThread
 from forkpoint.client.stream import Stream
 from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.results.result import Chunk, Result
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk
 from forkpoint.core.settings import Count, checked
 
 if TYPE_CHECKING:

@@ -18,12 +18,12 @@ from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, bound
 from forkpoint.client.keywords import Keywords, PromptArgument, over, split_defaults
 from forkpoint.client.stream import Emit, Stream
 from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.decoding.generate import generate
 from forkpoint.core.decoding.plan import Unrunnable
 from forkpoint.core.errors import Closed, ConfigError, unknown
 from forkpoint.core.request.options import Options
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.search.generate import generate
 from forkpoint.core.settings import Count, Natural, checked
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import forkpoint.strategies as built_in
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import HOOKS, AnyRule, Rule
-from forkpoint.core.contracts.search import Independent, Search, Strategy
 from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.strategies import Greedy, Sample
 
 Part: TypeAlias = AnyRule | Search

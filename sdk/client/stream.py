@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
 from forkpoint.core.errors import Closed, ForkpointError
-from forkpoint.core.results.result import Chunk, Result
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk
 
 Emit = Callable[[Chunk], None]
 

@@ -1,9 +1,14 @@
 """What every strategy and backend is built on. Nothing here does I/O, or imports anything above it.
 
+Each part imports only those listed before it.
+
+errors, escapes, files, once, settings    plumbing
+fidelity     the ways in which a result can fall short of exact
 sampling/    tokens, a step's window, distributions, and the draw that verifies a draft
 request/     what a caller asks for: options, the prompt, tools
-contracts/   the three things that others implement: a backend, a rule, a search
-decoding/    the one decode loop that joins them; start at its `__init__`
 results/     what a call returns, and what that converts to
-errors, settings, once, files and escapes serve all of these.
+text/        from tokens to the text that is streamed
+contracts/   what a backend and a rule implement
+decoding/    the one step that every token goes through; start at its `__init__`
+search/      branches, the contract of a search, and one call from start to finish
 """

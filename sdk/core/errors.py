@@ -11,16 +11,14 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from forkpoint.core.results.result import Result
+from typing import Any
 
 
 class ForkpointError(Exception):
-    """Base of every error here. `partial` holds what was generated before it, if decoding had begun."""
+    """Base of every error here."""
 
-    partial: Result | None = None
+    partial: Any = None
+    """A `Result` with what was generated before the error, if decoding had begun."""
 
 
 class ConfigError(ForkpointError, ValueError):

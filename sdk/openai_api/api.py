@@ -13,15 +13,14 @@ from typing import Any
 import msgspec
 
 from forkpoint.client import specs
-from forkpoint.client.client import Client
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.results.completion import completion
-from forkpoint.core.results.result import Result
+from forkpoint.core.results.result import Result, chat_completion
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.events import DONE, Events, event
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.request import ChatRequest
+from forkpoint.openai_api.served import ServedClient
 
 DEFAULT_MODEL = "forkpoint"
 
@@ -60,7 +59,7 @@ def json_reply(data: Any, status: int = 200) -> tuple[Head, bytes]:
 
 
 class Api:
-    def __init__(self, llm: Client, limits: Limits, log_prompts: bool = False) -> None:
+    def __init__(self, llm: ServedClient, limits: Limits, log_prompts: bool = False) -> None:
         self._llm, self._limits, self._log_prompts = llm, limits, log_prompts
         self._profiles = llm._profiles
         self._admitted = 0
@@ -111,7 +110,7 @@ class Api:
         finally:
             self._admitted -= 1
 
-    async def _client_for(self, request: ChatRequest) -> Client:
+    async def _client_for(self, request: ChatRequest) -> ServedClient:
         llm = self._llm.profile(request.model) if request.model in self._profiles else self._llm
         search = specs.parse(llm._parts if request.strategy is None else request.strategy).search
         self._limits.require("n", search.breadth(request.n), "The number of samples")
@@ -122,12 +121,13 @@ class Api:
             )
         return llm
 
-    async def _complete(self, request: ChatRequest, llm: Client) -> Reply:
+    async def _complete(self, request: ChatRequest, llm: ServedClient) -> Reply:
         started, keywords = time.monotonic(), request.keywords(self._limits, llm._defaults)
         if not request.stream:
             result = await llm.generate(request.prompt, **keywords)
             _log_result(result, started)
-            for part in json_reply(completion(result, request.top_logprobs if request.logprobs else None)):
+            top_logprobs = request.top_logprobs if request.logprobs else None
+            for part in json_reply(chat_completion(result, top_logprobs)):
                 yield part
             return
 

@@ -11,11 +11,11 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from forkpoint.client.client import Client
 from forkpoint.openai_api.api import Api, Head, json_reply, log
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.events import DONE, event
 from forkpoint.openai_api.guard import Limits
+from forkpoint.openai_api.served import ServedClient
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -23,7 +23,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 
 def make_app(
-    llm: Client, *, key: str | None = None, limits: Limits | None = None, log_prompts: bool = False
+    llm: ServedClient, *, key: str | None = None, limits: Limits | None = None, log_prompts: bool = False
 ) -> App:
     """Without a `key` it answers only to loopback names. It closes `llm` when its server shuts down."""
     limits = limits or Limits()
@@ -39,7 +39,7 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class App:
-    llm: Client
+    llm: ServedClient
     api: Api
     limits: Limits
     key: bytes | None

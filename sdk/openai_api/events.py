@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from forkpoint.core.results import completion
-from forkpoint.core.results.result import Chunk, Result
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk
 from forkpoint.openai_api.request import ChatRequest
 
 DONE = b"data: [DONE]\n\n"
@@ -42,8 +43,9 @@ class Events:
             for index, sample in enumerate(result.samples)
         ]
         if self._request.stream_options and self._request.stream_options.include_usage:
-            last.append({**self._heading, "choices": [], "usage": completion.usage(result)})
-        last[-1] |= completion.extra_field(result)
+            usage = completion.usage(result.prompt_length, result.usage)
+            last.append({**self._heading, "choices": [], "usage": usage})
+        last[-1] |= completion.extra_field(result.usage, result.fidelity, result.details)
         yield from map(event, last)
         yield DONE
 

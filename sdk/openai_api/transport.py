@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import httpx2
 import openai
 
-from forkpoint.client.client import Client
 from forkpoint.client.loop_thread import LoopThread
-from forkpoint.core.contracts.backend import ALL
+from forkpoint.core.sampling.step import ALL
 from forkpoint.openai_api.api import Api, Head
 from forkpoint.openai_api.guard import Limits
+from forkpoint.openai_api.served import ServedClient
 
 T = TypeVar("T")
 
@@ -23,13 +23,13 @@ _CREDENTIALS: dict[str, Any] = {"base_url": BASE_URL, "api_key": "unused", "max_
 _LIMITS = Limits(queue=ALL, schema_patterns=True)  # the caller is the owner
 
 
-def async_http_client(llm: Client, thread: LoopThread | None = None) -> httpx2.AsyncClient:
+def async_http_client(llm: ServedClient, thread: LoopThread | None = None) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
         transport=_AsyncTransport(Api(llm, _LIMITS), thread), base_url=BASE_URL, timeout=None
     )
 
 
-def http_client(llm: Client, thread: LoopThread) -> httpx2.Client:
+def http_client(llm: ServedClient, thread: LoopThread) -> httpx2.Client:
     return httpx2.Client(transport=_Transport(Api(llm, _LIMITS), thread), base_url=BASE_URL, timeout=None)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from forkpoint.client import specs
 from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.decoding.generate import generate
 from forkpoint.core.request.options import Options
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Floats, Rng
+from forkpoint.core.search.generate import generate
 
 Key = TypeVar("Key")
 

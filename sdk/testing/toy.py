@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.contracts.backend import ALL, Ask, Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.backend import Ask, Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import NEUTRAL, SETTINGS, Distribution, Sampling
-from forkpoint.core.sampling.step import Attention, Draft, Step
+from forkpoint.core.sampling.step import ALL, Attention, Draft, Step
 from forkpoint.core.sampling.tokens import Token
 
 END = ""

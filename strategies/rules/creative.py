@@ -6,11 +6,11 @@ It disagrees with a server at about every second token, so its home is the local
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run
 from forkpoint.core.sampling.distribution import Distribution, Sampling
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Probability
 

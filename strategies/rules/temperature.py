@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution, Sampling
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.settings import Natural, NonNegative, Positive
 
 

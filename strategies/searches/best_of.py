@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.search import Search, together
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import Search, together
 from forkpoint.core.settings import Count
 from forkpoint.strategies import scoring
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.branch import Branch
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.contracts.search import together
-from forkpoint.core.results.result import SampleToken
+from forkpoint.core.results.sample import SampleToken
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import together
 from forkpoint.core.settings import Count
 from forkpoint.strategies.answers import Poll, by_vote, find_answer, read_answers, tally
 from forkpoint.strategies.rules.sample import Greedy

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.branch import Branch
 from forkpoint.core.contracts.rule import AnyRule, Rule
 from forkpoint.core.contracts.run import Run, Stop
-from forkpoint.core.contracts.search import together
 from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import together
 from forkpoint.core.settings import Count, Mass, NonNegative
 from forkpoint.strategies.answers import Poll, by_vote, read_answers, tally
 from forkpoint.strategies.rules.sample import Sample

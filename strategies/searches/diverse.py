@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
-from forkpoint.core.contracts.branch import Branch
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.contracts.search import Search, finish_all, together
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import Search, finish_all, together
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability
 from forkpoint.strategies.rules.sample import Sample
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.search import Search, together
 from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import Search, together
 from forkpoint.core.settings import Count, Probability
 
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.branch import Branch
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Count, Positive
 from forkpoint.strategies.rules.sample import Sample
 from forkpoint.strategies.searches.particles import Particles

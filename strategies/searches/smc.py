@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from forkpoint.core.contracts.backend import ALL, Needs
-from forkpoint.core.contracts.branch import Branch
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import AnyRule, Rule
 from forkpoint.core.contracts.run import Run, Stop
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Count
 from forkpoint.strategies import scoring
 from forkpoint.strategies.searches.particles import Particles

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.search import Search, together
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import Search, together
 from forkpoint.core.settings import Count
 
 ForkPoint = tuple[Branch, int]

@@ -7,8 +7,8 @@ neither logprobs nor prefill.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.search import together
+from forkpoint.core.search.branch import Branch
+from forkpoint.core.search.search import together
 from forkpoint.core.settings import Count
 from forkpoint.strategies.answers import Poll, by_vote, read_answers, tally
 

@@ -8,10 +8,11 @@ import torch
 
 from forkpoint.backends.local import LocalBackend
 from forkpoint.backends.local.model import PACKABLE
-from forkpoint.core.contracts.backend import ALL, Ask
+from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import ALL
 from tests.support.tiny_models import ARCHITECTURES, byte_tokenizer, eager_signals, fresh_logprobs, tiny_model
 
 needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

@@ -17,9 +17,9 @@ from forkpoint.backends.remote.dialects import DIALECTS, Dialect
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.tinker.backend import TinkerSettings
 from forkpoint.client import keywords, specs
-from forkpoint.core.contracts.ledger import FinishReason
+from forkpoint.core.fidelity import Code
 from forkpoint.core.results import plain
-from forkpoint.core.results.fidelity import Code
+from forkpoint.core.results.usage import FinishReason
 from forkpoint.openai_api.request import ChatRequest
 from forkpoint.report.scores import Scores
 

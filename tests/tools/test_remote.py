@@ -6,7 +6,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.backends.calls import HERMES, CallReader
-from forkpoint.core.request.tools import join_calls
+from forkpoint.core.sampling.calls import join_calls
 from forkpoint.testing import ToyModel
 from tests.support.agents import CITY_FORMAT, CLOCK, QUESTION, WEATHER, ToolServer, after_call, call_chunks
 from tests.support.helpers import Avoid

@@ -13,8 +13,8 @@ from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_tok
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.core.fidelity import Code
 from forkpoint.core.request.prompt import THINK_CLOSE, Message, Prompt
-from forkpoint.core.results.fidelity import Code
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 

@@ -19,8 +19,8 @@ import numpy as np
 
 from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote.routes.route import Exchange
-from forkpoint.core.request.tools import ToolCall
-from forkpoint.core.results.fidelity import Code
+from forkpoint.core.fidelity import Code
+from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.step import Draft, Step
 from forkpoint.core.sampling.tokens import Channel, Token, ends_inside_character, is_whole
 

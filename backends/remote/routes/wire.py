@@ -13,7 +13,7 @@ from forkpoint.backends.remote.faults import Transient
 from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
 from forkpoint.core.errors import BackendError
-from forkpoint.core.request.tools import ToolCall, new_call_id
+from forkpoint.core.sampling.calls import ToolCall, new_call_id
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 

@@ -13,11 +13,8 @@ from forkpoint.core.errors import CapabilityError
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Channel, Token
-
-ALL = 2**31
-"""As a number of ranks: the whole vocabulary."""
 
 Form = Literal[
     "prose",  # which the rules may steer

@@ -9,10 +9,10 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Self
 
-from forkpoint.core.contracts.backend import ALL, Ask, Cursor, Node
+from forkpoint.core.contracts.backend import Ask, Cursor, Node
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 
 _EMPTY_DRAFTS = 5  # in a row, each twice as long as the last, before giving up
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, ClassVar, Generic
 
-from forkpoint.core.contracts.backend import ALL, Needs
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
 from forkpoint.core.sampling.distribution import Distribution, Sampling
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Settings
 

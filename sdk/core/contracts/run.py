@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.decoding.transcript import Transcript
-from forkpoint.core.results.fidelity import Code
+from forkpoint.core.fidelity import Code
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.text.transcript import Transcript
 
 State = TypeVar("State")
 

@@ -9,7 +9,6 @@ from typing import Literal
 
 import msgspec
 
-from forkpoint.core.contracts.backend import ALL
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.decoding.ensemble import Ensemble
 from forkpoint.core.decoding.plan import Plan
@@ -17,7 +16,7 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import NEUTRAL, total
 from forkpoint.core.sampling.rng import Floats, Rng
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Origin, Token
 
 _ESTIMATED_RANKS = 256  # how far the tail is spelled out for a rule that reads the whole vocabulary

@@ -12,12 +12,12 @@ import numpy as np
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import HOOKS, AnyRule, Rule
 from forkpoint.core.contracts.run import Force, Marks, Rewind, Run, Stop
-from forkpoint.core.decoding.transcript import Transcript
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.text.transcript import Transcript
 
 Forbidden = tuple[int, Callable[[], Collection[Token]]]
 """A position, and the tokens that cannot stand there."""

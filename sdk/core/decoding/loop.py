@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from forkpoint.core.contracts.backend import ALL, Ask, Form
+from forkpoint.core.contracts.backend import Ask, Form
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.contracts.run import Stop
 from forkpoint.core.decoding.output import Output
 from forkpoint.core.decoding.plan import applicable
 from forkpoint.core.decoding.turn import Turn
 from forkpoint.core.request.prompt import THINK_CLOSE
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token, ends_inside_character
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever

@@ -6,21 +6,21 @@ import copy
 from collections.abc import Sequence
 
 from forkpoint.core.contracts.backend import Cursor
-from forkpoint.core.contracts.ledger import FinishReason
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.contracts.run import Rewind
-from forkpoint.core.decoding.call import Call
 from forkpoint.core.decoding.chooser import Chooser
+from forkpoint.core.decoding.context import Call
 from forkpoint.core.decoding.ensemble import Ensemble
 from forkpoint.core.decoding.plan import Plan
-from forkpoint.core.decoding.reader import Reader
-from forkpoint.core.decoding.transcript import Transcript
 from forkpoint.core.decoding.turn import Turn
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.results.trace import Trace
+from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.text.detokenizer import Reader
+from forkpoint.core.text.transcript import Transcript
 
 
 class Output:

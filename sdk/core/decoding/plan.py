@@ -7,11 +7,12 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from forkpoint.core.contracts.backend import ALL, Capabilities, Needs
+from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.step import ALL
 
 _DEFAULT_HINT = Sampling(top_k=20)
 

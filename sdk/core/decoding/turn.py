@@ -10,10 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Cursor, Form
-from forkpoint.core.decoding.transcript import Transcript
 from forkpoint.core.request.prompt import THINK_CLOSE, Prompt
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.text.transcript import Transcript
 
 # A second try may open with a call, and taking it would count the chance of one twice. It is turned
 # down this often; a backend that still insists disagrees with its own first answer.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from forkpoint.core.errors import ConfigError, unknown
@@ -14,37 +13,6 @@ Json = Mapping[str, Any]
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _TOOL_EXAMPLE = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """A whole call. In a stream it comes in parts, of which only the first has `id` and `name`."""
-
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-    """JSON text."""
-    extra_content: Json | None = None
-    """What a vendor attaches to a call, and wants back with its result."""
-
-    def to_openai(self) -> dict[str, Any]:
-        if not self.id:
-            return {"function": {"arguments": self.arguments}}
-        function = {"name": self.name, "arguments": self.arguments}
-        extra = {"extra_content": self.extra_content} if self.extra_content else {}
-        return {"id": self.id, "type": "function", "function": function, **extra}
-
-
-def new_call_id() -> str:
-    return uuid.uuid4().hex[-9:]  # Mistral's templates take nine letters or digits, and no other form
-
-
-def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    calls: dict[int, list[ToolCall]] = {}
-    for part in parts:
-        calls.setdefault(part.index, []).append(part)
-    return tuple(replace(call[0], arguments="".join(it.arguments for it in call)) for call in calls.values())
 
 
 @dataclass(frozen=True, slots=True)

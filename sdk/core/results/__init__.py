@@ -1,7 +1,9 @@
 """What a call returns.
 
-result       samples and chunks, with the call's fidelity and trace
-plain        a result as JSON data
-completion   a result in the shape of OpenAI's Chat Completions
-experience   a result as training records, which training pads and weighs
+usage        what it cost, and why a sample ended
+sample       one reply, and the chunks that it streams in
+trace        every step on the way, for trace=True
+experience   samples as training records, which training pads and weighs
+completion   samples in the shape of OpenAI's Chat Completions
+result       all of these together; plain has it as JSON data
 """

@@ -1,14 +1,15 @@
-"""A result in the shape of OpenAI's Chat Completions, as plain data."""
+"""The parts of a result in the shape of OpenAI's Chat Completions, as plain data."""
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from forkpoint.core.results.experience import sampled_ids
-from forkpoint.core.results.result import Result, Sample, SampleToken, spelling
+from forkpoint.core.fidelity import Fidelity
+from forkpoint.core.results.sample import Sample, SampleToken, spelling
+from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.tokens import Token
 
 # Tokens without text, under names that other clients know to be special.
@@ -19,22 +20,13 @@ def heading(kind: str, model: str) -> dict[str, Any]:
     return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def completion(result: Result, top_logprobs: int | None, token_ids: bool = False) -> dict[str, Any]:
-    """With `top_logprobs` None there are no logprobs at all."""
-    choices: list[dict[str, Any]] = [
-        {
-            "index": index,
-            "message": sample.to_message(),
-            "finish_reason": finish_reason(sample),
-            "logprobs": None if top_logprobs is None else entries(spelling(sample.tokens), top_logprobs),
-        }
-        for index, sample in enumerate(result.samples)
-    ]
-    body = {**heading("chat.completion", result.model), "choices": choices, "usage": usage(result)}
-    if token_ids:
-        for choice, sample in zip(choices, result.samples, strict=True):
-            body["prompt_token_ids"], choice["token_ids"] = sampled_ids(result, sample)
-    return body | extra_field(result)
+def choice(index: int, sample: Sample, top_logprobs: int | None) -> dict[str, Any]:
+    return {
+        "index": index,
+        "message": sample.to_message(),
+        "finish_reason": finish_reason(sample),
+        "logprobs": None if top_logprobs is None else entries(spelling(sample.tokens), top_logprobs),
+    }
 
 
 def finish_reason(sample: Sample) -> str:
@@ -42,15 +34,20 @@ def finish_reason(sample: Sample) -> str:
     return sample.finish_reason if standard else "length"
 
 
-def usage(result: Result) -> dict[str, int]:
+def usage(prompt_length: int, billed: Usage) -> dict[str, int]:
     """The prompt counts once, since agents read this to tell how full their context is."""
-    prompt, kept = result.prompt_length, result.usage.kept_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": kept, "total_tokens": prompt + kept}
+    return {
+        "prompt_tokens": prompt_length,
+        "completion_tokens": billed.kept_tokens,
+        "total_tokens": prompt_length + billed.kept_tokens,
+    }
 
 
-def extra_field(result: Result) -> dict[str, Any]:
-    details = {"details": result.details} if result.details else {}
-    return {"forkpoint": msgspec.to_builtins({"usage": result.usage, "fidelity": result.fidelity, **details})}
+def extra_field(billed: Usage, fidelity: Fidelity, details: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"usage": billed, "fidelity": fidelity}
+    if details:
+        fields["details"] = details
+    return {"forkpoint": msgspec.to_builtins(fields)}
 
 
 def entries(tokens: Iterable[SampleToken], top_logprobs: int) -> dict[str, Any] | None:

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from forkpoint.core.contracts.ledger import FinishReason
 from forkpoint.core.errors import CapabilityError, missing_extra
-from forkpoint.core.results.result import Result, Sample
+from forkpoint.core.results.sample import Sample
+from forkpoint.core.results.usage import FinishReason
 
 PER_TOKEN: Mapping[str, type[np.generic]] = {
     "logprobs": np.float32,
@@ -95,10 +95,20 @@ def as_tensors(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: torch.tensor(it) if isinstance(it, np.ndarray) else it for name, it in values.items()}
 
 
-def to_experiences(result: Result) -> list[Experience]:
-    records = [_record(result, sample) for sample in result.samples]
-    drawn = [token for sample in result.samples for token in sample.tokens if token.origin == "sampled"]
-    if result.has_logprobs and drawn and all(token.logprob is None for token in drawn):
+@dataclass(frozen=True, slots=True)
+class Source:
+    """What the records of one call share."""
+
+    prompt_ids: Sequence[int] | None
+    prompt_text: str | None
+    weights: str
+    has_logprobs: bool
+
+
+def to_experiences(samples: Sequence[Sample], source: Source) -> list[Experience]:
+    records = [_record(sample, source) for sample in samples]
+    drawn = [token for sample in samples for token in sample.tokens if token.origin == "sampled"]
+    if source.has_logprobs and drawn and all(token.logprob is None for token in drawn):
         raise CapabilityError(
             "The server gave none of the model's own logprobs, so there is nothing to train on. If it "
             "reports them after temperature, sample at temperature 1 without a repetition penalty."
@@ -106,8 +116,8 @@ def to_experiences(result: Result) -> list[Experience]:
     return records
 
 
-def _record(result: Result, sample: Sample) -> Experience:
-    prompt_ids, response_ids = sampled_ids(result, sample)
+def _record(sample: Sample, source: Source) -> Experience:
+    prompt_ids, response_ids = sampled_ids(source.prompt_ids, sample)
     # A placeholder's response is the prompt's next token, as a trainer cannot take an empty one.
     is_placeholder = sample.finish_reason == "prompt_truncated"
     rows = [(it.logprob, it.behavior_logprob, it.origin) for it in sample.tokens]
@@ -123,28 +133,28 @@ def _record(result: Result, sample: Sample) -> Experience:
         logprob_mask=logprob_mask,
         behavior_logprobs=behavior_logprobs,
         behavior_mask=behavior_mask,
-        action_mask=(origins != "inserted") & (logprob_mask | (not result.has_logprobs)),
+        action_mask=(origins != "inserted") & (logprob_mask | (not source.has_logprobs)),
         chosen_mask=origins == "chosen",
         factorizes=bool(behavior_mask.all()) and not sample.rewinds and not sample.selected,
-        prompt_text=result.prompt_text,
+        prompt_text=source.prompt_text,
         response_text=b"".join(token.bytes for token in sample.tokens).decode(errors="ignore"),
         finish_reason=sample.finish_reason,
         truncate_status="prompt_truncated" if is_placeholder else None if is_whole else "response_truncated",
         parent=sample.parent,
         fork_position=sample.fork_position,
-        weights=result.weights or result.model,
+        weights=source.weights,
     )
 
 
-def sampled_ids(result: Result, sample: Sample) -> tuple[list[int], list[int]]:
+def sampled_ids(prompt_ids: Sequence[int] | None, sample: Sample) -> tuple[list[int], list[int]]:
     """The ids of the prompt and of the response."""
     response = [token.id for token in sample.tokens if token.id is not None]
-    if result.prompt_ids is None or len(response) < len(sample.tokens):
+    if prompt_ids is None or len(response) < len(sample.tokens):
         raise CapabilityError(
             "This backend gave no token ids, and tokenizing the text again would not give the ones "
             "that were sampled. Use a local model, Tinker, or prose from llama.cpp, vLLM or SGLang."
         )
-    return list(result.prompt_ids), response
+    return list(prompt_ids), response
 
 
 def _masked(values: Sequence[float | None]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:

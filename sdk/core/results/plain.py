@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from forkpoint.core.results.result import Result, Sample, SampleToken
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Sample, SampleToken
 
 _SAMPLE = (
     "text",

@@ -2,80 +2,20 @@
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from forkpoint.core.contracts.backend import ALL
-from forkpoint.core.contracts.ledger import FinishReason, Usage
-from forkpoint.core.request.tools import ToolCall
-from forkpoint.core.results.fidelity import Fidelity
+from forkpoint.core.fidelity import Fidelity
+from forkpoint.core.results import completion, experience
+from forkpoint.core.results.experience import Experience
+from forkpoint.core.results.sample import Sample
 from forkpoint.core.results.trace import Trace
-from forkpoint.core.sampling.tokens import Channel, Origin, Token
+from forkpoint.core.results.usage import Usage
+from forkpoint.core.sampling.step import ALL
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletion
-
-    from forkpoint.core.results.experience import Experience
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Final text of sample `index`. Reasoning and tool calls come in chunks of their own, without text."""
-
-    index: int
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    tokens: tuple[SampleToken, ...] = ()
-    """Those that `text` completes, if the call asked for `top_logprobs`."""
-
-
-@dataclass(frozen=True, slots=True)
-class SampleToken:
-    text: str
-    """Its share of the sample's text: empty for end-of-text, stop text and a character's first part."""
-    bytes: builtins.bytes
-    id: int | None
-    logprob: float | None
-    """The model's raw value, or None if the backend did not give it."""
-    behavior_logprob: float | None
-    """Under the distribution it was really drawn from, or None if that is not known exactly."""
-    origin: Origin
-    channel: Channel
-    labels: Mapping[str, str]
-    top_logprobs: tuple[tuple[Token, float], ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    text: str
-    """Without the prefill, the reasoning or a stop string."""
-    finish_reason: FinishReason
-    tokens: tuple[SampleToken, ...] = field(repr=False)
-    reasoning: str = ""
-    rewinds: int = 0
-    parent: int | None = None
-    """The index of the sample that this one branched from, if that is in the result."""
-    fork_position: int = 0
-    """How many tokens it had when it branched off."""
-    answer: str | None = None
-    """What it voted for, under a search that votes."""
-    score: float | None = None
-    """What a search ranked or weighed it by."""
-    selected: bool = False
-    """Whether a search picked it, or its start, by looking at what had been written."""
-    tool_calls: tuple[ToolCall, ...] = ()
-
-    def to_message(self) -> dict[str, Any]:
-        """The assistant message, to send back in the next turn."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        if self.tool_calls:
-            message.update(content=self.text or None, tool_calls=[it.to_openai() for it in self.tool_calls])
-        return message
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,20 +45,25 @@ class Result:
         """One choice per sample. `token_ids` adds `prompt_token_ids` and each choice's `token_ids`."""
         from openai.types.chat import ChatCompletion
 
-        from forkpoint.core.results.completion import completion
-
-        return ChatCompletion.model_validate(completion(self, ALL, token_ids))
+        return ChatCompletion.model_validate(chat_completion(self, ALL, token_ids))
 
     def to_experiences(self) -> list[Experience]:
         """One training record per sample. Raises `CapabilityError` without token ids or logprobs."""
-        from forkpoint.core.results.experience import to_experiences
+        source = experience.Source(
+            self.prompt_ids, self.prompt_text, self.weights or self.model, self.has_logprobs
+        )
+        return experience.to_experiences(self.samples, source)
 
-        return to_experiences(self)
 
-
-def spelling(tokens: Iterable[SampleToken]) -> list[SampleToken]:
-    """The tokens that spell the answer: no reasoning, calls, stop text or end-of-text."""
-    shown = [token for token in tokens if token.channel == "answer"]
-    while shown and not shown[-1].text:
-        shown.pop()
-    return shown
+def chat_completion(result: Result, top_logprobs: int | None, token_ids: bool = False) -> dict[str, Any]:
+    """The result as OpenAI's Chat Completions would send it. With `top_logprobs` None it has no logprobs."""
+    choices = [completion.choice(index, sample, top_logprobs) for index, sample in enumerate(result.samples)]
+    body = {
+        **completion.heading("chat.completion", result.model),
+        "choices": choices,
+        "usage": completion.usage(result.prompt_length, result.usage),
+    }
+    if token_ids:
+        for choice, sample in zip(choices, result.samples, strict=True):
+            body["prompt_token_ids"], choice["token_ids"] = experience.sampled_ids(result.prompt_ids, sample)
+    return body | completion.extra_field(result.usage, result.fidelity, result.details)

@@ -1,5 +1,6 @@
 """The arithmetic of one step.
 
+calls          the parts of a tool call that a token can spell
 tokens         a token is bytes
 step           what a backend knows about the next one: a window, and perhaps a draft
 tail           a power law for the tokens that the window leaves out

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forkpoint.core.request.tools import ToolCall
-from forkpoint.core.results.fidelity import Code
+from forkpoint.core.fidelity import Code
+from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, read_only, total
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
 from forkpoint.core.sampling.tokens import Channel, Token
+
+ALL = 2**31
+"""As a number of ranks: the whole vocabulary."""
 
 TYPICAL_VOCABULARY = 128_000
 """For a server that does not state its own. The tail depends on it only logarithmically."""

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from forkpoint.core.request.tools import ToolCall
+from forkpoint.core.sampling.calls import ToolCall
 
 Channel = Literal["answer", "reasoning", "tool"]
 

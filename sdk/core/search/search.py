@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
-from forkpoint.core.contracts.branch import Branch
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.decoding.plan import Plan, Unrunnable
+from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Settings
 
 T = TypeVar("T")

@@ -6,21 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
-from forkpoint.core.contracts.branch import Branch
-from forkpoint.core.contracts.ledger import Ledger, Usage
-from forkpoint.core.contracts.search import Independent, Strategy
-from forkpoint.core.decoding.call import Call
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.decoding.context import Call
 from forkpoint.core.decoding.output import Output
 from forkpoint.core.decoding.plan import Plan
-from forkpoint.core.decoding.transcript import Transcript
 from forkpoint.core.decoding.turn import Turn
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError, ForkpointError
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
-from forkpoint.core.results.result import Chunk, Result, Sample
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.core.results.trace import Trace
+from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.search.branch import Branch, Branches
+from forkpoint.core.search.search import Independent, Strategy
+from forkpoint.core.text.transcript import Transcript
 
 # Default budgets, per sample. They are well above what any built-in strategy spends on an ordinary
 # prompt, and are there so that no rule can run up a bill without end.
@@ -68,16 +70,17 @@ async def generate(
     steered = not strategy.only_samples or bool(options.top_logprobs)
     turn = None if prompt.format.is_prose else Turn.begin(prompt, cursor, steered)
     transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
-    root = Branch(Output(call, cursor, transcript, rules, rng, turn))
+    known = Branches()
+    root = Branch(Output(call, cursor, transcript, rules, rng, turn), known)
     try:
         branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
     except ForkpointError as error:
-        published = [call.published[index] for index in sorted(call.published)]
-        error.partial = _result(backend, cursor, call, published or [root])
+        published = [known.published[index] for index in sorted(known.published)]
+        error.partial = _result(backend, cursor, call, known, published or [root])
         raise
     for index, branch in enumerate(branches):
         branch.publish(index)
-    return _result(backend, cursor, call, branches)
+    return _result(backend, cursor, call, known, branches)
 
 
 def _unsteered(strategy: Strategy, options: Options) -> Sampling:
@@ -161,8 +164,10 @@ def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Opt
     )
 
 
-def _result(backend: Backend, cursor: Cursor, call: Call, branches: Sequence[Branch]) -> Result:
-    for branch, trace in call.traced:
+def _result(
+    backend: Backend, cursor: Cursor, call: Call, known: Branches, branches: Sequence[Branch]
+) -> Result:
+    for branch, trace in known.traced:
         trace.answer, trace.score = branch.answer, branch.score
     kept = [token for branch in branches for token in branch.tokens]
     return Result(

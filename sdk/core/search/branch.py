@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from forkpoint.core.contracts.backend import ALL, Capabilities
-from forkpoint.core.contracts.ledger import FinishReason
+from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.decoding.loop import Loop
 from forkpoint.core.decoding.output import Output
-from forkpoint.core.decoding.reader import read_sample
-from forkpoint.core.results.fidelity import Code
-from forkpoint.core.results.result import Sample
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.fidelity import Code
+from forkpoint.core.results.sample import Sample
+from forkpoint.core.results.trace import Trace
+from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.text.detokenizer import read_sample
+
+
+@dataclass(slots=True)
+class Branches:
+    """Those of one call that its result may need."""
+
+    published: dict[int, Branch] = field(default_factory=dict)
+    """By the index of their sample."""
+    traced: list[tuple[Branch, Trace]] = field(default_factory=list)
 
 
 class Branch:
     """A search is handed one, and gets the others from `fork`."""
 
-    def __init__(self, output: Output, parent: Branch | None = None) -> None:
+    def __init__(self, output: Output, branches: Branches, parent: Branch | None = None) -> None:
+        self._branches = branches
         self._output, self._loop = output, Loop(output)
         self._call, self.rules, self.rng = output.call, output.rules, output.rng
         self.parent, self.fork_position = parent, output.cursor.position
         if output.trace:
-            self._call.traced.append((self, output.trace))
+            branches.traced.append((self, output.trace))
 
         # For a search to set.
         self.answer: str | None = parent.answer if parent else None
@@ -70,7 +82,7 @@ class Branch:
 
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
         """An independent branch from here on, or from the earlier position `at`, under `rules` if given."""
-        fork = Branch(self._output.fork(self.rules if rules is None else rules, at), self)
+        fork = Branch(self._output.fork(self.rules if rules is None else rules, at), self._branches, self)
         fork.selected |= at is not None
         return fork
 
@@ -101,6 +113,6 @@ class Branch:
 
     def publish(self, index: int) -> None:
         """Declare this branch to be sample `index`, so that its final text streams from now on."""
-        if self._call.published.get(index) is not self:
-            self._call.published[index] = self
+        if self._branches.published.get(index) is not self:
+            self._branches.published[index] = self
             self._output.publish(index)

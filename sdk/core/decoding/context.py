@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.results.result import Chunk
+from forkpoint.core.results.sample import Chunk
 from forkpoint.core.results.trace import RANKS, Trace
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
-
-if TYPE_CHECKING:
-    from forkpoint.core.contracts.branch import Branch
 
 
 @dataclass(slots=True)
@@ -32,8 +29,6 @@ class Call:
 
     details: dict[str, Any] = field(default_factory=dict)
     """For the search to fill, and the result to show."""
-    published: dict[int, Branch] = field(default_factory=dict)
-    traced: list[tuple[Branch, Trace]] = field(default_factory=list)
 
     @property
     def recorded_ranks(self) -> int:

@@ -8,11 +8,11 @@ import codecs
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from forkpoint.core.contracts.ledger import FinishReason
-from forkpoint.core.decoding.transcript import Transcript
-from forkpoint.core.request.tools import join_calls
-from forkpoint.core.results.result import Chunk, Sample, SampleToken, spelling
+from forkpoint.core.results.sample import Chunk, Sample, SampleToken, spelling
+from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.tokens import Channel
+from forkpoint.core.text.transcript import Transcript
 
 
 def _decoders() -> dict[Channel, codecs.IncrementalDecoder]:

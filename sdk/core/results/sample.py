@@ -1,0 +1,78 @@
+"""One reply: as it streams, and when it is done."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.calls import ToolCall
+from forkpoint.core.sampling.tokens import Channel, Origin, Token
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Final text of sample `index`. Reasoning and tool calls come in chunks of their own, without text."""
+
+    index: int
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tokens: tuple[SampleToken, ...] = ()
+    """Those that `text` completes, if the call asked for `top_logprobs`."""
+
+
+@dataclass(frozen=True, slots=True)
+class SampleToken:
+    text: str
+    """Its share of the sample's text: empty for end-of-text, stop text and a character's first part."""
+    bytes: builtins.bytes
+    id: int | None
+    logprob: float | None
+    """The model's raw value, or None if the backend did not give it."""
+    behavior_logprob: float | None
+    """Under the distribution it was really drawn from, or None if that is not known exactly."""
+    origin: Origin
+    channel: Channel
+    labels: Mapping[str, str]
+    top_logprobs: tuple[tuple[Token, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    text: str
+    """Without the prefill, the reasoning or a stop string."""
+    finish_reason: FinishReason
+    tokens: tuple[SampleToken, ...] = field(repr=False)
+    reasoning: str = ""
+    rewinds: int = 0
+    parent: int | None = None
+    """The index of the sample that this one branched from, if that is in the result."""
+    fork_position: int = 0
+    """How many tokens it had when it branched off."""
+    answer: str | None = None
+    """What it voted for, under a search that votes."""
+    score: float | None = None
+    """What a search ranked or weighed it by."""
+    selected: bool = False
+    """Whether a search picked it, or its start, by looking at what had been written."""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    def to_message(self) -> dict[str, Any]:
+        """The assistant message, to send back in the next turn."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message.update(content=self.text or None, tool_calls=[it.to_openai() for it in self.tool_calls])
+        return message
+
+
+def spelling(tokens: Iterable[SampleToken]) -> list[SampleToken]:
+    """The tokens that spell the answer: no reasoning, calls, stop text or end-of-text."""
+    shown = [token for token in tokens if token.channel == "answer"]
+    while shown and not shown[-1].text:
+        shown.pop()
+    return shown

@@ -1,0 +1,40 @@
+"""What a call cost, and why a sample ended."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal[
+    "stop",  # end-of-text, a stop string, or a rule's Stop
+    "tool_calls",
+    "length",  # max_tokens, or a full context
+    "budget",  # max_requests, max_billed_tokens, or the cap on steps
+    "deadline",
+    "content_filter",
+    "prompt_truncated",  # a placeholder, for a prompt over max_prompt_tokens
+    "error",  # only in an error's `partial`
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    requests: int = 0
+    """Generation requests, retries included."""
+    prompt_tokens: int = 0
+    """Summed over requests, cached ones included."""
+    cached_tokens: int = 0
+    kept_tokens: int = 0
+    discarded_tokens: int = 0
+    """Drafted or drawn, and then rejected, rewound or pruned."""
+    billed_tokens: int = 0
+    """Prompt tokens and all that were generated, of which a prefix that samples share counts once."""
+    rewinds: int = 0
+    estimated: bool = False
+    """True if the server left some prompt's length unreported, so that it was counted here."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.requests} request{'s' * (self.requests != 1)}, "
+            f"{'~' * self.estimated}{self.prompt_tokens} prompt tokens "
+            f"({self.cached_tokens} cached), {self.kept_tokens} kept, {self.discarded_tokens} discarded, "
+            f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}"
+        )

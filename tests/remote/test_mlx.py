@@ -67,7 +67,8 @@ def mlx():
 @pytest.mark.parametrize("dialect", [None, "mlx"])
 async def test_rules_run_on_whole_completions_with_11_ranks(serve, mlx, dialect):
     server, llm = await serve(mlx, tokenizer=MODEL, dialect=dialect)
-    result = await llm.generate(raw="It is", strategy={"name": "xtc", "threshold": 0.2, "probability": 1})
+    second_best = [{"name": "xtc", "threshold": 0.2, "probability": 1}, "greedy"]
+    result = await llm.generate(raw="It is", strategy=second_best)
     assert result.text == " Rome"
     assert result.samples[0].tokens[0].logprob == pytest.approx(math.log(0.3))
     assert (server.bodies[-1]["top_logprobs"], "stream" in server.bodies[-1]) == (11, False)

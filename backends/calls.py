@@ -69,7 +69,7 @@ HERMES = CallFormat(
 )
 
 
-class CallReader:
+class ToolCallParser:
     """Turns text that is known to hold valid calls into their parts, as it arrives."""
 
     def __init__(self, names: Iterable[str], between: str) -> None:

@@ -13,7 +13,7 @@ from forkpoint.core.sampling.tokens import Token, ids_of
 T = TypeVar("T")
 
 
-class Codec:
+class AsyncTokenizer:
     def __init__(self, tokenizer: Any, tokens: Sequence[Token]) -> None:
         self.tokenizer, self.tokens = tokenizer, tokens
         self._thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")

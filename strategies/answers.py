@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
-from forkpoint.core.errors import unknown
+from forkpoint.core.errors import unknown_name_error
 from forkpoint.core.results.sample import Sample
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import Search
@@ -76,7 +76,7 @@ class Poll(Search):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (callable(self.answer) or (isinstance(self.answer, str) and self.answer in _FINDERS)):
-            raise unknown("answer extractor", self.answer, _FINDERS)
+            raise unknown_name_error("answer extractor", self.answer, _FINDERS)
 
     def breadth(self, n: int) -> int:
         return max(self.width, n)

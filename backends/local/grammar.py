@@ -9,7 +9,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from forkpoint.backends.calls import CallFormat, CallReader
+from forkpoint.backends.calls import CallFormat, ToolCallParser
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.errors import BackendError, ConfigError
 from forkpoint.core.request.prompt import THINK_CLOSE
@@ -54,7 +54,7 @@ class Grammars:
             grammar = llguidance.LLMatcher.grammar_from_lark(_lark(reply, calls, form, thinking, lenient))
             matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
             if not matcher.is_error():
-                reader = CallReader(reply.parameters, calls.between) if form == "call" else None
+                reader = ToolCallParser(reply.parameters, calls.between) if form == "call" else None
                 return Constraint(matcher, self._vocabulary.vocab_size, reader, thinking, complaint)
             complaint = _first_line(matcher)
         raise ConfigError(f"The JSON schema cannot be enforced: {complaint}. Correct or simplify it.")
@@ -67,7 +67,7 @@ class Constraint:
         self,
         matcher: llguidance.LLMatcher,
         size: int,
-        reader: CallReader | None,
+        reader: ToolCallParser | None,
         thinking: bool,
         relaxed: str,
     ) -> None:

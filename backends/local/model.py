@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forkpoint.backends.calls import HERMES, CallFormat
-from forkpoint.backends.codec import Codec
+from forkpoint.backends.codec import AsyncTokenizer
 from forkpoint.backends.local import attention
 from forkpoint.backends.local.cache import Layout
 from forkpoint.backends.local.call_format import read_call_format
@@ -48,7 +48,7 @@ PACKABLE = frozenset(
 @dataclass(frozen=True, slots=True)
 class Model:
     network: Any
-    codec: Codec
+    codec: AsyncTokenizer
     context: int
     device: torch.device
     layout: Layout | None
@@ -83,7 +83,9 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
             "This %s model cannot use Forkpoint's cache, so every step recomputes the whole sequence.",
             network.config.model_type,
         )
-    return Model(network, Codec(tokenizer, tokens), _context(config), parameter.device, layout, call_format)
+    return Model(
+        network, AsyncTokenizer(tokenizer, tokens), _context(config), parameter.device, layout, call_format
+    )
 
 
 def _from_pretrained(name: str, settings: LocalSettings) -> Any:

@@ -78,8 +78,8 @@ class RemoteBackend(Backend):
         if not isinstance(route, TokenIdRoute):
             return await super().score(token_ids)
         async with endpoint.slots:
-            await endpoint.request_rate.take(1)
-            await endpoint.token_rate.take(len(token_ids))
+            await endpoint.request_rate.acquire(1)
+            await endpoint.token_rate.acquire(len(token_ids))
             logprobs = (await route.score(token_ids))[1 : len(token_ids)]
         known = [logprob for logprob in logprobs if logprob is not None and logprob > IMPOSSIBLE]
         if len(known) != len(token_ids) - 1:

@@ -10,10 +10,10 @@ from typing import Self
 from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.backends.remote.routes import parsed
-from forkpoint.backends.remote.routes.entries import sealed
-from forkpoint.backends.remote.routes.route import Context, Exchange, Route
+from forkpoint.backends.remote.routes.entries import without_logprobs
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
 from forkpoint.backends.remote.server import Server
 from forkpoint.core.contracts.backend import Ask, Needs, Node
 from forkpoint.core.contracts.drafts import DraftCursor
@@ -30,7 +30,7 @@ _FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the
 
 
 class RemoteCursor(DraftCursor):
-    def __init__(self, server: Server, context: Context, ledger: Ledger) -> None:
+    def __init__(self, server: Server, context: RenderedPrompt, ledger: Ledger) -> None:
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
         self._server = server
         self._context = context
@@ -74,7 +74,7 @@ class RemoteCursor(DraftCursor):
                     yield self._finished(step, exchange, ask)
                 try:
                     group = await anext(groups, None)
-                except Transient as error:
+                except RetryableError as error:
                     if await self._can_resume(ask):
                         return  # the next draft starts from the last verified token
                     message = f"{error} This endpoint cannot resume a reply; the error's `partial` has it."
@@ -130,8 +130,8 @@ class RemoteCursor(DraftCursor):
         endpoint, wanted = self._server.endpoint, exchange.length
         prompt_tokens, refused = self._context.tokens + self.position, False
         async with endpoint.slots:
-            await endpoint.request_rate.take(1)
-            await endpoint.token_rate.take(prompt_tokens + wanted)
+            await endpoint.request_rate.acquire(1)
+            await endpoint.token_rate.acquire(prompt_tokens + wanted)
             exchange.length = await self.ledger.open_request(prompt_tokens, wanted)
             try:
                 is_prose = exchange.form == "prose"
@@ -146,11 +146,11 @@ class RemoteCursor(DraftCursor):
                         yield group
                 exchange.require_finish(self._route.base)
             except BackendError as error:
-                stale = isinstance(error, Transient) and error.wait == 0
+                stale = isinstance(error, RetryableError) and error.wait == 0
                 refused = (stale or error.status is not None) and not exchange.drafted
                 raise
             finally:
-                endpoint.token_rate.give_back(max(0, wanted - exchange.drafted))
+                endpoint.token_rate.refund(max(0, wanted - exchange.drafted))
                 self.ledger.close_request(
                     booked=prompt_tokens + exchange.length,
                     prompt_tokens=0 if refused else self._prompt_tokens(exchange),
@@ -238,7 +238,7 @@ class RemoteCursor(DraftCursor):
         if step.channel == "tool":
             return step
         if step.channel == "reasoning" and not self._resumes_reasoning:
-            step = sealed(step, "unsteered_reasoning")
+            step = without_logprobs(step, "unsteered_reasoning")
         if exchange.window_only:
             return step.without_draft() if step.tokens else step
         if exchange.dialect.reports_raw(exchange.sampling):
@@ -258,7 +258,7 @@ class RemoteCursor(DraftCursor):
 async def _drain(groups: Groups, exchange: Exchange) -> list[list[Step]]:
     """Read a reply that is all but over: usage comes last, and the connection can then be used again."""
     rest: list[list[Step]] = []
-    with suppress(Transient):
+    with suppress(RetryableError):
         async for group in groups:
             rest.append(group)
             if len(rest) > exchange.length + exchange.dialect.least_max_tokens:  # it ignores max_tokens

@@ -18,8 +18,8 @@ import msgspec
 
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.events import MAX_EVENT_BYTES, EventParser
-from forkpoint.backends.remote.faults import Transient, failure, retrying
-from forkpoint.backends.remote.limits import Rate
+from forkpoint.backends.remote.faults import RetryableError, error_from_response, retrying
+from forkpoint.backends.remote.limits import RateLimiter
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.errors import BackendError, ConfigError
 
@@ -53,8 +53,8 @@ class _Pool:
 class Endpoint:
     def __init__(self, address: Address, settings: RemoteSettings) -> None:
         self.address, self.settings = address, settings
-        self.request_rate = Rate(settings.requests_per_minute)
-        self.token_rate = Rate(settings.tokens_per_minute)
+        self.request_rate = RateLimiter(settings.requests_per_minute)
+        self.token_rate = RateLimiter(settings.tokens_per_minute)
         self._pool: _Pool | None = None
         stall = settings.timeout
         self._timeouts = {"connect": min(stall, _CONNECT_SECONDS), "read": stall, "write": stall}
@@ -125,7 +125,7 @@ class Endpoint:
 
     def error(self, url: str, payload: bytes) -> BackendError:
         """For an error that came with status 200."""
-        return failure(url, None, self._redact(payload.decode(errors="replace")), {})
+        return error_from_response(url, None, self._redact(payload.decode(errors="replace")), {})
 
     async def aclose(self) -> None:
         pool, self._pool = self._pool, None
@@ -163,7 +163,7 @@ class Endpoint:
                 self.reached = True
                 if response.status_code != 200:
                     text = (await self._read(response, _MAX_ERROR_BYTES, cut=True)).decode(errors="replace")
-                    raise failure(url, response.status_code, self._redact(text), response.headers)
+                    raise error_from_response(url, response.status_code, self._redact(text), response.headers)
                 yield response
         except _library_errors("RequestError") as error:
             raise self._translate(url, error) from None
@@ -193,14 +193,14 @@ class Endpoint:
         if isinstance(error, _library_errors("ConnectError", "ConnectTimeout", "ProxyError")):
             message = f"Cannot reach {self.address.base} ({cause}). Check the URL, and that the server is up."
             # An address that never answered is more likely wrong than busy.
-            return Transient(message) if self.reached else BackendError(message)
+            return RetryableError(message) if self.reached else BackendError(message)
         if isinstance(error, _library_errors("TimeoutException")):
             return self._stalled(url)
         # Usually a kept-alive connection that the server had closed, so there is no reason to wait.
-        return Transient(f"The connection to {url} broke ({cause}).", wait=0)
+        return RetryableError(f"The connection to {url} broke ({cause}).", wait=0)
 
-    def _stalled(self, url: str) -> Transient:
-        return Transient(
+    def _stalled(self, url: str) -> RetryableError:
+        return RetryableError(
             f"{url} timed out: no progress in {self.settings.timeout:g} s (the timeout setting)."
         )
 

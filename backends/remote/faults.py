@@ -20,10 +20,10 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
-_PASSING = re.compile(r"server_error|overloaded|rate_limit|unavailable", re.IGNORECASE)
+_RETRYABLE_TEXT = re.compile(r"server_error|overloaded|rate_limit|unavailable", re.IGNORECASE)
 
 
-class Transient(BackendError):
+class RetryableError(BackendError):
     """A failure that another attempt may not meet."""
 
     def __init__(self, message: str, status: int | None = None, wait: float | None = None) -> None:
@@ -31,7 +31,9 @@ class Transient(BackendError):
         self.wait = wait
 
 
-def failure(where: str, status: int | None, body: str, headers: Mapping[str, str]) -> BackendError:
+def error_from_response(
+    where: str, status: int | None, body: str, headers: Mapping[str, str]
+) -> BackendError:
     """The error for a reply. `status` is None for an error inside a 200, whose own code then counts."""
     detail, code = _read_error(body)
     said = f"{where} answered {status}: {detail}" if status else f"{where} failed midway: {detail}"
@@ -48,13 +50,13 @@ def failure(where: str, status: int | None, body: str, headers: Mapping[str, str
     if status and 300 <= status < 400:
         return BackendError(f"{said} Redirects are not followed, to keep the key; use the final URL.", status)
 
-    passing = status in (408, 409, 429) or status >= 500 if status else _PASSING.search(body)
+    passing = status in (408, 409, 429) or status >= 500 if status else _RETRYABLE_TEXT.search(body)
     wait = _retry_after(headers)
     if not passing or headers.get("x-should-retry") == "false":
         return BackendError(said, status)
     if wait is not None and wait > _LONGEST_WAIT:
         return BackendError(f"{said} It asks to wait {wait:.0f} s; try again then.", status)
-    return Transient(said, status, wait)
+    return RetryableError(said, status, wait)
 
 
 async def retrying(attempt: Callable[[], Awaitable[T]], max_retries: int, first_wait: float) -> T:
@@ -62,20 +64,20 @@ async def retrying(attempt: Callable[[], Awaitable[T]], max_retries: int, first_
 
     def wait(state: tenacity.RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
-        asked = error.wait if isinstance(error, Transient) else None
+        asked = error.wait if isinstance(error, RetryableError) else None
         if asked == 0 and state.attempt_number == 1:
             return 0.0
         return max(backoff(state), asked or 0.0)
 
     policy = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(Transient),
+        retry=tenacity.retry_if_exception_type(RetryableError),
         stop=tenacity.stop_after_attempt(max_retries + 1),
         wait=wait,
         reraise=True,
     )
     try:
         return await policy(attempt)
-    except Transient as error:
+    except RetryableError as error:
         message = f"{error} Gave up after {max_retries + 1} attempts; try later, or raise max_retries."
         raise BackendError(message, error.status) from None
 

@@ -12,14 +12,14 @@ _RECHECK_SECONDS = 0.1
 _TIKTOKEN_SECONDS = 10.0
 
 
-class Rate:
+class RateLimiter:
     """Spaces out work to an average rate, first come first served."""
 
     def __init__(self, per_minute: float | None) -> None:
         self._seconds_each = 60 / per_minute if per_minute else 0.0
-        self._paid_until = self._given_back = 0.0
+        self._paid_until = self._refunded = 0.0
 
-    async def take(self, amount: int) -> None:
+    async def acquire(self, amount: int) -> None:
         if not self._seconds_each:
             return
         now = time.monotonic()
@@ -28,17 +28,17 @@ class Rate:
         try:
             await self._wait(start - now)
         except asyncio.CancelledError:
-            self.give_back(amount)
+            self.refund(amount)
             raise
 
-    def give_back(self, amount: int) -> None:
+    def refund(self, amount: int) -> None:
         self._paid_until -= amount * self._seconds_each
-        self._given_back += amount * self._seconds_each
+        self._refunded += amount * self._seconds_each
 
     async def _wait(self, seconds: float) -> None:
         """Less whatever those ahead give back meanwhile: most replies are far shorter than their limit."""
-        due = time.monotonic() + seconds + self._given_back
-        while (left := due - self._given_back - time.monotonic()) > 0:
+        due = time.monotonic() + seconds + self._refunded
+        while (left := due - self._refunded - time.monotonic()) > 0:
             await asyncio.sleep(min(left, _RECHECK_SECONDS))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.dialects.servers import CONTINUE_FINAL_MESSAGE
-from forkpoint.backends.remote.routes.route import Context, Exchange, Route
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, ConfigError
 from forkpoint.core.request.prompt import Prompt
@@ -144,7 +144,7 @@ async def _ask(
 ) -> tuple[list[Step], Exchange]:
     async def attempt() -> tuple[list[Step], Exchange]:
         exchange, steps = Exchange(dialect, context, Ledger(), sampling, ranks, _LENGTH, seed=1), []
-        await route.endpoint.request_rate.take(1)
+        await route.endpoint.request_rate.acquire(1)
         async with route.endpoint.slots, aclosing(route.stream(exchange)) as groups:
             async for group in groups:
                 steps += group
@@ -165,7 +165,7 @@ async def _ask(
     return await _ask(route, corrected, sampling, ranks, prefill)
 
 
-async def _context(route: Route, dialect: Dialect, prefill: str) -> Context:
+async def _context(route: Route, dialect: Dialect, prefill: str) -> RenderedPrompt:
     try:
         context = await route.prepare(Prompt(_QUESTION, prefill=prefill), dialect, Ledger())
     except (ConfigError, BackendError):  # a model without a chat template

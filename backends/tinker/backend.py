@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from forkpoint.backends.codec import Codec
+from forkpoint.backends.codec import AsyncTokenizer
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.backends.tinker.cursor import Service, TinkerCursor
 from forkpoint.backends.tinker.sampler import Sampler, translated_errors
@@ -123,12 +123,12 @@ class TinkerBackend(Backend):
 
         return await asyncio.to_thread(create) if isinstance(source, str) else source
 
-    def _load_codec(self, client: Any) -> Codec:
+    def _load_codec(self, client: Any) -> AsyncTokenizer:
         try:
             tokenizer = load_tokenizer(name) if (name := self.settings.tokenizer) else client.get_tokenizer()
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"{cannot_load(client.get_base_model(), error)} Or set tokenizer.") from error
-        return Codec(tokenizer, read_vocabulary(tokenizer, None, len(tokenizer)))
+        return AsyncTokenizer(tokenizer, read_vocabulary(tokenizer, None, len(tokenizer)))
 
     def _name(self, source: Any) -> str:
         return source if isinstance(source, str) else f"{source.get_base_model()}@{self._swaps}"

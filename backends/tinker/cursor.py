@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forkpoint.backends.codec import Codec
+from forkpoint.backends.codec import AsyncTokenizer
 from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.drafts import DraftCursor
@@ -26,7 +26,7 @@ _PADDING = -9000.0  # a logprob under this only fills up a short window
 class Service:
     """What the cursors of one backend share."""
 
-    codec: Codec
+    codec: AsyncTokenizer
     end_ids: Sequence[int]
     slots: asyncio.Semaphore
     max_logprobs: int

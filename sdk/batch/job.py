@@ -13,7 +13,7 @@ from forkpoint.batch import identity, lines
 from forkpoint.batch.journal import Journal, open_journal
 from forkpoint.batch.rows import Row, Source
 from forkpoint.client.client import Client
-from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, bounded
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, run_concurrently
 from forkpoint.client.keywords import Keywords
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import CapabilityError, ConfigError
@@ -97,7 +97,7 @@ async def run(
         if summary.earlier < total:
             missing = (row for row in identity.unchanged(source, fingerprints) if row.number not in journal)
             async with workers(llm, Task({**keywords, "seed": stamp["seed"]}, stamp), concurrency) as do:
-                await _record(bounded(map(do, missing), concurrency), journal, summary)
+                await _record(run_concurrently(map(do, missing), concurrency), journal, summary)
         journal.sort()
     return summary
 

@@ -13,7 +13,7 @@ import typer
 from forkpoint.cli import arguments
 from forkpoint.client import specs
 from forkpoint.client.client import Client, connect
-from forkpoint.client.keywords import Keywords, over
+from forkpoint.client.keywords import Keywords, merge_options
 from forkpoint.core.errors import ConfigError
 
 _Structured = Annotated[str | None, typer.Option(metavar="JSON", help="In JSON or inline TOML.")]
@@ -41,7 +41,7 @@ class Connection:
             raise ConfigError(f"--set cannot give {own.pop()}. Use --backend, --strategy or --config.")
         dialect = arguments.structured(self.dialect, "--dialect")
         flags = {"model": self.model, "dialect": dialect, "emulate_prefill": self.emulate_prefill}
-        return connect(self.backend, strategy=strategy, config=self.config, **over(settings, flags))
+        return connect(self.backend, strategy=strategy, config=self.config, **merge_options(settings, flags))
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
-from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, bounded
-from forkpoint.client.keywords import Keywords, PromptArgument, over, split_defaults
+from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
+from forkpoint.client.keywords import Keywords, PromptArgument, merge_options, split_defaults
 from forkpoint.client.stream import Emit, Stream
 from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.decoding.plan import Unrunnable
-from forkpoint.core.errors import Closed, ConfigError, unknown
+from forkpoint.core.decoding.plan import UnsupportedStrategyError
+from forkpoint.core.errors import Closed, ConfigError, unknown_name_error
 from forkpoint.core.request.options import Options
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
@@ -47,11 +47,11 @@ def connect(
     Nothing is sent or loaded until the first call. `settings` are the backend's, or defaults for the
     options of a call, such as `max_tokens`.
     """
-    given = over({}, {"model": model, "dialect": dialect, **settings})
+    given = merge_options({}, {"model": model, "dialect": dialect, **settings})
     defaults, settings = split_defaults(given)
     found = targets.resolve(target, api_key, config, settings, has_strategy=strategy is not None)
     client = Client(found.backend, strategy=found.profile.strategy if strategy is None else strategy)
-    client._defaults, client._config = over(found.profile.defaults, defaults), config
+    client._defaults, client._config = merge_options(found.profile.defaults, defaults), config
     client._recipe, client._owns_backend = found.recipe, found.backend is not target
     client._origin = found.profile
     return client
@@ -106,7 +106,7 @@ class Client:
         **keywords: Unpack[Keywords],
     ) -> AsyncGenerator[Outcome, None]:
         """An outcome for each prompt, as they finish. A row that fails does not stop the others."""
-        return bounded(self._attempts(prompts, keywords), checked("concurrency", concurrency, Count))
+        return run_concurrently(self._attempts(prompts, keywords), checked("concurrency", concurrency, Count))
 
     async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
         """The raw logprob of each token but the first, given those before it."""
@@ -129,7 +129,7 @@ class Client:
     def profile(self, name: str) -> Client:
         """A client for that profile, which closes with this one. Alike backends are shared."""
         if name not in self._profiles:
-            raise unknown("profile", name, self._profiles)
+            raise unknown_name_error("profile", name, self._profiles)
         if name not in self._siblings:
             self._siblings[name] = self._sibling(self._profiles[name])
         return self._siblings[name]
@@ -173,7 +173,7 @@ class Client:
 
     def _completed(self, keywords: Keywords) -> Keywords:
         """With this client's defaults, and with the strategy built, which many calls can then share."""
-        values = over({**self._defaults, "strategy": self._parts}, keywords)
+        values = merge_options({**self._defaults, "strategy": self._parts}, keywords)
         return cast(Keywords, {**values, "strategy": specs.build(values["strategy"])})
 
     def _attempts(self, prompts: Iterable[Any], keywords: Keywords) -> Iterator[Coroutine[Any, Any, Outcome]]:
@@ -187,7 +187,7 @@ class Client:
         self, given: PromptArgument, keywords: Keywords
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
         """Check everything now, and return a function that starts the call."""
-        values = over(self._defaults, keywords)
+        values = merge_options(self._defaults, keywords)
         spec = values.pop("strategy", self._parts)
         options = Options.parse(values)
         prompt, strategy = options.prompt(given), specs.parse(spec, options.base_values)
@@ -195,7 +195,7 @@ class Client:
         async def run(emit: Emit | None) -> Result:
             try:
                 return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
-            except Unrunnable as error:
+            except UnsupportedStrategyError as error:
                 runnable = [name for name, it in specs.with_defaults() if it.runs_on(error.offered)]
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from forkpoint.client.keywords import split_defaults
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 from forkpoint.core.files import decode
 from forkpoint.core.settings import Text, checked
 
@@ -65,11 +65,11 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
 def _parse(document: dict[str, Any], folder: Path) -> Config:
     for key in document:
         if key not in ("default", "profiles"):
-            raise unknown("key", key, ("default", "profiles"))
+            raise unknown_name_error("key", key, ("default", "profiles"))
     tables = checked("profiles", document.get("profiles", {}), dict[str, dict[str, Any]])
     default = checked("default", document.get("default"), Text | None)
     if default is not None and default not in tables:
-        raise unknown("default profile", default, tables)
+        raise unknown_name_error("default profile", default, tables)
     return Config(default, {name: _profile(name, dict(table), folder) for name, table in tables.items()})
 
 

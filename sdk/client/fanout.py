@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from forkpoint.client.keywords import Keywords
-from forkpoint.core.decoding.plan import Unrunnable
+from forkpoint.core.decoding.plan import UnsupportedStrategyError
 from forkpoint.core.errors import Closed, ForkpointError
 from forkpoint.core.results.result import Result
 
@@ -47,13 +47,15 @@ async def attempt(
     own = {"token_ids" if is_ids else "prompt": prompt, "seed": None if seed is None else row_seed(seed, row)}
     try:
         return Outcome(row, await generate(**{**keywords, **own}))
-    except (Unrunnable, Closed):  # no row would fare better
+    except (UnsupportedStrategyError, Closed):  # no row would fare better
         raise
     except ForkpointError as error:
         return Outcome(row, error=error)
 
 
-async def bounded(work: Iterable[Coroutine[Any, Any, T]], concurrency: int) -> AsyncGenerator[T, None]:
+async def run_concurrently(
+    work: Iterable[Coroutine[Any, Any, T]], concurrency: int
+) -> AsyncGenerator[T, None]:
     """Results as they come. `work` is read only as room opens up, and so only as fast as they are taken.
 
     Requests that start together come back together, and each then waits for the CPU time of all the

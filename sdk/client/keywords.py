@@ -73,7 +73,7 @@ def split_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     return defaults, {name: value for name, value in given.items() if name not in DEFAULTS}
 
 
-def over(defaults: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def merge_options(defaults: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Each keyword that is not None beats its default. Two mappings are merged, a level deep."""
     values = dict(defaults)
     for name, value in keywords.items():

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import forkpoint.strategies as built_in
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import HOOKS, AnyRule, Rule
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.strategies import Greedy, Sample
 
@@ -43,7 +43,7 @@ def lookup(name: object) -> type[Part]:
     if key in _BUILT_IN:
         return _BUILT_IN[key]
     if key not in plugins("forkpoint.strategies"):
-        raise unknown("strategy", name, names())
+        raise unknown_name_error("strategy", name, names())
     found = load_plugin("forkpoint.strategies", key)
     if not (isinstance(found, type) and issubclass(found, Rule | Search)):
         raise ConfigError(f"The entry point of the strategy {key!r} must name a subclass of Rule or Search.")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from forkpoint.client import config, specs
 from forkpoint.client.config import Config, Profile, variable
 from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -140,7 +140,7 @@ def _profile(name: str | None, file: Config) -> Profile:
         return file.profiles[name]
     if ":" in name:
         return Profile(name)
-    raise ConfigError(f"{unknown('profile', name, file.profiles)}{_hint(name)} {_FORMS}")
+    raise ConfigError(f"{unknown_name_error('profile', name, file.profiles)}{_hint(name)} {_FORMS}")
 
 
 def _hint(name: str) -> str:

@@ -53,7 +53,7 @@ class Closed(ForkpointError):
         return "The client was closed. Make a new one, and keep it open until its calls return."
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> ConfigError:
+def unknown_name_error(what: str, name: object, known: Iterable[str]) -> ConfigError:
     """The error for a name that does not exist, with the nearest one that does."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name).strip().lower(), choices, n=1)

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 
 NonNegative = Annotated[float, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
@@ -63,7 +63,7 @@ class Settings:
             )
         for name in values:
             if name not in fields:
-                raise unknown(f"{cls.title()} setting", name, fields)
+                raise unknown_name_error(f"{cls.title()} setting", name, fields)
         for name, field in fields.items():
             if name not in values and field.default is field.default_factory is dataclasses.MISSING:
                 raise ConfigError(f"{cls.title()} needs the setting {name!r}.")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from forkpoint.client.keywords import Keywords
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 from forkpoint.core.request.prompt import Message
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api import guard
@@ -85,7 +85,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
                 name: it for name, it in document.items() if it is not None and name not in _WITHOUT_EFFECT
             }
             for name in given.keys() - cls.__struct_fields__:
-                raise unknown("or unsupported field", name[:80], cls.__struct_fields__)
+                raise unknown_name_error("or unsupported field", name[:80], cls.__struct_fields__)
             request = msgspec.convert(given, cls)
         except RecursionError:
             raise guard.too_deep(limits) from None

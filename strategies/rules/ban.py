@@ -27,7 +27,7 @@ from forkpoint.strategies.phrases import Matcher, matcher
 
 
 @dataclass(slots=True)
-class Memory:
+class BanState:
     tried: dict[int, set[Token]] = field(default_factory=dict)
     """For a position, the tokens that led to a match there."""
     reach: int | None = None
@@ -35,7 +35,7 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ban(Rule[Memory]):
+class Ban(Rule[BanState]):
     """Rewind a banned phrase or pattern, and draw again."""
 
     name = "ban"
@@ -76,34 +76,34 @@ class Ban(Rule[Memory]):
     def needs(self) -> Needs:
         return Needs(ranks=self.ranks, prefill=True)
 
-    def start(self) -> Memory:
-        return Memory()
+    def start(self) -> BanState:
+        return BanState()
 
-    def exclude(self, step: Step, run: Run[Memory]) -> Collection[Token]:
+    def exclude(self, step: Step, run: Run[BanState]) -> Collection[Token]:
         return run.state.tried.get(run.position, ())
 
-    def review(self, kept: Kept, run: Run[Memory]) -> Rewind | None:
+    def review(self, kept: Kept, run: Run[BanState]) -> Rewind | None:
         run.state.reach = None
-        return self._object(run, len(run.text), ended=False)
+        return self._rewind_to_match(run, len(run.text), ended=False)
 
-    def ending(self, run: Run[Memory]) -> Rewind | None:
-        return self._object(run, run.end, ended=True)
+    def ending(self, run: Run[BanState]) -> Rewind | None:
+        return self._rewind_to_match(run, run.end, ended=True)
 
-    def rewound(self, position: int, own: bool, run: Run[Memory]) -> None:
+    def rewound(self, position: int, own: bool, run: Run[BanState]) -> None:
         for later in [at for at in run.state.tried if at > position]:
             del run.state.tried[later]
 
-    def reach(self, position: int, run: Run[Memory]) -> int:
+    def reach(self, position: int, run: Run[BanState]) -> int:
         # With a long list nearly every word begins some phrase, so going back from its own answer would
         # never end. Nor need it: a match that starts in final text can be broken at a later token.
-        memory = run.state
-        if memory.reach is None:
-            memory.reach = self._open_from(position, run) - self.depth
-        elif position < memory.reach:
-            memory.reach = self._open_from(position, run)
-        return min(position, memory.reach)
+        state = run.state
+        if state.reach is None:
+            state.reach = self._open_from(position, run) - self.depth
+        elif position < state.reach:
+            state.reach = self._open_from(position, run)
+        return min(position, state.reach)
 
-    def _object(self, run: Run[Memory], end: int, ended: bool) -> Rewind | None:
+    def _rewind_to_match(self, run: Run[BanState], end: int, ended: bool) -> Rewind | None:
         for first, last in self._matches(run, end, ended):
             # Where the first token is final or had no alternative, any other breaks the match too.
             for position in range(max(first, run.final), min(last + 1, run.position)):
@@ -114,7 +114,7 @@ class Ban(Rule[Memory]):
             run.note("dead_end", "A banned phrase stands, since no way round it was left.")
         return None
 
-    def _matches(self, run: Run[Memory], end: int, ended: bool) -> Iterator[tuple[int, int]]:
+    def _matches(self, run: Run[BanState], end: int, ended: bool) -> Iterator[tuple[int, int]]:
         """The position of each one's first character, and of the character after it."""
         open_from = run.offset_of(run.final)
         for section in (it for it in run.sections if it and it.stop >= open_from):
@@ -126,7 +126,7 @@ class Ban(Rule[Memory]):
                 first, last = (start + len(text[:at].encode()) for at in (match.start, match.stop))
                 yield run.position_of(first), run.position_of(last)
 
-    def _open_from(self, position: int, run: Run[Memory]) -> int:
+    def _open_from(self, position: int, run: Run[BanState]) -> int:
         """Where a match might begin that goes on past `position`."""
         open_from, end = run.offset_of(run.final), run.offset_of(position)
         section = max((it.start for it in run.sections if it and it.start <= end), default=0)

@@ -29,14 +29,14 @@ class Offer(NamedTuple):
 
 
 @dataclass(slots=True)
-class Memory:
+class CreativeState:
     checkpoint: Checkpoint | None = None
     restoring: bool = False
     offer: Offer | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Creative(Rule[Memory]):
+class Creative(Rule[CreativeState]):
     """Never the likeliest token; back to the last gamble when the model loses its way."""
 
     name = "creative"
@@ -57,14 +57,14 @@ class Creative(Rule[Memory]):
         # A server cannot be told to skip its favourite. A hot draft at least picks it less often.
         return Sampling(temperature=1.5 * self.temperature, top_k=self.top_k)
 
-    def start(self) -> Memory:
-        return Memory()
+    def start(self) -> CreativeState:
+        return CreativeState()
 
-    def force(self, step: Step, run: Run[Memory]) -> Force | None:
-        memory = run.state
-        return Force(memory.checkpoint.token) if memory.restoring and memory.checkpoint else None
+    def force(self, step: Step, run: Run[CreativeState]) -> Force | None:
+        state = run.state
+        return Force(state.checkpoint.token) if state.restoring and state.checkpoint else None
 
-    def reshape(self, distribution: Distribution, step: Step, run: Run[Memory]) -> Distribution:
+    def reshape(self, distribution: Distribution, step: Step, run: Run[CreativeState]) -> Distribution:
         top = distribution.likeliest
         rest = distribution if top.is_end else distribution.without(top)
         rest = rest.temperature(self.temperature).top_k(self.top_k)
@@ -75,24 +75,24 @@ class Creative(Rule[Memory]):
         run.state.offer = Offer(rest.likeliest, top if self.restore == "top" else rest.likeliest, flat)
         return rest
 
-    def review(self, kept: Kept, run: Run[Memory]) -> Rewind | None:
-        memory = run.state
-        offer, memory.offer = memory.offer, None
-        if memory.restoring:
-            memory.restoring, memory.checkpoint = False, None
+    def review(self, kept: Kept, run: Run[CreativeState]) -> Rewind | None:
+        state = run.state
+        offer, state.offer = state.offer, None
+        if state.restoring:
+            state.restoring, state.checkpoint = False, None
             return None
         if offer is None:  # another rule forced this token, or the backend gave no choice
             return None
         if kept.token != offer.likeliest:
-            memory.checkpoint = Checkpoint(run.position - 1, offer.to_restore)
-        return Rewind(memory.checkpoint.position) if offer.flat and memory.checkpoint else None
+            state.checkpoint = Checkpoint(run.position - 1, offer.to_restore)
+        return Rewind(state.checkpoint.position) if offer.flat and state.checkpoint else None
 
-    def rewound(self, position: int, own: bool, run: Run[Memory]) -> None:
-        memory = run.state
-        memory.restoring, memory.offer = own, None
-        if not own and memory.checkpoint and memory.checkpoint.position >= position:
-            memory.checkpoint = None
+    def rewound(self, position: int, own: bool, run: Run[CreativeState]) -> None:
+        state = run.state
+        state.restoring, state.offer = own, None
+        if not own and state.checkpoint and state.checkpoint.position >= position:
+            state.checkpoint = None
 
-    def reach(self, position: int, run: Run[Memory]) -> int:
+    def reach(self, position: int, run: Run[CreativeState]) -> int:
         checkpoint = run.state.checkpoint
         return min(position, checkpoint.position) if checkpoint else position

@@ -16,7 +16,7 @@ from forkpoint.core.settings import Count, Natural, Text
 
 
 @dataclass(slots=True)
-class Thought:
+class ThinkState:
     is_open: bool = False
     """As it was before the token under review."""
     was_seen: bool = False
@@ -25,7 +25,7 @@ class Thought:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Think(Rule[Thought]):
+class Think(Rule[ThinkState]):
     """Say "Wait" where thinking ends too soon, and end it where it runs too long."""
 
     name = "think"
@@ -46,33 +46,33 @@ class Think(Rule[Thought]):
         if self.max_tokens is not None and self.max_tokens < self.min_tokens:
             raise ConfigError("think: max_tokens is below min_tokens. Swap them.")
 
-    def start(self) -> Thought:
-        return Thought()
+    def start(self) -> ThinkState:
+        return ThinkState()
 
-    def force(self, step: Step, run: Run[Thought]) -> Force | None:
+    def force(self, step: Step, run: Run[ThinkState]) -> Force | None:
         self._look(run)
         is_over = self.max_tokens is not None and run.position >= self.max_tokens
         if is_over and run.is_thinking and run.start_of(THINK_CLOSE, run.position) == run.position:
             return Force(THINK_CLOSE + self.conclusion)
         return None
 
-    def review(self, kept: Kept, run: Run[Thought]) -> Rewind | None:
-        thought = run.state
-        has_ended = thought.is_open and (kept.token.is_end or not run.is_thinking)
+    def review(self, kept: Kept, run: Run[ThinkState]) -> Rewind | None:
+        state = run.state
+        has_ended = state.is_open and (kept.token.is_end or not run.is_thinking)
         self._look(run)
-        if not has_ended or len(thought.nudges) == self.max_nudges:
+        if not has_ended or len(state.nudges) == self.max_nudges:
             return None
         # A server that keeps reasoning apart shows no tag, and a model may end its text without one.
         tag = run.text.find(THINK_CLOSE.encode())
         rewind = run.cut(tag, then=self.nudge) if tag >= 0 else Rewind(run.position - 1, then=self.nudge)
         if rewind.position >= self.min_tokens or kept.origin == "inserted":
             return None
-        if rewind.position in thought.nudges:  # another rule would not have the nudge there
+        if rewind.position in state.nudges:  # another rule would not have the nudge there
             return None
-        thought.nudges.append(rewind.position)
+        state.nudges.append(rewind.position)
         return rewind
 
-    def ending(self, run: Run[Thought]) -> None:
+    def ending(self, run: Run[ThinkState]) -> None:
         if any(kept.channel == "reasoning" for kept in run.tokens) and not run.state.was_seen:
             run.note("unsteered_reasoning")
         elif self.min_tokens and not run.state.was_seen:
@@ -81,14 +81,14 @@ class Think(Rule[Thought]):
                 "think found no thinking block to lengthen. Open one with prefill='<think>'.",
             )
 
-    def rewound(self, position: int, own: bool, run: Run[Thought]) -> None:
+    def rewound(self, position: int, own: bool, run: Run[ThinkState]) -> None:
         self._look(run)
         run.state.nudges = [at for at in run.state.nudges if at < position + own]
 
-    def reach(self, position: int, run: Run[Thought]) -> int:
+    def reach(self, position: int, run: Run[ThinkState]) -> int:
         start = run.start_of(THINK_CLOSE, position)
         return start if start < self.min_tokens else position
 
-    def _look(self, run: Run[Thought]) -> None:
+    def _look(self, run: Run[ThinkState]) -> None:
         run.state.is_open = run.is_thinking
         run.state.was_seen |= run.state.is_open

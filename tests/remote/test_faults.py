@@ -168,7 +168,7 @@ async def test_the_wait_is_the_servers_or_a_jittered_backoff(monkeypatch, header
     }
 
     async def attempt():
-        raise faults.failure("here", 429, "", headers)
+        raise faults.error_from_response("here", 429, "", headers)
 
     with pytest.raises(fp.BackendError):
         await faults.retrying(attempt, max_retries=3, first_wait=0.25)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from forkpoint.backends.remote.dialects.dialect import Dialect, Sampler
 from forkpoint.backends.remote.dialects.hosted import HOSTED
 from forkpoint.backends.remote.dialects.servers import SERVERS
-from forkpoint.core.errors import unknown
+from forkpoint.core.errors import unknown_name_error
 
 __all__ = ["DIALECTS", "Choice", "Dialect", "for_host"]
 
@@ -31,10 +31,10 @@ class Choice:
         name = overrides.pop("name", None)
         key = str(name).strip().lower().replace(".", "")
         if name is not None and key not in DIALECTS:
-            raise unknown("dialect", name, DIALECTS)
+            raise unknown_name_error("dialect", name, DIALECTS)
         for sampler in Dialect.parse(overrides).samplers:
             if sampler not in get_args(Sampler):
-                raise unknown("sampler", sampler, get_args(Sampler))
+                raise unknown_name_error("sampler", sampler, get_args(Sampler))
         return cls(None if name is None else DIALECTS[key], overrides)
 
     def over(self, dialect: Dialect, **found: Any) -> Dialect:

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.faults import Transient
-from forkpoint.backends.remote.routes.entries import piece
+from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.routes.entries import text_only_step
 from forkpoint.backends.remote.routes.parsed import choice_fields
-from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_token_ids, template_fields
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, refuse_token_ids, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
@@ -22,13 +22,13 @@ _LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
 
 
 class ChatRoute(OpenAIRoute):
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         refuse_token_ids(prompt)
         if prompt.messages is None:
             raise CapabilityError(
                 "The chat route takes no raw text. Send messages, or set dialect={'route': 'completions'}."
             )
-        return Context(prompt)
+        return RenderedPrompt(prompt)
 
     def resumes_reasoning(self, prompt: Prompt) -> bool:
         return prompt.leaves_thinking_open(None)
@@ -39,7 +39,7 @@ class ChatRoute(OpenAIRoute):
         body = template_fields(prompt) | choice_fields(prompt, dialect, required=False)
 
         final = _final_message(exchange)
-        lead = _Lead(final["content"] if final else "", exchange)
+        lead = _EchoStripper(final["content"] if final else "", exchange)
         if final and not dialect.prefill:
             exchange.ledger.note("emulated_prefill")
             messages = _asking_for(final["content"], messages)
@@ -61,7 +61,7 @@ class ChatRoute(OpenAIRoute):
                     yield group
 
 
-class _Lead:
+class _EchoStripper:
     """Takes off the start of a reply what the output already has: an echo, or trimmed whitespace."""
 
     def __init__(self, prefill: str, exchange: Exchange) -> None:
@@ -94,11 +94,11 @@ class _Lead:
         if data == drafted:
             return group
         why: Code = "trimmed_whitespace" if self._exchange.dialect.prefill else "emulated_prefill"
-        return [piece(Token(data), why, self._exchange, group[0].channel)] if data else []
+        return [text_only_step(Token(data), why, self._exchange, group[0].channel)] if data else []
 
     def _missing(self) -> BackendError:
         if not self._exchange.dialect.prefill:
-            return Transient(
+            return RetryableError(
                 f"The model did not open its reply with {self.sent!r}, as emulate_prefill asked."
             )
         return BackendError("The reply does not repeat the prefill. Set dialect={'echoes_prefill': False}.")

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.routes.route import Context, Exchange, refuse_token_ids
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, refuse_token_ids
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.backends.templates import load_tokenizer, render
 from forkpoint.core.contracts.ledger import Ledger
@@ -24,10 +24,10 @@ class CompletionsRoute(OpenAIRoute):
         ends = (*dialect.end_tokens, tokenizer.eos_token) if tokenizer.eos_token else dialect.end_tokens
         return {"vocabulary": len(tokenizer), "end_tokens": ends}
 
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         refuse_token_ids(prompt)
         if prompt.raw is not None:
-            return Context(prompt, prompt.raw + prompt.prefill)
+            return RenderedPrompt(prompt, prompt.raw + prompt.prefill)
         if self._tokenizer is None:
             raise ConfigError(
                 "The completions route needs a chat template. Set tokenizer to the model's Hugging Face "
@@ -36,7 +36,7 @@ class CompletionsRoute(OpenAIRoute):
         text = render(self._tokenizer, prompt)
         if self._tokenizer.bos_token_id in self._tokenizer.encode(""):  # the server will add it again
             text = text.removeprefix(self._tokenizer.bos_token)
-        return Context(prompt, text)
+        return RenderedPrompt(prompt, text)
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         body = openai_fields(exchange, self.model, integer_logprobs=True)

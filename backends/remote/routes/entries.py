@@ -70,7 +70,7 @@ def to_step(entry: Entry, token: Token, exchange: Exchange, channel: Channel = "
         rank = next((i for i, it in enumerate(tokens) if it == entry.token and listed[i] == logprob), None)
     if rank is None and logprob is not None and len(tokens) and logprob > listed[-1] + 1e-3:
         # Likely enough to be listed, yet not: llama.cpp gives a whole character its last token's window.
-        return piece(token, "split_character", exchange, channel)
+        return text_only_step(token, "split_character", exchange, channel)
     if logprob is None and rank is not None:
         logprob = listed[rank]
     draft = Draft(token, logprob, rank, exchange.known_sampling)
@@ -90,7 +90,7 @@ def _window(entry: Entry, ranks: int) -> tuple[Sequence[Token], Sequence[float]]
     return tokens[:ranks], logprobs[:ranks]
 
 
-def piece(token: Token, why: Code, exchange: Exchange, channel: Channel = "answer") -> Step:
+def text_only_step(token: Token, why: Code, exchange: Exchange, channel: Channel = "answer") -> Step:
     """A step that has only its text."""
     return Step(draft=Draft(token, sampling=exchange.known_sampling), channel=channel, withheld=why)
 
@@ -99,7 +99,7 @@ def call_step(text: bytes, parts: Sequence[ToolCall]) -> Step:
     return Step(draft=Draft(Token(text)), channel="tool", tool_calls=tuple(parts))
 
 
-def sealed(step: Step, why: Code) -> Step:
+def without_logprobs(step: Step, why: Code) -> Step:
     """`step` without its window, so that its draft stands."""
     assert step.draft is not None
     return Step(draft=step.draft._replace(rank=None), channel=step.channel, withheld=why)
@@ -163,7 +163,7 @@ class Aligner:
             return []
         if not left or (left[-1].token.bytes and left[-1].token.id is None):
             exchange.drafted += 1
-            return [[piece(Token(b"", kind="end"), "unverified_end", exchange)]]
+            return [[text_only_step(Token(b"", kind="end"), "unverified_end", exchange)]]
         *silent, last = left
         end = to_step(last, Token(b"", last.token.id, "end"), exchange)
         return [self._group(silent, self._held, self._channel), [end]] if silent else [[end]]
@@ -192,7 +192,7 @@ class Aligner:
     def _group(self, run: Sequence[Entry], data: bytes, channel: Channel) -> list[Step]:
         exchange = self._exchange
         if not run:
-            return [piece(Token(data), "no_logprobs", exchange, channel)]
+            return [text_only_step(Token(data), "no_logprobs", exchange, channel)]
         tokens = [entry.token for entry in run]
         if b"".join(token.bytes for token in tokens) != data or tokens[-1].is_end:
             # The true bytes are not known, so the character goes to the token that completes it.
@@ -204,8 +204,8 @@ class Aligner:
             to_step(entry, token, exchange, channel) for entry, token in zip(run, tokens, strict=True)
         )
         if not data and len(run) == 1 and run[0].token.bytes:
-            first = replace(sealed(first, "unsteered_reasoning"), channel="reasoning")
-        return [first, *(sealed(step, "split_character") for step in rest)]
+            first = replace(without_logprobs(first, "unsteered_reasoning"), channel="reasoning")
+        return [first, *(without_logprobs(step, "split_character") for step in rest)]
 
 
 def _any_found(entries: Sequence[Entry], data: bytes, at: int) -> bool:

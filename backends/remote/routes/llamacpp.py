@@ -11,8 +11,8 @@ import msgspec
 from forkpoint.backends.calls import OPENERS, TRIAL_NAME, TRIAL_TOOL
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.routes.entries import Entry, piece, sealed, to_step
-from forkpoint.backends.remote.routes.route import Context, Exchange, template_fields
+from forkpoint.backends.remote.routes.entries import Entry, text_only_step, to_step, without_logprobs
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
 from forkpoint.core.contracts.ledger import Ledger
@@ -98,18 +98,18 @@ class LlamaCppRoute(OpenAIRoute):
         trial = {"messages": [{"role": "user", "content": "Hello"}], "tools": [TRIAL_TOOL]}
         return TRIAL_NAME in (await self._post("apply-template", dict[str, str], trial))["prompt"]
 
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         if prompt.token_ids is not None:
             ids = (*prompt.token_ids, *ids_of(await self.tokenize(prompt.prefill)))
             spelled = await self._post("detokenize", dict[str, str], {"tokens": ids})
-            return Context(prompt, spelled["content"], ids)
+            return RenderedPrompt(prompt, spelled["content"], ids)
         text = prompt.raw
         if text is None:
             body = {"messages": prompt.messages, **template_fields(prompt)}
             text = (await self._post("apply-template", dict[str, str], body))["prompt"]
         text += prompt.prefill
         encoded = await self._post("tokenize", dict[str, list[int]], {"content": text, "add_special": True})
-        return Context(prompt, text, tuple(encoded["tokens"]))
+        return RenderedPrompt(prompt, text, tuple(encoded["tokens"]))
 
     async def tokenize(self, text: str) -> list[Token]:
         async def encode(text: str) -> list[Token]:
@@ -155,7 +155,7 @@ class LlamaCppRoute(OpenAIRoute):
         known, top = self._tokens, drafted.top_logprobs
         token = token or known.get(drafted.id) or self._learn(drafted)
         if not top:  # a token from the server's own speculative decoding, whose logprob of 0 is made up
-            return piece(token, "no_logprobs", exchange)
+            return text_only_step(token, "no_logprobs", exchange)
         candidates = [known.get(listed.id) or self._learn(listed) for listed in top]
         return to_step(Entry(token, drafted.logprob, candidates, [it.logprob for it in top]), token, exchange)
 
@@ -168,8 +168,8 @@ class LlamaCppRoute(OpenAIRoute):
             raise BackendError(f"llama.cpp hid {hidden} tokens, and none of its vocabulary spell {data!r}.")
         if len(spellings) > 1:
             exchange.ledger.note("retokenized")
-        steps = [piece(token, "split_character", exchange) for token in spellings[0]]
-        return [*steps, sealed(self._step(drafted, exchange, last), "split_character")]
+        steps = [text_only_step(token, "split_character", exchange) for token in spellings[0]]
+        return [*steps, without_logprobs(self._step(drafted, exchange, last), "split_character")]
 
     async def _fetch_partial_tokens(self) -> dict[bytes, Token]:
         """The server has no route that lists its vocabulary, but a window can hold all of it."""

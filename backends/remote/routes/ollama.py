@@ -10,7 +10,7 @@ import msgspec
 from forkpoint.backends.calls import with_parsed_arguments
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import Aligner
-from forkpoint.backends.remote.routes.route import ChatTurn, Context, Exchange, Route, refuse_token_ids
+from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, RenderedPrompt, Route, refuse_token_ids
 from forkpoint.backends.remote.routes.wire import CallDelta, CallParts, Drafted, listed_entries, read_finish
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError
@@ -67,10 +67,10 @@ class OllamaRoute(Route):
             ),
         }
 
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         refuse_token_ids(prompt)
         if prompt.raw is not None:
-            return Context(prompt, prompt.raw + prompt.prefill)
+            return RenderedPrompt(prompt, prompt.raw + prompt.prefill)
         body = {
             **self._common(dialect, {"num_predict": 1}),
             **_chat_fields(prompt, prompt.messages or (), prompt.shown_tools, ledger),
@@ -82,7 +82,7 @@ class OllamaRoute(Route):
             raise CapabilityError(
                 "This Ollama cannot show a rendered prompt. Upgrade it, or use dialect='generic'."
             )
-        return Context(prompt, rendered.debug["rendered_template"] + prompt.prefill)
+        return RenderedPrompt(prompt, rendered.debug["rendered_template"] + prompt.prefill)
 
     async def knows_tools(self) -> bool:
         return self._knows_tools

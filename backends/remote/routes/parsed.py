@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from forkpoint.backends.calls import HERMES, CallReader
+from forkpoint.backends.calls import HERMES, ToolCallParser
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import call_step
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route, template_fields
@@ -18,14 +18,14 @@ from forkpoint.core.sampling.step import Step
 async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
     prompt, required = exchange.context.prompt, exchange.form == "call"
     by_schema = required and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
-    reader = CallReader(prompt.format.parameters, HERMES.between)
+    reader = ToolCallParser(prompt.format.parameters, HERMES.between)
     text, called = bytearray(), list[str]()
     async with aclosing(route.chat(_request(exchange, by_schema), exchange)) as groups:
         async for group in groups:
             draft = group[-1].draft
             data = b"".join(step.draft.token.bytes for step in group if step.draft)
             if draft and draft.token.is_end:
-                _require_obedience(route, exchange, called, text)
+                _check_constraint_applied(route, exchange, called, text)
             elif group[0].channel == "answer" and by_schema:
                 group = [call_step(data, reader.feed(data))]
             elif group[0].channel == "answer":
@@ -100,7 +100,9 @@ def _moved(schema: Any, home: str) -> Any:
     return moved
 
 
-def _require_obedience(route: Route, exchange: Exchange, called: Sequence[str], text: bytearray) -> None:
+def _check_constraint_applied(
+    route: Route, exchange: Exchange, called: Sequence[str], text: bytearray
+) -> None:
     """Some servers take these fields and then ignore them."""
     named = exchange.context.prompt.format.named
     if exchange.form == "call" and (not called or (named and named not in called)):

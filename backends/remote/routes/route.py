@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
@@ -30,7 +30,7 @@ Finish = Literal[
 
 
 @dataclass(slots=True)
-class Context:
+class RenderedPrompt:
     """A prompt as the server will see it. A cursor and its forks share one."""
 
     prompt: Prompt
@@ -47,7 +47,7 @@ class Exchange:
     """One draft request, and what its reply has said so far."""
 
     dialect: Dialect
-    context: Context
+    context: RenderedPrompt
     ledger: Ledger
     sampling: Sampling
     ranks: int
@@ -74,7 +74,7 @@ class Exchange:
 
     def require_finish(self, url: str) -> None:
         if self.finish is None:
-            raise Transient(f"The stream from {url} ended before its finish reason.")
+            raise RetryableError(f"The stream from {url} ended before its finish reason.")
 
     def output_ids(self) -> list[int]:
         return [*(self.context.ids or ()), *ids_of(self.output)]
@@ -110,7 +110,7 @@ class Route(ABC):
         return {}
 
     @abstractmethod
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context: ...
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt: ...
 
     @abstractmethod
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
@@ -150,7 +150,7 @@ class Route(ABC):
             ) as events:
                 async for event in events:
                     yield event
-        except Transient:
+        except RetryableError:
             if exchange.finish is None:  # after that, only the usage is lost
                 raise
 

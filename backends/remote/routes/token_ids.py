@@ -11,7 +11,7 @@ import msgspec
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import read_token
-from forkpoint.backends.remote.routes.route import Context, template_fields
+from forkpoint.backends.remote.routes.route import RenderedPrompt, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
 from forkpoint.core.contracts.ledger import Ledger
@@ -82,18 +82,18 @@ class TokenIdRoute(OpenAIRoute):
     def token(self, id: int) -> Token:
         return read_token(self._texts[id] if id < len(self._texts) else "", self._end_tokens, None, id)
 
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> Context:
+    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         ids = prompt.token_ids
         if prompt.raw is not None:
             text = prompt.raw + prompt.prefill
-            return Context(prompt, text, tuple((await self._encode({"prompt": text})).tokens))
+            return RenderedPrompt(prompt, text, tuple((await self._encode({"prompt": text})).tokens))
         if ids is None:
             ids = (await self._encode({"messages": prompt.messages, **template_fields(prompt)})).tokens
         # Apart from the messages, because a template may trim the prefill.
         ids = (*ids, *ids_of(await self.tokenize(prompt.prefill)))
         known = [self._texts[id] if id < len(self._texts) else "\ufffd" for id in ids]
         text = "".join(known)
-        return Context(prompt, await self._decode(ids) if "\ufffd" in text else text, ids)
+        return RenderedPrompt(prompt, await self._decode(ids) if "\ufffd" in text else text, ids)
 
     async def tokenize(self, text: str) -> list[Token]:
         async def encode(text: str) -> list[Token]:

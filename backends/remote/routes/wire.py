@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.backends.remote.faults import Transient
+from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
 from forkpoint.core.errors import BackendError
@@ -28,7 +28,7 @@ _FINISHES: dict[str, Finish] = {
     "model_length": "length",
     "content_filter": "content_filter",
 }
-_PASSING_FINISHES = ("abort", "error", "insufficient_system_resource")
+_RETRYABLE_FINISHES = ("abort", "error", "insufficient_system_resource")
 _KNOWN_TOKENS = 1 << 17
 _NULL = msgspec.Raw(b"null")
 
@@ -203,7 +203,7 @@ class CallParts:
 def read_finish(url: str, reason: str) -> Finish:
     if reason in _FINISHES:
         return _FINISHES[reason]
-    error = Transient if reason in _PASSING_FINISHES else BackendError
+    error = RetryableError if reason in _RETRYABLE_FINISHES else BackendError
     raise error(f"{url} gave up on the reply, with the finish reason {reason!r:.40}.")
 
 

@@ -18,7 +18,7 @@ _EMPTY_DRAFTS = 5  # in a row, each twice as long as the last, before giving up
 
 
 @dataclass(slots=True)
-class Pace:
+class DraftLengthEstimator:
     """Chooses the length of a draft from the ones before it. It starts from typical values."""
 
     accepted: float = 8.0
@@ -56,7 +56,7 @@ class DraftCursor(Cursor):
         super().__init__(prompt_text, prompt_ids)
         self.ledger = ledger
         self._fixed_length = draft_length
-        self._pace = Pace()
+        self._estimator = DraftLengthEstimator()
         self._steps: AsyncGenerator[Step, None] | None = None
         self._reads_at: tuple[Node, Ask] | None = None
 
@@ -75,10 +75,10 @@ class DraftCursor(Cursor):
     async def fetch(self, ask: Ask) -> Step:
         step = None
         if self.is_live(ask):
-            self._pace.accepted += 1
+            self._estimator.accepted += 1
             step = await self._read(first=False)
         elif self._reads_at is not None:
-            self._pace.rejected += 1
+            self._estimator.rejected += 1
         if step is None:
             step = await self._start(ask)
         self._reads_at = (self.node.child(step.draft.token), ask) if step.draft else None
@@ -86,7 +86,7 @@ class DraftCursor(Cursor):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._steps, twin._reads_at, twin._pace = None, None, Pace()
+        twin._steps, twin._reads_at, twin._estimator = None, None, DraftLengthEstimator()
         return twin
 
     async def release(self) -> None:
@@ -100,7 +100,7 @@ class DraftCursor(Cursor):
             length, remaining = 1, ALL
         elif not ask.binding:
             # Where a draft ends changes which random numbers are used, so a seeded run ignores the clock.
-            length = self._fixed_length or self._pace.length(use_clock=not self.ledger.seeded)
+            length = self._fixed_length or self._estimator.length(use_clock=not self.ledger.seeded)
         for attempt in range(_EMPTY_DRAFTS):  # a short draft can end inside its first character
             await self.release()
             self._steps = self.draft(ask, min(length << attempt, remaining))
@@ -112,5 +112,5 @@ class DraftCursor(Cursor):
         assert self._steps is not None
         started = time.monotonic()
         step = await anext(self._steps, None)
-        self._pace.time(time.monotonic() - started, first)
+        self._estimator.time(time.monotonic() - started, first)
         return step

@@ -5,7 +5,7 @@ import functools
 import logging
 from dataclasses import dataclass, field
 
-from forkpoint.core.errors import CapabilityError, unknown
+from forkpoint.core.errors import CapabilityError, unknown_name_error
 from forkpoint.core.fidelity import EXPLANATIONS, Code, Fidelity, Note
 from forkpoint.core.results.usage import FinishReason, Usage
 
@@ -52,7 +52,7 @@ class Ledger:
         if (code, message) in self._notes:
             return
         if code not in EXPLANATIONS:
-            raise unknown("fidelity code", code, EXPLANATIONS)
+            raise unknown_name_error("fidelity code", code, EXPLANATIONS)
         note = self._notes[code, message] = Note(code, message or EXPLANATIONS[code])
         if self.strict:
             raise CapabilityError(

@@ -116,7 +116,7 @@ class Run(Generic[State]):
     def start_of(self, text: str, position: int) -> int:
         """The earliest position from which the output up to `position` could still grow into `text`."""
         end = self.offset_of(position)
-        begun = self._transcript.overlap(text.encode(), range(end))
+        begun = self._transcript.partial_match_length(text.encode(), range(end))
         return min(position, self.position_of(end - begun)) if begun else position
 
     def cut(self, offset: int, then: str = "") -> Rewind:

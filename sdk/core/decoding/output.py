@@ -19,7 +19,7 @@ from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept
-from forkpoint.core.text.detokenizer import Reader
+from forkpoint.core.text.detokenizer import Detokenizer
 from forkpoint.core.text.transcript import Transcript
 
 
@@ -47,7 +47,7 @@ class Output:
         self.rewinds = 0
         self.next_text = ""
         """What the last rewind brought along, until it is inserted."""
-        self._reader: Reader | None = None
+        self._reader: Detokenizer | None = None
 
     @property
     def is_steered(self) -> bool:
@@ -72,7 +72,7 @@ class Output:
         """Stream its final text from now on, as sample `index`."""
         if self.trace:
             self.trace.sample = index
-        self._reader = self._reader or Reader(index, with_tokens=bool(self.call.top_logprobs))
+        self._reader = self._reader or Detokenizer(index, with_tokens=bool(self.call.top_logprobs))
         self._stream()
 
     def keep(self, kept: Kept, step: Step) -> None:
@@ -115,7 +115,7 @@ class Output:
 
     def _settle(self) -> None:
         reach = self.ensemble.reach() if self.is_steered else self.cursor.position
-        self.transcript.settle(self.turn.reach(self.transcript, reach) if self.turn else reach)
+        self.transcript.commit(self.turn.reach(self.transcript, reach) if self.turn else reach)
         if self.turn:
             self.turn.after_review(self.transcript)
         self._stream()

@@ -17,7 +17,7 @@ from forkpoint.core.sampling.step import ALL
 _DEFAULT_HINT = Sampling(top_k=20)
 
 
-class Unrunnable(CapabilityError):
+class UnsupportedStrategyError(CapabilityError):
     """The backend lacks something essential. `offered` lets the client name what would run."""
 
     def __init__(self, message: str, offered: Capabilities | None = None) -> None:
@@ -53,7 +53,7 @@ class Plan:
         if missing := offered.lacks(plan.needs):
             names = " + ".join(rule.title() for rule in rules)
             lacking = " and ".join(missing)
-            raise Unrunnable(f"{names} needs {lacking}, which this backend lacks.", offered)
+            raise UnsupportedStrategyError(f"{names} needs {lacking}, which this backend lacks.", offered)
         if plan.needs.attention and not offered.attention:
             ledger.note("no_attention")
 

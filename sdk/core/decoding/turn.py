@@ -87,7 +87,7 @@ class Turn:
             return []
         rests = []
         for opener in self.openers:
-            begun = transcript.overlap(opener, range(answer_from, len(text)))
+            begun = transcript.partial_match_length(opener, range(answer_from, len(text)))
             if not (opener.startswith(b"{") and text[answer_from : len(text) - begun].strip()):
                 rests.append((opener[begun:], bool(begun)))
         return [
@@ -105,7 +105,7 @@ class Turn:
         if self.calling or self.form == "typed" or not self.openers:
             return position
         end = transcript.offsets[position]
-        held = max(transcript.overlap(opener, range(end)) for opener in self.openers)
+        held = max(transcript.partial_match_length(opener, range(end)) for opener in self.openers)
         return transcript.position_of(end - held) if held else position
 
     def _settle_on_no_call(self, transcript: Transcript) -> int | None:

@@ -87,7 +87,7 @@ class Options(Settings):
         )
         if messages is None and not format.is_prose:
             raise ConfigError("Tools and response_format need a chat prompt, not raw= or token_ids=.")
-        if format.is_bound and (prefill or self.prefill):
+        if format.is_constrained and (prefill or self.prefill):
             raise ConfigError("A required tool call or a response_format cannot follow a prefill. Drop one.")
         return Prompt(
             messages=messages,

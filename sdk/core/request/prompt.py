@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 from forkpoint.core.request.tools import Json, ReplyFormat
 
 Message = Mapping[str, Any]
@@ -80,7 +80,7 @@ def _checked(message: object, where: str) -> Message:
     if not isinstance(message, Mapping) or "role" not in message:
         raise ConfigError(f'{where} must be a mapping like {{"role": "user", "content": "Hello"}}.')
     if message["role"] not in _ROLES:
-        raise unknown(f"role in {where}:", message["role"], _ROLES)
+        raise unknown_name_error(f"role in {where}:", message["role"], _ROLES)
 
     _check_calls(message.get("tool_calls") or [], where)
     content = message.get("content")

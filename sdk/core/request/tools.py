@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from forkpoint.core.errors import ConfigError, unknown
+from forkpoint.core.errors import ConfigError, unknown_name_error
 
 Json = Mapping[str, Any]
 
@@ -40,7 +40,7 @@ class ReplyFormat:
         if choice not in ("auto", "none", "required"):
             choice, named = "required", _chosen_name(choice)
             if named not in names:
-                raise unknown("tool_choice", named, ["auto", "none", "required", *names])
+                raise unknown_name_error("tool_choice", named, ["auto", "none", "required", *names])
         if choice == "required" and not tools:
             raise ConfigError("tool_choice is 'required', but there are no tools. Give some.")
         return cls(tools, choice if tools else "none", named, parallel, _checked_format(response_format))
@@ -68,7 +68,7 @@ class ReplyFormat:
         return self.response_format.get("json_schema", {}).get("schema") or {"type": "object"}
 
     @property
-    def is_bound(self) -> bool:
+    def is_constrained(self) -> bool:
         """Whether the reply cannot be prose."""
         return self.choice == "required" or self.response_format is not None
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from forkpoint.core.fidelity import Fidelity
-from forkpoint.core.results.sample import Sample, SampleToken, spelling
+from forkpoint.core.results.sample import Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.tokens import Token
 
@@ -25,7 +25,7 @@ def choice(index: int, sample: Sample, top_logprobs: int | None) -> dict[str, An
         "index": index,
         "message": sample.to_message(),
         "finish_reason": finish_reason(sample),
-        "logprobs": None if top_logprobs is None else entries(spelling(sample.tokens), top_logprobs),
+        "logprobs": None if top_logprobs is None else entries(answer_tokens(sample.tokens), top_logprobs),
     }
 
 

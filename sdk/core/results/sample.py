@@ -70,7 +70,7 @@ class Sample:
         return message
 
 
-def spelling(tokens: Iterable[SampleToken]) -> list[SampleToken]:
+def answer_tokens(tokens: Iterable[SampleToken]) -> list[SampleToken]:
     """The tokens that spell the answer: no reasoning, calls, stop text or end-of-text."""
     shown = [token for token in tokens if token.channel == "answer"]
     while shown and not shown[-1].text:

@@ -42,7 +42,7 @@ async def generate(
     n = options.n or strategy.search.default_n
     ledger = _open_ledger(options, strategy.search.breadth(n))
     unsteered = _unsteered(strategy, options)
-    if prompt.format.is_bound:
+    if prompt.format.is_constrained:
         strategy = _without_steering(strategy, ledger)
     search, stops = strategy.search, options.stops
     try:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.plan import Plan, Unrunnable
+from forkpoint.core.decoding.plan import Plan, UnsupportedStrategyError
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Settings
 
@@ -43,7 +43,7 @@ class Search(Settings, ABC):
         """Called instead of `run` on a backend that it does not run on."""
         offered = root.capabilities
         lacking = " and ".join(offered.lacks(self.needs))
-        raise Unrunnable(f"{self.title()} needs {lacking}, which this backend lacks.", offered)
+        raise UnsupportedStrategyError(f"{self.title()} needs {lacking}, which this backend lacks.", offered)
 
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
         """The rules that its branches follow, given those listed beside it."""

@@ -8,7 +8,7 @@ import codecs
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from forkpoint.core.results.sample import Chunk, Sample, SampleToken, spelling
+from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.tokens import Channel
@@ -19,7 +19,7 @@ def _decoders() -> dict[Channel, codecs.IncrementalDecoder]:
     return defaultdict(lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
 
 
-class Reader:
+class Detokenizer:
     """Hands out each piece of final output once."""
 
     def __init__(self, index: int, with_tokens: bool) -> None:
@@ -62,7 +62,7 @@ class Reader:
         shown = transcript.position_of(spans["answer"].stop)
         until = self._position if finished else min(self._position, shown)
         tokens = [it for it in self._tokens.read(transcript, spans, until) if it.channel == "answer"]
-        return tuple(spelling(tokens) if finished else tokens)
+        return tuple(answer_tokens(tokens) if finished else tokens)
 
 
 class TokenReader:

@@ -45,10 +45,10 @@ class Transcript:
         if self.stops and not self._may_yet_think():
             self.stopped_at = self._find_stop(before)
 
-    def settle(self, position: int) -> None:
+    def commit(self, position: int) -> None:
         """Make what lies before `position` final."""
         # No rule has had the chance to object to bytes that are not known yet.
-        while position > self.final and self._follows_unspelled(position):
+        while position > self.final and self._follows_partial_character(position):
             position -= 1
         self.final = max(self.final, position)
 
@@ -81,12 +81,12 @@ class Transcript:
     def is_inside_character(self, position: int) -> bool:
         offset = self.offsets[position]
         last_bytes = bytes(self.text[max(0, offset - 3) : offset])
-        return self._follows_unspelled(position) or ends_inside_character(last_bytes)
+        return self._follows_partial_character(position) or ends_inside_character(last_bytes)
 
     @property
     def stop_reach(self) -> int:
         """Where the output would end, if the stop string that may have begun were completed."""
-        held = max((self.overlap(stop, range(len(self.text))) for stop in self.stops), default=0)
+        held = max((self.partial_match_length(stop, range(len(self.text))) for stop in self.stops), default=0)
         return self.position_of(len(self.text) - held) if held else len(self.kept)
 
     @property
@@ -126,7 +126,7 @@ class Transcript:
         spans = self._split(self.offsets[self.final], False)
         if self.stops:
             answer = spans["answer"]
-            held = max(self.overlap(stop, answer) for stop in self.stops)
+            held = max(self.partial_match_length(stop, answer) for stop in self.stops)
             spans["answer"] = range(answer.start, answer.stop - held)
         return spans
 
@@ -147,14 +147,14 @@ class Transcript:
 
         close = self.text.find(_CLOSE, start, end)
         if close < 0:
-            held = 0 if finished else self.overlap(_CLOSE, range(start, end))
+            held = 0 if finished else self.partial_match_length(_CLOSE, range(start, end))
             return {"reasoning": range(start, end - held), "answer": nothing}
         answer = close + len(_CLOSE)
         while answer < end and self.text[answer] == ord("\n"):
             answer += 1
         return {"reasoning": range(start, close), "answer": range(answer, end)}
 
-    def _follows_unspelled(self, position: int) -> bool:
+    def _follows_partial_character(self, position: int) -> bool:
         """Whether the token before it is part of a character whose bytes are not known yet."""
         before = self.kept[position - 1].token if position else None
         return before is not None and not (before.bytes or before.resumable)
@@ -169,7 +169,7 @@ class Transcript:
         found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self.stops)
         return min((at for at in found if at >= 0), default=None)
 
-    def overlap(self, marker: bytes, span: range) -> int:
+    def partial_match_length(self, marker: bytes, span: range) -> int:
         """The length of the longest end of `span` that could grow into `marker`."""
         for length in range(min(len(marker) - 1, len(span)), 0, -1):
             if self.text.endswith(marker[:length], span.start, span.stop):

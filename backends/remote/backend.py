@@ -11,11 +11,11 @@ from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.cursor import RemoteCursor
 from forkpoint.backends.remote.dialects import Choice
 from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.limits import estimate_tokens, load_tiktoken
 from forkpoint.backends.remote.routes.entries import IMPOSSIBLE
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.server import Server
 from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.backends.remote.token_counts import estimate_tokens, load_tiktoken
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
@@ -78,8 +78,8 @@ class RemoteBackend(Backend):
         if not isinstance(route, TokenIdRoute):
             return await super().score(token_ids)
         async with endpoint.slots:
-            await endpoint.request_rate.acquire(1)
-            await endpoint.token_rate.acquire(len(token_ids))
+            await endpoint.rates.requests.acquire(1)
+            await endpoint.rates.tokens.acquire(len(token_ids))
             logprobs = (await route.score(token_ids))[1 : len(token_ids)]
         known = [logprob for logprob in logprobs if logprob is not None and logprob > IMPOSSIBLE]
         if len(known) != len(token_ids) - 1:

@@ -127,12 +127,14 @@ class RemoteCursor(DraftCursor):
 
     async def _request(self, exchange: Exchange) -> Groups:
         """One request, within the endpoint's limits and on the call's books."""
-        endpoint, wanted = self._server.endpoint, exchange.length
-        prompt_tokens, refused = self._context.tokens + self.position, False
-        async with endpoint.slots:
-            await endpoint.request_rate.acquire(1)
-            await endpoint.token_rate.acquire(prompt_tokens + wanted)
-            exchange.length = await self.ledger.open_request(prompt_tokens, wanted)
+        endpoint = self._server.endpoint
+        prompt_tokens = self._context.tokens + self.position
+        async with (
+            endpoint.slots,
+            endpoint.rates.book(self.ledger, prompt_tokens, exchange.length) as booking,
+        ):
+            exchange.length = booking.length
+            was_refused = False
             try:
                 is_prose = exchange.form == "prose"
                 reply = self._route.stream(exchange) if is_prose else parsed.stream(self._route, exchange)
@@ -146,18 +148,14 @@ class RemoteCursor(DraftCursor):
                         yield group
                 exchange.require_finish(self._route.base)
             except BackendError as error:
-                stale = isinstance(error, RetryableError) and error.wait == 0
-                refused = (stale or error.status is not None) and not exchange.drafted
+                is_stale_connection = isinstance(error, RetryableError) and error.wait == 0
+                was_refused = (is_stale_connection or error.status is not None) and not exchange.drafted
                 raise
             finally:
-                endpoint.token_rate.refund(max(0, wanted - exchange.drafted))
-                self.ledger.close_request(
-                    booked=prompt_tokens + exchange.length,
-                    prompt_tokens=0 if refused else self._prompt_tokens(exchange),
-                    cached_tokens=exchange.cached_tokens,
-                    drafted=exchange.drafted,
-                    unseen=exchange.unseen,
-                )
+                booking.prompt_tokens = 0 if was_refused else self._prompt_tokens(exchange)
+                booking.cached_tokens = exchange.cached_tokens
+                booking.drafted = exchange.drafted
+                booking.unseen = exchange.unseen
 
     def _prompt_tokens(self, exchange: Exchange) -> int:
         context = self._context

@@ -16,10 +16,10 @@ from typing import Any, Protocol, TypeVar
 import httpx
 import msgspec
 
+from forkpoint.backends.limits import RateLimiter, Rates
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.events import MAX_EVENT_BYTES, EventParser
 from forkpoint.backends.remote.faults import RetryableError, error_from_response, retrying
-from forkpoint.backends.remote.limits import RateLimiter
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.errors import BackendError, ConfigError
 
@@ -53,8 +53,7 @@ class _Pool:
 class Endpoint:
     def __init__(self, address: Address, settings: RemoteSettings) -> None:
         self.address, self.settings = address, settings
-        self.request_rate = RateLimiter(settings.requests_per_minute)
-        self.token_rate = RateLimiter(settings.tokens_per_minute)
+        self.rates = Rates(RateLimiter(settings.requests_per_minute), RateLimiter(settings.tokens_per_minute))
         self._pool: _Pool | None = None
         stall = settings.timeout
         self._timeouts = {"connect": min(stall, _CONNECT_SECONDS), "read": stall, "write": stall}

@@ -144,7 +144,7 @@ async def _ask(
 ) -> tuple[list[Step], Exchange]:
     async def attempt() -> tuple[list[Step], Exchange]:
         exchange, steps = Exchange(dialect, context, Ledger(), sampling, ranks, _LENGTH, seed=1), []
-        await route.endpoint.request_rate.acquire(1)
+        await route.endpoint.rates.requests.acquire(1)
         async with route.endpoint.slots, aclosing(route.stream(exchange)) as groups:
             async for group in groups:
                 steps += group

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from forkpoint.backends.codec import AsyncTokenizer
+from forkpoint.backends.limits import Rates
 from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.drafts import DraftCursor
@@ -31,6 +32,8 @@ class Service:
     slots: asyncio.Semaphore
     max_logprobs: int
     draft_length: int | None
+    rates: Rates = field(default_factory=Rates)
+    """Without limits, since the SDK paces its own requests."""
 
 
 class TinkerCursor(DraftCursor):
@@ -86,7 +89,7 @@ class TinkerCursor(DraftCursor):
 
         while True:
             try:
-                return await self._booked(len(prompt), length, request)
+                return await self._request(len(prompt), length, request)
             except ContextLengthError:
                 if length == 1 and not self.position:
                     raise
@@ -97,7 +100,7 @@ class TinkerCursor(DraftCursor):
     async def _score(self, prompt: Sequence[int], ids: Sequence[int], ranks: int) -> Scored | None:
         """Tokens that were paid for are kept, even where there is no room to score them."""
         try:
-            return await self._booked(
+            return await self._request(
                 len(prompt) + len(ids), 1, lambda _: self._sampler.score(prompt, ids, ranks), drafts=False
             )
         except (Halt, ContextLengthError) as error:
@@ -106,24 +109,22 @@ class TinkerCursor(DraftCursor):
                 return None
             return await self._score(prompt, ids[:-1], ranks)
 
-    async def _booked(
+    async def _request(
         self,
         prompt_tokens: int,
         length: int,
-        request: Callable[[int], Awaitable[Scored]],
+        send: Callable[[int], Awaitable[Scored]],
         drafts: bool = True,
     ) -> Scored:
-        async with self._service.slots:
-            length, reply = await self.ledger.open_request(prompt_tokens, length), None
-            billed = prompt_tokens
+        service = self._service
+        async with service.slots, service.rates.book(self.ledger, prompt_tokens, length) as booking:
             try:
-                reply = await request(length)
+                reply = await send(booking.length)
             except ContextLengthError:
-                billed = 0
+                booking.prompt_tokens = 0
                 raise
-            finally:
-                cached, drafted = (reply.cached_tokens, len(reply.ids) * drafts) if reply else (0, 0)
-                self.ledger.close_request(prompt_tokens + length, billed, cached, drafted)
+            booking.cached_tokens = reply.cached_tokens
+            booking.drafted = len(reply.ids) if drafts else 0
         return reply
 
     def _step(

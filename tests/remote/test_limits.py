@@ -6,7 +6,8 @@ import pytest
 import tiktoken
 
 import forkpoint as fp
-from forkpoint.backends.remote import limits
+from forkpoint.backends import limits
+from forkpoint.backends.remote import token_counts
 from forkpoint.testing import ToyModel
 from tests.support.helpers import constant
 from tests.support.simulated import UNPROBED, Simulated
@@ -72,7 +73,7 @@ def waits(monkeypatch):
         asked.append(max(0, seconds))
 
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1000.0))
-    monkeypatch.setattr(limits.Rate, "_wait", record)
+    monkeypatch.setattr(limits.RateLimiter, "_wait", record)
     return asked
 
 
@@ -80,6 +81,13 @@ async def test_requests_a_minute(serve, waits):
     _, llm = await serve(Simulated(MODEL), requests_per_minute=120, **UNPROBED)
     await llm.generate("x", n=6, max_tokens=1)
     assert waits == [0, 0, 0, 0.5, 1, 1.5]
+
+
+async def test_a_request_that_its_budget_refuses_uses_up_no_rate(serve, waits):
+    server, llm = await serve(Simulated(MODEL), requests_per_minute=6, tokens_per_minute=600, **UNPROBED)
+    refused = await llm.generate("x", max_tokens=1000, max_billed_tokens=1)
+    await llm.generate("x", max_tokens=4)
+    assert (refused.samples[0].finish_reason, len(server.requests), waits) == ("budget", 1, [0] * 4)
 
 
 async def test_tokens_a_minute_are_counted_with_tiktoken_for_openai(serve, waits, monkeypatch):
@@ -95,9 +103,9 @@ async def test_tokens_a_minute_are_counted_with_tiktoken_for_openai(serve, waits
 async def test_a_tiktoken_download_that_hangs_is_left_behind(monkeypatch, caplog):
     release = threading.Event()
     monkeypatch.setattr(tiktoken, "encoding_for_model", lambda model: release.wait())
-    monkeypatch.setattr(limits, "_TIKTOKEN_SECONDS", 0.05)
+    monkeypatch.setattr(token_counts, "_TIKTOKEN_SECONDS", 0.05)
     with caplog.at_level(logging.WARNING, "forkpoint"):
-        count = await limits.load_tiktoken("gpt")
+        count = await token_counts.load_tiktoken("gpt")
     release.set()
     assert count("12345678") == 2
     assert "tiktoken did not load" in caplog.text

@@ -1,45 +1,12 @@
-"""Rate limits, and the token counts that they need."""
+"""How many tokens a prompt has, where the server has not said."""
 
 import asyncio
 import concurrent.futures
 import logging
 import threading
-import time
 from collections.abc import Callable
 
-_BURST_SECONDS = 1.0  # some APIs enforce a minute's limit over windows this short
-_RECHECK_SECONDS = 0.1
 _TIKTOKEN_SECONDS = 10.0
-
-
-class RateLimiter:
-    """Spaces out work to an average rate, first come first served."""
-
-    def __init__(self, per_minute: float | None) -> None:
-        self._seconds_each = 60 / per_minute if per_minute else 0.0
-        self._paid_until = self._refunded = 0.0
-
-    async def acquire(self, amount: int) -> None:
-        if not self._seconds_each:
-            return
-        now = time.monotonic()
-        start = max(self._paid_until, now - _BURST_SECONDS)
-        self._paid_until = start + amount * self._seconds_each
-        try:
-            await self._wait(start - now)
-        except asyncio.CancelledError:
-            self.refund(amount)
-            raise
-
-    def refund(self, amount: int) -> None:
-        self._paid_until -= amount * self._seconds_each
-        self._refunded += amount * self._seconds_each
-
-    async def _wait(self, seconds: float) -> None:
-        """Less whatever those ahead give back meanwhile: most replies are far shorter than their limit."""
-        due = time.monotonic() + seconds + self._refunded
-        while (left := due - self._refunded - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, _RECHECK_SECONDS))
 
 
 def estimate_tokens(text: str) -> int:

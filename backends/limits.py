@@ -1,0 +1,89 @@
+"""What a request must wait for and pay: a slot, the rate limits, and its call's budget."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+from forkpoint.core.contracts.ledger import Ledger
+
+_BURST_SECONDS = 1.0  # some APIs enforce a minute's limit over windows this short
+_RECHECK_SECONDS = 0.1
+
+
+class RateLimiter:
+    """Spaces out work to an average rate, first come first served."""
+
+    def __init__(self, per_minute: float | None = None) -> None:
+        self._seconds_each = 60 / per_minute if per_minute else 0.0
+        self._paid_until = self._refunded = 0.0
+
+    async def acquire(self, amount: int) -> None:
+        if not self._seconds_each:
+            return
+        now = time.monotonic()
+        start = max(self._paid_until, now - _BURST_SECONDS)
+        self._paid_until = start + amount * self._seconds_each
+        try:
+            await self._wait(start - now)
+        except asyncio.CancelledError:
+            self.refund(amount)
+            raise
+
+    def refund(self, amount: int) -> None:
+        self._paid_until -= amount * self._seconds_each
+        self._refunded += amount * self._seconds_each
+
+    async def _wait(self, seconds: float) -> None:
+        """Less whatever those ahead give back meanwhile: most replies are far shorter than their limit."""
+        due = time.monotonic() + seconds + self._refunded
+        while (left := due - self._refunded - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, _RECHECK_SECONDS))
+
+
+@dataclass(slots=True)
+class Booking:
+    """A request's place in the budget. Whoever makes the request fills in what it cost."""
+
+    length: int
+    """How many tokens it may ask for."""
+    prompt_tokens: int
+    cached_tokens: int = 0
+    drafted: int = 0
+    unseen: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Shared by all calls on one backend."""
+
+    requests: RateLimiter = field(default_factory=RateLimiter)
+    tokens: RateLimiter = field(default_factory=RateLimiter)
+
+    @asynccontextmanager
+    async def book(self, ledger: Ledger, prompt_tokens: int, length: int) -> AsyncIterator[Booking]:
+        """Wait until a request may be sent, and refund on every way out what it did not use.
+
+        Raises:
+            Halt: If the call's budget has no room for it.
+        """
+        booking = await self._admit(ledger, prompt_tokens, length)
+        booked = prompt_tokens + booking.length
+        try:
+            yield booking
+        finally:
+            self.tokens.refund(max(0, length - booking.drafted))
+            ledger.close_request(
+                booked, booking.prompt_tokens, booking.cached_tokens, booking.drafted, booking.unseen
+            )
+
+    async def _admit(self, ledger: Ledger, prompt_tokens: int, length: int) -> Booking:
+        with ExitStack() as if_never_sent:
+            await self.requests.acquire(1)
+            if_never_sent.callback(self.requests.refund, 1)
+            await self.tokens.acquire(prompt_tokens + length)
+            if_never_sent.callback(self.tokens.refund, prompt_tokens + length)
+            allowed = await ledger.open_request(prompt_tokens, length)
+            if_never_sent.pop_all()
+        return Booking(allowed, prompt_tokens)

@@ -48,6 +48,10 @@ class RemoteBackend(Backend):
     def __repr__(self) -> str:
         return f"RemoteBackend({self._endpoint.address.base!r}, model={self.model!r})"
 
+    @property
+    def fault(self) -> BackendError | None:
+        return self._endpoint.fault
+
     async def capabilities(self, needs: Needs) -> Capabilities:
         server = await self._server()
         self.model = server.route.model

@@ -27,6 +27,7 @@ Groups = AsyncGenerator[list[Step], None]
 
 _WIDEST_GUESS = 64  # ranks for a rule that names no number
 _FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the output
+_HEALTHY_STREAM = 256  # tokens; a proxy that cuts every long stream is no outage, and starts no count
 
 
 class RemoteCursor(DraftCursor):
@@ -39,6 +40,9 @@ class RemoteCursor(DraftCursor):
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
+        self._backoff = server.endpoint.backoff()
+        self._is_resuming = False
+        """Whether a fault ended the last draft."""
         self._resumes_reasoning = server.route.resumes_reasoning(context.prompt)
 
     @property
@@ -48,6 +52,7 @@ class RemoteCursor(DraftCursor):
     def fork(self) -> Self:
         twin = super().fork()
         twin._previous = None
+        twin._backoff = self._server.endpoint.backoff()
         return twin
 
     async def tokenize(self, text: str) -> list[Token]:
@@ -65,57 +70,74 @@ class RemoteCursor(DraftCursor):
         return await super().fetch(ask)
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
-        exchange, groups, group = await self._begin(ask, length)
-        self._previous = exchange
-        async with aclosing(groups):
-            while group:
-                self._remember(group)
-                for step in group:
-                    yield self._finished(step, exchange, ask)
-                try:
-                    group = await anext(groups, None)
-                except RetryableError as error:
-                    if await self._can_resume(ask):
-                        return  # the next draft starts from the last verified token
-                    message = f"{error} This endpoint cannot resume a reply; the error's `partial` has it."
-                    raise BackendError(message, error.status) from None
+        if not self._is_resuming:
+            self._backoff.failures = 0  # the draft before this one ended well
+        self._is_resuming = False
+        start = self.position
+        while True:
+            exchange = self._exchange(ask, length)
+            has_begun = False
+            try:
+                async with aclosing(self._request(exchange)) as groups:
+                    async for group in groups:
+                        if not has_begun:
+                            has_begun = True
+                            self._previous = exchange
+                            self.ledger.outages.pop(self, None)
+                        self._remember(group)
+                        for step in group:
+                            yield self._finished(step, exchange, ask)
+                break
+            except RetryableError as fault:
+                await self._wait_out(fault, ask, has_begun, progress=self.position - start)
+                if has_begun:
+                    self._is_resuming = True
+                    return  # the next draft starts from the last verified token
+            except BackendError as error:
+                if has_begun:
+                    raise
+                await self._recover_from(error, ask, exchange.dialect)
+        self.ledger.outages.pop(self, None)
+        await self._halt_if_over(exchange, ask, length)
 
+    async def _wait_out(self, fault: RetryableError, ask: Ask, is_midway: bool, progress: int) -> None:
+        """Back off before the next request. Faults count alike before a stream's first token and after."""
+        self.ledger.outages[self] = fault
+        if is_midway and not await self._can_resume(ask):
+            message = f"{fault} This endpoint cannot resume a reply; the error's `partial` has it."
+            raise BackendError(message, fault.status) from None
+        if progress >= _HEALTHY_STREAM:
+            self._backoff.failures = 0
+        await self._backoff.wait(fault)
+
+    async def _recover_from(self, error: BackendError, ask: Ask, dialect: Dialect) -> None:
+        """Return if a corrected request may succeed where `error` met one in `dialect`. Otherwise raise."""
+        if isinstance(error, ContextLengthError):
+            if self.position and not ask.binding:
+                raise Halt("length") from None
+        elif error.status in (400, 403, 422):
+            await self._learn_from(error, ask, dialect)
+            if self._server.dialect != dialect:
+                return
+        raise error
+
+    async def _halt_if_over(self, exchange: Exchange, ask: Ask, length: int) -> None:
+        """The loop wants more than the reply had. Raise `Halt` unless another request can go on from it."""
         if exchange.finish == "content_filter":
             raise Halt("content_filter")
         if exchange.finish == "paused":
             return
         if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:
             raise Halt("length")
-        if self.position > len(exchange.output) and not await self._can_resume(ask):
-            if exchange.finish == "length" and ask.form != "prose" and exchange.length >= length:
-                raise Halt("length")
-            if self._fixed_length and not ask.binding:
-                raise CapabilityError(
-                    "The draft ended inside reasoning, which cannot be resumed. Unset draft_length."
-                )
-            raise Halt("budget")
-
-    async def _begin(self, ask: Ask, length: int) -> tuple[Exchange, Groups, list[Step] | None]:
-        """Open a stream and read its first group, retrying until that works."""
-
-        async def attempt() -> tuple[Exchange, Groups, list[Step] | None]:
-            exchange = self._exchange(ask, length)
-            groups = self._request(exchange)
-            return exchange, groups, await anext(groups, None)
-
-        while True:
-            dialect = self._server.dialect
-            try:
-                return await self._server.endpoint.retrying(attempt)
-            except ContextLengthError:
-                if self.position and not ask.binding:
-                    raise Halt("length") from None
-                raise
-            except BackendError as error:
-                if error.status in (400, 403, 422):
-                    await self._learn_from(error, ask, dialect)
-                if self._server.dialect == dialect:  # the same request would be refused again
-                    raise
+        if self.position == len(exchange.output) or await self._can_resume(ask):
+            return
+        if exchange.finish == "length" and ask.form != "prose" and exchange.length >= length:
+            raise Halt("length")
+        if self._fixed_length and not ask.binding:
+            raise CapabilityError(
+                "The draft ended inside reasoning, which cannot be resumed. Unset draft_length."
+            )
+        raise Halt("budget")
 
     async def _learn_from(self, refusal: BackendError, ask: Ask, dialect: Dialect) -> None:
         """Correct the dialect, if the server refused something that the call can do without."""

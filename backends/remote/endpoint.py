@@ -19,7 +19,7 @@ import msgspec
 from forkpoint.backends.limits import RateLimiter, Rates
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.events import MAX_EVENT_BYTES, EventParser
-from forkpoint.backends.remote.faults import RetryableError, error_from_response, retrying
+from forkpoint.backends.remote.faults import Backoff, RetryableError, error_from_response
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.errors import BackendError, ConfigError
 
@@ -58,6 +58,8 @@ class Endpoint:
         stall = settings.timeout
         self._timeouts = {"connect": min(stall, _CONNECT_SECONDS), "read": stall, "write": stall}
         self.reached = False
+        self.fault: RetryableError | None = None
+        """The last failure that `retrying` met, unless a request has been answered since."""
         self._sent_headers: Mapping[str, str] = address.headers
 
     @property
@@ -65,17 +67,25 @@ class Endpoint:
         """One for each draft. Helper requests take none, since a cursor makes them while it holds one."""
         return self._current_pool().slots
 
+    def backoff(self) -> Backoff:
+        return Backoff(self.settings.max_retries, self.settings.retry_wait)
+
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        return await retrying(attempt, self.settings.max_retries, self.settings.retry_wait)
+        backoff = self.backoff()
+        while True:
+            try:
+                return await attempt()
+            except RetryableError as error:
+                self.fault = error
+                await backoff.wait(error)
 
     async def call(self, url: str, reply: type[T], body: Mapping[str, Any] | None = None) -> T:
-        """POST `body`, or GET without one, and decode the JSON reply."""
+        """POST `body`, or GET without one, and decode the JSON reply. Faults are retried."""
+        return await self.retrying(lambda: self.call_once(url, reply, body))
 
-        async def attempt() -> bytes:
-            async with self._request(url, body, {}) as response:
-                return await self._read(response, _MAX_BODY_BYTES)
-
-        payload = await self.retrying(attempt)
+    async def call_once(self, url: str, reply: type[T], body: Mapping[str, Any] | None = None) -> T:
+        async with self._request(url, body, {}) as response:
+            payload = await self._read(response, _MAX_BODY_BYTES)
         if payload.lstrip().startswith(b'{"error"'):
             raise self.error(url, payload)
         return self.decode(url, msgspec.json.Decoder(reply), payload)
@@ -157,15 +167,17 @@ class Endpoint:
             content=content,
             extensions={"timeout": self._timeouts},
         )
+        has_answered = False
         try:
             async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as response:
-                self.reached = True
+                self.reached = has_answered = True
                 if response.status_code != 200:
                     text = (await self._read(response, _MAX_ERROR_BYTES, cut=True)).decode(errors="replace")
                     raise error_from_response(url, response.status_code, self._redact(text), response.headers)
+                self.fault = None
                 yield response
         except _library_errors("RequestError") as error:
-            raise self._translate(url, error) from None
+            raise self._translate(url, error, has_answered) from None
         finally:
             if client is not address.http_client:
                 if pool is self._pool:
@@ -187,7 +199,7 @@ class Endpoint:
                 raise self._stalled(self.address.base)
         return bytes(body)
 
-    def _translate(self, url: str, error: Exception) -> BackendError:
+    def _translate(self, url: str, error: Exception, has_answered: bool) -> BackendError:
         cause = self._redact(str(error)) or type(error).__name__
         if isinstance(error, _library_errors("ConnectError", "ConnectTimeout", "ProxyError")):
             message = f"Cannot reach {self.address.base} ({cause}). Check the URL, and that the server is up."
@@ -195,8 +207,8 @@ class Endpoint:
             return RetryableError(message) if self.reached else BackendError(message)
         if isinstance(error, _library_errors("TimeoutException")):
             return self._stalled(url)
-        # Usually a kept-alive connection that the server had closed, so there is no reason to wait.
-        return RetryableError(f"The connection to {url} broke ({cause}).", wait=0)
+        # Before any answer, it is usually a kept-alive connection that the server had closed.
+        return RetryableError(f"The connection to {url} broke ({cause}).", wait=None if has_answered else 0)
 
     def _stalled(self, url: str) -> RetryableError:
         return RetryableError(

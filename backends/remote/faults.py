@@ -1,17 +1,15 @@
 """What a failure means, and the one retry policy."""
 
+import asyncio
 import email.utils
 import json
+import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
-
-import tenacity
+from collections.abc import Mapping
+from typing import Any
 
 from forkpoint.core.errors import BackendError, ContextLengthError
-
-T = TypeVar("T")
 
 _LONGEST_WAIT = 120.0  # a server that asks for more is reported, not waited for
 _OVERFLOW = re.compile(
@@ -20,6 +18,8 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
+_DAILY_QUOTA = re.compile(r"per[ _]?day", re.IGNORECASE)
+_STATED_WAIT = re.compile(r'(?:"retryDelay":\s*"|(?:retry|try again) in )(\d+(?:\.\d+)?) ?s', re.IGNORECASE)
 _RETRYABLE_TEXT = re.compile(r"server_error|overloaded|rate_limit|unavailable", re.IGNORECASE)
 
 
@@ -37,49 +37,58 @@ def error_from_response(
     """The error for a reply. `status` is None for an error inside a 200, whose own code then counts."""
     detail, code = _read_error(body)
     said = f"{where} answered {status}: {detail}" if status else f"{where} failed midway: {detail}"
-    said, status = said.rstrip(". ") + ".", status or code
+    said = said.rstrip(". ") + "."
+    status = status or code
+    wait = _retry_after(headers, body)
 
     if status in (401, 403):
         return BackendError(f"{said} Check the key (api_key=, or FORKPOINT_API_KEY) and its rights.", status)
     if status != 429 and _OVERFLOW.search(body):
         return ContextLengthError(f"{said} Shorten the prompt, or lower max_tokens.", status)
-    if status == 402 or _QUOTA.search(body):
+    # Some APIs word a minute's limit like a spent account. Only the former says when to come back.
+    comes_back = wait is not None and not _DAILY_QUOTA.search(body)
+    if status == 402 or (_QUOTA.search(body) and not comes_back):
         return BackendError(f"{said} The account is out of quota; check its billing.", status)
     if status == 404:
         return BackendError(f"{said} Check the URL and the model's name.", status)
     if status and 300 <= status < 400:
         return BackendError(f"{said} Redirects are not followed, to keep the key; use the final URL.", status)
 
-    passing = status in (408, 409, 429) or status >= 500 if status else _RETRYABLE_TEXT.search(body)
-    wait = _retry_after(headers)
-    if not passing or headers.get("x-should-retry") == "false":
+    if not _is_retryable(status, body) or headers.get("x-should-retry") == "false":
         return BackendError(said, status)
     if wait is not None and wait > _LONGEST_WAIT:
         return BackendError(f"{said} It asks to wait {wait:.0f} s; try again then.", status)
     return RetryableError(said, status, wait)
 
 
-async def retrying(attempt: Callable[[], Awaitable[T]], max_retries: int, first_wait: float) -> T:
-    backoff = tenacity.wait_random_exponential(multiplier=first_wait, max=32 * first_wait)
+class Backoff:
+    """Counts the failures in a row of one piece of work, and waits after each."""
 
-    def wait(state: tenacity.RetryCallState) -> float:
-        error = state.outcome and state.outcome.exception()
-        asked = error.wait if isinstance(error, RetryableError) else None
-        if asked == 0 and state.attempt_number == 1:
-            return 0.0
-        return max(backoff(state), asked or 0.0)
+    def __init__(self, max_retries: int, first_wait: float) -> None:
+        self._max_retries = max_retries
+        self._first_wait = first_wait
+        self.failures = 0
 
-    policy = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(RetryableError),
-        stop=tenacity.stop_after_attempt(max_retries + 1),
-        wait=wait,
-        reraise=True,
-    )
-    try:
-        return await policy(attempt)
-    except RetryableError as error:
-        message = f"{error} Gave up after {max_retries + 1} attempts; try later, or raise max_retries."
-        raise BackendError(message, error.status) from None
+    async def wait(self, error: RetryableError) -> None:
+        """Wait until the work may be tried again.
+
+        Raises:
+            BackendError: If it has been retried as often as is allowed.
+        """
+        self.failures += 1
+        if self.failures > self._max_retries:
+            message = f"{error} Gave up after {self.failures} attempts; try later, or raise max_retries."
+            raise BackendError(message, error.status) from None
+        if error.wait == 0 and self.failures == 1:
+            return
+        longest = self._first_wait * 2 ** min(self.failures - 1, 5)
+        await asyncio.sleep(max(random.uniform(0, longest), error.wait or 0))
+
+
+def _is_retryable(status: int | None, body: str) -> bool:
+    if status is None:  # an error inside a stream, with no code of its own
+        return _RETRYABLE_TEXT.search(body) is not None
+    return status in (408, 409, 429) or status >= 500
 
 
 def _read_error(body: str) -> tuple[str, int | None]:
@@ -100,9 +109,14 @@ def _read_error(body: str) -> tuple[str, int | None]:
     return text, int(code) if code and re.fullmatch(r"[45]\d\d", code) else None
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
+    """How many seconds the server asks to wait, if it says."""
     for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
-        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "").strip()):
+        value = headers.get(name, "").strip()
+        if re.fullmatch(r"\d+(\.\d+)?", value):
             return float(value) * unit
     date = email.utils.parsedate_tz(headers.get("retry-after", ""))
-    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None
+    if date:
+        return max(0.0, email.utils.mktime_tz(date) - time.time())
+    stated = _STATED_WAIT.search(body)  # Gemini says it only there, and an error in a stream has no headers
+    return float(stated[1]) if stated else None

@@ -3,15 +3,21 @@
 import asyncio
 import collections
 import email.utils
+import itertools
 import random
 import time
 from contextlib import aclosing
+from pathlib import Path
 
+import openai
 import pytest
 
 import forkpoint as fp
 from forkpoint.backends.remote import faults
+from forkpoint.batch import job
+from forkpoint.batch.rows import Source
 from forkpoint.testing import ToyModel
+from tests.support.agents import QUESTION
 from tests.support.helpers import constant
 from tests.support.http_server import HangUp, HttpServer, Reply, event, eventually, streamed
 from tests.support.real_servers import free_port
@@ -118,6 +124,11 @@ async def test_a_broken_stream_is_not_resumed_where_a_prefill_would_be_ignored(s
         (error(401, "bad key"), fp.BackendError, "Check the key"),
         (error(402, "no credit"), fp.BackendError, "out of quota"),
         (error(429, "slow", code="insufficient_quota"), fp.BackendError, "out of quota"),
+        (
+            error(429, "You exceeded your current quota.", quotaId="RequestsPerDay", retryDelay="1s"),
+            fp.BackendError,
+            "out of quota",
+        ),
         (error(400, "unknown field"), fp.BackendError, "unknown field"),
         (error(404, "no model"), fp.BackendError, "Check the URL and the model"),
         (error(400, "too long", code="context_length_exceeded"), fp.ContextLengthError, "Shorten the prompt"),
@@ -167,13 +178,103 @@ async def test_the_wait_is_the_servers_or_a_jittered_backoff(monkeypatch, header
         for k, v in headers.items()
     }
 
-    async def attempt():
-        raise faults.error_from_response("here", 429, "", headers)
-
-    with pytest.raises(fp.BackendError):
-        await faults.retrying(attempt, max_retries=3, first_wait=0.25)
+    backoff = faults.Backoff(max_retries=3, first_wait=0.25)
+    for _ in range(3):
+        await backoff.wait(faults.error_from_response("here", 429, "", headers))
     assert [least <= wait <= most for wait in waits] == [True] * 3
     assert least > 0 or len(set(waits)) == 3
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        error(429, "You exceeded your current quota.", {"retry-after": "0.01"}),
+        error(429, "You exceeded your current quota.", {"retry-after-ms": "5"}, code="insufficient_quota"),
+        error(429, "You exceeded your current quota.", details=[{"retryDelay": "0.01s"}]),
+        error(429, "You exceeded your current quota. Please retry in 0.01s."),
+    ],
+)
+async def test_a_limit_that_says_when_to_come_back_is_waited_out_whatever_its_words(serve, limit):
+    replies = [limit]
+    _, llm = await serve(lambda request: replies.pop() if replies else Simulated(WORDS)(request), **UNPROBED)
+    assert (await llm.generate("x")).text == "One two three four"
+
+
+@pytest.fixture
+def backoffs(monkeypatch):
+    """The longest that each backoff could have lasted."""
+    longest = []
+    monkeypatch.setattr(faults.random, "uniform", lambda low, high: longest.append(high) or 0)
+    return longest
+
+
+@pytest.mark.parametrize("strategy", ["sample", "entropy"])
+@pytest.mark.parametrize("action", ["break", "error", "half an event", "end early"])
+async def test_a_failure_inside_a_stream_backs_off_within_the_same_bound(serve, backoffs, action, strategy):
+    simulated = Simulated(constant({"a": 1}))
+    faulty = itertools.cycle([midway(action, 2), FAULTS[503]])
+    settings = {"max_retries": 2, "retry_wait": 5, **UNPROBED}
+    server, llm = await serve(lambda request: next(faulty)(simulated(request)), **settings)
+    with pytest.raises(fp.BackendError, match="Gave up after 3 attempts") as caught:
+        await llm.generate("x", strategy=strategy)
+    assert (len(server.requests), backoffs, caught.value.partial.text) == (3, [5, 10], "aa")
+
+
+async def test_a_proxy_that_cuts_every_long_stream_is_no_outage(serve):
+    simulated = Simulated(constant({"a": 1}))
+    _, llm = await serve(lambda request: midway("break", 301)(simulated(request)), max_retries=1, **UNPROBED)
+    assert (await llm.generate("x", max_tokens=1000)).text == "a" * 1000
+
+
+@pytest.mark.parametrize("strategy", ["sample", "entropy", "diverse", "vote", "best_of", "tree"])
+@pytest.mark.parametrize("limit", [{"max_requests": 3}, {"max_billed_tokens": 40}, {"deadline": 0.4}])
+async def test_a_limit_that_runs_out_during_an_outage_does_not_hide_it(serve, strategy, limit):
+    # A stream that ends early has been billed for its prompt, so retries use up every kind of limit.
+    _, llm = await serve(lambda _: streamed(), max_retries=10_000, **UNPROBED)
+    with pytest.raises(fp.BackendError, match=r"before its finish reason.*(budget|deadline) ran out"):
+        await llm.generate("x", strategy=strategy, n=2, max_tokens=4, **limit)
+
+
+async def test_an_outage_after_some_text_is_an_error_that_has_the_text(serve):
+    replies = [streamed(chunk("One"), done=False)]
+    _, llm = await serve(lambda _: replies.pop() if replies else error(503, "busy"), **UNPROBED)
+    with pytest.raises(fp.BackendError, match="503: busy") as caught:
+        await llm.generate("x", max_requests=4)
+    assert (caught.value.status, caught.value.partial.text) == (503, "One")
+
+
+async def test_a_budget_that_runs_out_after_a_fault_has_passed_is_no_error(serve):
+    replies, simulated = [error(503, "busy")], Simulated(constant({"a": 1}))
+    _, llm = await serve(lambda it: replies.pop() if replies else simulated(it), draft_length=1, **UNPROBED)
+    (sample,) = (await llm.generate("x", strategy="entropy", max_requests=3)).samples
+    assert (sample.text, sample.finish_reason) == ("aa", "budget")
+
+
+async def test_a_deadline_that_passes_without_a_token_is_an_error(serve):
+    _, llm = await serve(Simulated(WORDS, first_token_seconds=60), **UNPROBED)
+    with pytest.raises(fp.BackendError, match="deadline passed before the backend sent a token"):
+        await llm.generate("x", deadline=0.1)
+
+
+async def test_a_deadline_that_passes_while_connecting_names_the_fault(serve):
+    _, llm = await serve(lambda _: error(503, "loading"), max_retries=10_000)
+    with pytest.raises(fp.BackendError, match=r"deadline passed.*503: loading"):
+        await llm.generate("x", deadline=0.5)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_api_does_not_answer_200_to_an_outage(serve, stream):
+    _, llm = await serve(lambda _: error(503, "busy"), max_requests=3, **UNPROBED)
+    with pytest.raises(openai.APIStatusError, match="503: busy") as caught:
+        await llm.openai().chat.completions.create(model="m", messages=QUESTION, stream=stream)
+    assert caught.value.status_code == 502
+
+
+async def test_a_batch_does_not_record_an_outage_as_a_finished_row(serve):
+    _, llm = await serve(lambda _: error(503, "busy"), **UNPROBED)
+    Path("prompts.txt").write_text("x\n")
+    summary = await job.run(llm, Source(Path("prompts.txt")), Path("out.jsonl"), {"max_requests": 3})
+    assert summary.failed == 1
 
 
 async def test_an_error_midway_carries_the_text_so_far(serve):

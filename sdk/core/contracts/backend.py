@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.errors import CapabilityError
+from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
@@ -182,6 +182,11 @@ class Cursor(ABC):
 class Backend(ABC):
     model: str = ""
     """The model's name; known at the latest once `capabilities` has answered."""
+
+    @property
+    def fault(self) -> BackendError | None:
+        """The failure that it is retrying, for a call whose deadline passes meanwhile to name."""
+        return None
 
     @abstractmethod
     async def capabilities(self, needs: Needs) -> Capabilities:

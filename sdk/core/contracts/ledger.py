@@ -5,7 +5,7 @@ import functools
 import logging
 from dataclasses import dataclass, field
 
-from forkpoint.core.errors import CapabilityError, unknown_name_error
+from forkpoint.core.errors import BackendError, CapabilityError, unknown_name_error
 from forkpoint.core.fidelity import EXPLANATIONS, Code, Fidelity, Note
 from forkpoint.core.results.usage import FinishReason, Usage
 
@@ -44,6 +44,8 @@ class Ledger:
     rewinds: int = 0
     steered_steps: int = 0
     lost_mass: float = 0.0
+    outages: dict[object, BackendError] = field(default_factory=dict)
+    """For each cursor that is waiting to try again, the fault that it met."""
     _open_requests: int = 0
     _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
     _notes: dict[tuple[Code, str | None], Note] = field(default_factory=dict)

@@ -52,7 +52,7 @@ async def generate(
             Plan.fit(rules, offered, ledger)
             cursor = await backend.open(prompt, ledger)
     except TimeoutError:
-        raise BackendError("The deadline passed before the backend was ready. Allow more time.") from None
+        raise _timed_out(backend, "was ready") from None
 
     if _is_too_long(cursor, options):
         return _placeholders(backend, cursor, ledger, options, n)
@@ -74,6 +74,7 @@ async def generate(
     root = Branch(Output(call, cursor, transcript, rules, rng, turn), known)
     try:
         branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
+        _raise_if_down(backend, ledger, branches)
     except ForkpointError as error:
         published = [known.published[index] for index in sorted(known.published)]
         error.partial = _result(backend, cursor, call, known, published or [root])
@@ -81,6 +82,25 @@ async def generate(
     for index, branch in enumerate(branches):
         branch.publish(index)
     return _result(backend, cursor, call, known, branches)
+
+
+def _raise_if_down(backend: Backend, ledger: Ledger, branches: Sequence[Branch]) -> None:
+    """A budget or a deadline that ran out while the backend was down must not pass for the sample's end."""
+    cut_off = [branch.finish_reason for branch in branches if branch.was_cut_off]
+    if not cut_off:
+        return
+    for fault in ledger.outages.values():
+        raise BackendError(f"{fault} The call's {cut_off[0]} ran out while it was retried.", fault.status)
+    has_asked = ledger.requests > 0 or backend.fault is not None
+    if "deadline" in cut_off and has_asked and not ledger.produced_tokens:
+        raise _timed_out(backend, "sent a token")
+
+
+def _timed_out(backend: Backend, event: str) -> BackendError:
+    message = f"The deadline passed before the backend {event}."
+    if backend.fault:
+        return BackendError(f"{message} {backend.fault}", backend.fault.status)
+    return BackendError(f"{message} Check that it is up, or allow more time.")
 
 
 def _unsteered(strategy: Strategy, options: Options) -> Sampling:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,15 +35,15 @@ class RemoteBackend(Backend):
     def __init__(self, target: str | AsyncOpenAI, *, api_key: str | None = None, **settings: Any) -> None:
         self.settings = RemoteSettings.parse(settings)
         self.model = self.settings.model or ""
-        choice = Choice.parse(self.settings.dialect)
+        self._choice = Choice.parse(self.settings.dialect)
         address = (
             Address.parse(target)
             if isinstance(target, str)
             else Address.of_client(target, self.settings.model)
         )
-        address.authorize(api_key, self.settings.headers, choice)
+        address.authorize(api_key, self.settings.headers, self._choice)
         self._endpoint = Endpoint(address, self.settings)
-        self._server = Once(lambda: Server.connect(self._endpoint, choice))
+        self._connection = Once(self._connect)
         self._tiktoken = Once(lambda: load_tiktoken(self.model))
 
     def __repr__(self) -> str:
@@ -54,12 +55,26 @@ class RemoteBackend(Backend):
 
     async def capabilities(self, needs: Needs) -> Capabilities:
         server = await self._server()
-        self.model = server.route.model
         await server.verify(needs)
         return server.capabilities
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         server = await self._server()
+        if server.listed_model is None:
+            return await self._open(server, prompt, ledger)
+        # Side by side, so that the check costs no round trip. Should it fail, the drafts will meet the fault.
+        opened, _ = await asyncio.gather(
+            self._open(server, prompt, ledger), server.check_model(), return_exceptions=True
+        )
+        if server.is_outdated:
+            await self.capabilities(Needs(ranks=1))
+            return await self._open(await self._server(), prompt, ledger)
+        if isinstance(opened, BaseException):
+            raise opened
+        return opened
+
+    async def _open(self, server: Server, prompt: Prompt, ledger: Ledger) -> Cursor:
+        ledger.model = server.route.model
         if prompt.involves_tools and not await server.route.knows_tools():
             prompt = tools_into_messages(prompt, ledger)
         dialect, messages = server.dialect, prompt.messages or ()
@@ -105,3 +120,15 @@ class RemoteBackend(Backend):
 
     async def aclose(self) -> None:
         await self._endpoint.aclose()
+
+    async def _server(self) -> Server:
+        """What is known about the server. It is all found out anew once the server has another model."""
+        known = self._connection.value
+        if known and known.is_outdated:
+            self._connection = Once(self._connect)
+        return await self._connection()
+
+    async def _connect(self) -> Server:
+        server = await Server.connect(self._endpoint, self._choice)
+        self.model = server.route.model
+        return server

@@ -41,6 +41,8 @@ class RemoteCursor(DraftCursor):
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
         self._backoff = server.endpoint.backoff()
+        self._model: str | None = None
+        """As the replies that wrote the output name it."""
         self._is_resuming = False
         """Whether a fault ended the last draft."""
         self._resumes_reasoning = server.route.resumes_reasoning(context.prompt)
@@ -78,8 +80,11 @@ class RemoteCursor(DraftCursor):
             exchange = self._exchange(ask, length)
             has_begun = False
             try:
+                await self._require_same_server()
                 async with aclosing(self._request(exchange)) as groups:
                     async for group in groups:
+                        if exchange.model != self._model:
+                            self._require_same_model(exchange.model)
                         if not has_begun:
                             has_begun = True
                             self._previous = exchange
@@ -99,6 +104,26 @@ class RemoteCursor(DraftCursor):
                 await self._recover_from(error, ask, exchange.dialect)
         self.ledger.outages.pop(self, None)
         await self._halt_if_over(exchange, ask, length)
+
+    async def _require_same_server(self) -> None:
+        """A server that has been down may be back with another model, and other tokens for these ids."""
+        if self._backoff.failures:
+            await self._server.check_model()
+        if self._server.is_outdated and self._server.listed_model:
+            raise _model_changed(self._route.model)
+
+    def _require_same_model(self, name: str | None) -> None:
+        """One reply has one model. Between replies it may differ, as it does behind a router."""
+        if name is None:
+            return
+        server = self._server
+        server.reported_model = server.reported_model or name
+        if name != server.reported_model:
+            self.ledger.model = name
+            server.is_outdated |= server.endpoint.settings.model is None
+        if self._model is not None:
+            raise _model_changed(self._model)
+        self._model = name
 
     async def _wait_out(self, fault: RetryableError, ask: Ask, is_midway: bool, progress: int) -> None:
         """Back off before the next request. Faults count alike before a stream's first token and after."""
@@ -273,6 +298,13 @@ class RemoteCursor(DraftCursor):
             assert step.draft is not None
             node = node.child(step.draft.token)
             self._rest_of_character[node] = following
+
+
+def _model_changed(old_name: str) -> BackendError:
+    return BackendError(
+        f"The server's model is no longer {old_name:.200}, which this reply began with. "
+        "The error's `partial` has what it wrote. Call again for a whole reply of one model."
+    )
 
 
 async def _drain(groups: Groups, exchange: Exchange) -> list[list[Step]]:

@@ -10,20 +10,26 @@ from forkpoint.backends.remote.dialects import DIALECTS, Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.core.errors import BackendError, ConfigError
 
+_TOKEN_ID_SERVERS = ("llamacpp", "vllm", "sglang")
+_ANY_NAME_SERVERS = ("llamacpp", "sglang")
+
 
 class _Sizes(msgspec.Struct):
     n_vocab: int | None = None
     n_ctx: int | None = None
+    n_params: int | None = None
+    size: int | None = None
 
 
-class _Model(msgspec.Struct):
+class ListedModel(msgspec.Struct):
     id: str
     owned_by: str | None = None
+    root: str | None = None  # vLLM: where the weights came from
     meta: _Sizes | None = None  # llama.cpp
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model] | None = None
+    data: list[ListedModel] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +38,13 @@ class Identity:
     model: str
     fields: dict[str, Any] = field(default_factory=dict)
     """Of the dialect, where the server stated them."""
+    listed: ListedModel | None = None
+    """The server's entry for the model, where its token ids would mean something else under another."""
 
 
 async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -> Identity:
     dialect = named or endpoint.address.vendor
-    if dialect and model and dialect.name != "llamacpp":
+    if dialect and model and dialect.name not in _TOKEN_ID_SERVERS:
         return Identity(dialect, model)
 
     models = await _list_models(endpoint, required=model is None)
@@ -47,22 +55,30 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
                 f"{endpoint.address.base} serves {len(models)} models. Set model, or --model. {names}".strip()
             )
         model = models[0].id
-    entry = next((it for it in models if it.id == model), models[0] if models else _Model(model))
+    entry = next((it for it in models if it.id == model), models[0] if models else ListedModel(model))
 
-    if dialect is None and entry.owned_by in ("llamacpp", "vllm", "sglang", "koboldcpp"):
+    if dialect is None and entry.owned_by in (*_TOKEN_ID_SERVERS, "koboldcpp"):
         dialect = DIALECTS[entry.owned_by]
     dialect = dialect or DIALECTS["ollama" if await _is_ollama(endpoint) else "generic"]
-    if dialect.name == "llamacpp" and len(models) == 1 and entry.id != model:
+    if dialect.name in _ANY_NAME_SERVERS and len(models) == 1 and entry.id != model:
         # It answers to any name, which records would then give for its weights.
         logging.getLogger("forkpoint").warning(
             "The server has only %s, which stands in for %s.", entry.id, model
         )
         model = entry.id
     sizes = {"vocabulary": entry.meta.n_vocab, "context": entry.meta.n_ctx} if entry.meta else {}
-    return Identity(dialect, model, {name: size for name, size in sizes.items() if size})
+    fields = {name: size for name, size in sizes.items() if size}
+    is_watched = dialect.name in _TOKEN_ID_SERVERS and entry in models
+    return Identity(dialect, model, fields, entry if is_watched else None)
 
 
-async def _list_models(endpoint: Endpoint, required: bool) -> list[_Model]:
+async def still_serves(endpoint: Endpoint, model: ListedModel) -> bool:
+    """Whether the server lists the model as it did. A fault is not retried."""
+    listing = await endpoint.call_once(f"{endpoint.address.base}/models", _Models)
+    return model in (listing.data or [])
+
+
+async def _list_models(endpoint: Endpoint, required: bool) -> list[ListedModel]:
     address, failure = endpoint.address, None
     # People leave /v1 off, or give the /api of Ollama's own routes.
     bare = address.base.removesuffix("/v1")

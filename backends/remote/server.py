@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from forkpoint.backends.remote.detect import detect
+from forkpoint.backends.remote.detect import ListedModel, detect, still_serves
 from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.probe import Findings, probe_logprobs, probe_prefill
@@ -22,9 +22,14 @@ _MLX_REFUSAL = "logprobs must be of type bool"
 
 
 class Server:
-    def __init__(self, route: Route, dialect: Dialect, choice: Choice) -> None:
+    def __init__(self, route: Route, dialect: Dialect, choice: Choice, listed: ListedModel | None) -> None:
         self.route, self.dialect, self.endpoint = route, dialect, route.endpoint
         self._choice = choice
+        self.listed_model = listed
+        self.reported_model: str | None = None
+        """The name that its first reply gave, which may be longer than the one that was asked for."""
+        self.is_outdated = False
+        """Whether it has been seen to have another model, so that nothing known here can be trusted."""
         self._logprobs = Once(lambda: self._probe(probe_logprobs))
         self._prefill = Once(lambda: self._probe(probe_prefill))
 
@@ -41,7 +46,7 @@ class Server:
             # A gateway that passes on only /v1. Results will note the text prefill.
             dialect = replace(dialect, route="chat", logprobs_certain=False)
             route = ROUTES["chat"](endpoint, identity.model)
-        return cls(route, dialect, choice)
+        return cls(route, dialect, choice, identity.listed)
 
     async def verify(self, needs: Needs) -> None:
         """Probe, once, whatever `needs` leans on and the dialect merely claims."""
@@ -51,6 +56,11 @@ class Server:
             await self._logprobs()
         if needs.prefill and self.dialect.prefill and self.dialect.route == "chat":
             await self._prefill()
+
+    async def check_model(self) -> None:
+        """Ask whether it still has the same model. Its token ids do not say."""
+        if self.listed_model and not await still_serves(self.endpoint, self.listed_model):
+            self.is_outdated = True
 
     def drop_refused_fields(self, refusal: BackendError, sampling: Sampling) -> None:
         """Leave out of later requests the neutral fields that the server has just refused."""

@@ -56,7 +56,7 @@ def joined(chunks):
         "logprobs": {"content": entries} if entries else None,
         "finish_reason": choices[-1]["finish_reason"],
     }
-    return {"model": "toy", "choices": [whole], "usage": chunks[-1]["usage"]}
+    return {"choices": [whole], "usage": chunks[-1]["usage"]}
 
 
 @dataclass
@@ -75,11 +75,12 @@ class Simulated:
     obeys_opening: bool = True
     token_seconds: float = 0.0
     first_token_seconds: float = 0.0
+    name: str = "toy"
     drafted: int = 0
 
     def __call__(self, request):
         if request.path.endswith("/models"):
-            return Reply({"data": [{"id": "toy"}]})
+            return Reply({"data": [{"id": self.name}]})
         if not request.path.endswith("/chat/completions"):
             return error(404, "no such route")
         body = request.body
@@ -93,7 +94,7 @@ class Simulated:
         prefill = last["content"] if last["role"] == "assistant" and self.prefill == "continue" else ""
         prefill = prefill.rstrip() if self.trims else prefill
         if not body.get("stream"):
-            return Reply(joined(list(self._chunks(body, prefill))))
+            return Reply({**joined(list(self._chunks(body, prefill))), "model": self.name})
         return Reply(self._stream(body if self.streams_logprobs else {**body, "logprobs": False}, prefill))
 
     async def _stream(self, body, prefill):
@@ -101,7 +102,7 @@ class Simulated:
         for data in self._chunks(body, prefill):
             if data["choices"] and data["choices"][0]["delta"].keys() == {"content"}:
                 await asyncio.sleep(self.token_seconds)
-            yield event(data)
+            yield event({**data, "model": self.name})
         yield event(b"[DONE]")
 
     def _chunks(self, body, prefill):

@@ -53,8 +53,8 @@ _INTERNAL = {
     "DraftCursor": "can_reuse forget is_live node",
     "Prompt": "format involves_tools leaves_thinking_open tools_in_messages",
     "Ledger": """billed_tokens cached_tokens deadline estimated fidelity lost_mass max_billed_tokens
-    max_requests outages produced_tokens prompt_length prompt_tokens requests rewinds seeded steered_steps strict
-    unseen_tokens usage""",
+    max_requests model outages produced_tokens prompt_length prompt_tokens requests rewinds seeded
+    steered_steps strict unseen_tokens usage""",
 }
 
 # Set in __init__, where no class shows them.

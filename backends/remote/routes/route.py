@@ -60,6 +60,8 @@ class Exchange:
     slot: int | None = None
     """The server's slot to ask for, and then the one that it named."""
 
+    model: str | None = None
+    """As the reply names it."""
     drafted: int = 0
     unseen: int = 0
     finish: Finish | None = None

@@ -98,6 +98,7 @@ class _Chunk(msgspec.Struct, gc=False):
     usage: _Usage | None = None
     error: Any = None
     object: str | None = None
+    model: str | None = None
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
@@ -149,6 +150,7 @@ async def openai_stream(
             chunk = route.endpoint.chunk(url, _CHUNK, event)
             if chunk.object == "error":
                 raise route.endpoint.error(url, event)
+            exchange.model = chunk.model or exchange.model
             if usage := chunk.usage:
                 details = usage.prompt_tokens_details
                 exchange.prompt_tokens, billed = usage.prompt_tokens, usage.completion_tokens or 0

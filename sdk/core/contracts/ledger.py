@@ -30,6 +30,8 @@ class Ledger:
     deadline: float | None = None
     """On the event loop's clock."""
 
+    model: str = ""
+    """The one that answered, where a backend's model can change between calls."""
     requests: int = 0
     prompt_length: int = 0
     """Of the prompt alone, as the backend last counted it."""

@@ -194,7 +194,7 @@ def _result(
         samples=tuple(_sample(branch, branches, call) for branch in branches),
         usage=call.ledger.usage(len(kept), len(set(map(id, kept)))),
         fidelity=call.ledger.fidelity(),
-        model=backend.model,
+        model=call.ledger.model or backend.model,
         prompt_text=cursor.prompt_text,
         prompt_ids=cursor.prompt_ids,
         prompt_length=len(cursor.prompt_ids or ()) or call.ledger.prompt_length,

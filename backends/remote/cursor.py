@@ -162,6 +162,10 @@ class RemoteCursor(DraftCursor):
             raise CapabilityError(
                 "The draft ended inside reasoning, which cannot be resumed. Unset draft_length."
             )
+        if self._comes_whole(ask) and self.channels[-1] == "reasoning":
+            raise CapabilityError(
+                "The draft ended inside reasoning, which cannot be resumed. Turn thinking off."
+            )
         raise Halt("budget")
 
     async def _learn_from(self, refusal: BackendError, ask: Ask, dialect: Dialect) -> None:
@@ -214,10 +218,11 @@ class RemoteCursor(DraftCursor):
 
     def _exchange(self, ask: Ask, length: int) -> Exchange:
         dialect, context = self._server.dialect, self._context
-        if ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
+        if self._comes_whole(ask):
+            if ask.watched and self._server.continues:
+                length = min(length, max(_FIRST_CHUNK, self.position))
+        elif ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
             length = ask.limit  # the reply may open with reasoning, which a second request could not finish
-        if self._comes_whole(ask) and ask.watched and self._server.continues:
-            length = min(length, max(_FIRST_CHUNK, self.position))
         if dialect.context and context.counted:
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:

@@ -366,3 +366,14 @@ async def test_extra_body_that_cannot_be_sent(serve):
     for value in ("\ud800", object()):
         with pytest.raises(fp.ConfigError, match="plain JSON"):
             await llm.generate("x", extra_body={"x": value})
+
+
+@pytest.mark.parametrize("pieces", [["a", r"\xff", "b"], ["a", r"\xff"], [r"'\xe4\xbd", *SMILE, r"\xf0"]])
+@pytest.mark.parametrize("streams", [True, False])
+async def test_a_token_that_only_looks_like_an_escape_is_kept(serve, pieces, streams):
+    dialect = {**UNPROBED["dialect"], "streams_logprobs": streams}
+    _, llm = await serve(Simulated(ToyModel.script(*pieces)), **{**UNPROBED, "dialect": dialect})
+    result = await llm.generate("x", max_tokens=len(pieces), top_logprobs=1)
+    expected = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
+    assert [token.bytes for token in result.samples[0].tokens] == expected
+    assert result.text == b"".join(expected).decode()

@@ -174,7 +174,9 @@ class Aligner:
         runs: list[tuple[list[Entry], bytes]] = []
         start = 0
         while start < len(entries) and at < len(data):
-            token, end = entries[start].token, start + 1
+            entries[start] = _as_written(entries[start], data, at)
+            token = entries[start].token
+            end = start + 1
             if token.resumable and token.bytes and data.startswith(token.bytes, at):
                 stop = at + len(token.bytes)
             elif token.resumable:  # a tag such as <think>, which the server took out of the text
@@ -206,6 +208,18 @@ class Aligner:
         if not data and len(run) == 1 and run[0].token.bytes:
             first = replace(without_logprobs(first, "unsteered_reasoning"), channel="reasoning")
         return [first, *(without_logprobs(step, "split_character") for step in rest)]
+
+
+def _as_written(entry: Entry, data: bytes, offset: int) -> Entry:
+    r"""A token named `\xff` is usually that byte. It is those four characters if the text has them here."""
+    part = entry.token
+    if is_whole(part.bytes):
+        return entry
+    literal = Token(part.bytes.decode(errors="backslashreplace").encode(), part.id)
+    if not data.startswith(literal.bytes, offset):
+        return entry
+    candidates = [literal if token == part else token for token in entry.candidates]
+    return entry._replace(token=literal, candidates=candidates)
 
 
 def _any_found(entries: Sequence[Entry], data: bytes, at: int) -> bool:

@@ -60,10 +60,8 @@ class RemoteCursor(DraftCursor):
     async def tokenize(self, text: str) -> list[Token]:
         return await self._route.tokenize(text)
 
-    def can_reuse(self, step: Step, ask: Ask) -> bool:
-        # Whatever window has been paid for serves; a narrow one shows up as lost mass.
-        is_enough = len(step.tokens) >= min(self._ranks(ask), 5) or not step.unlisted_mass
-        return is_enough and not self.is_live(ask)
+    def min_window(self, ask: Ask) -> int:
+        return min(self._ranks(ask), 5)  # what has been paid for serves; a narrow window is noted
 
     async def fetch(self, ask: Ask) -> Step:
         if ask.form == "prose" and not self.is_live(ask) and (step := self._rest_of_character.get(self.node)):
@@ -293,8 +291,6 @@ class RemoteCursor(DraftCursor):
             return step.without_draft() if step.tokens else step
         if exchange.dialect.reports_raw(exchange.sampling):
             return step
-        if ask.ranks:
-            self.ledger.note("no_logprobs", "The server's logprobs come after its samplers.")
         return samplers.as_behavior(step, exchange.sampling, exchange.dialect)
 
     def _remember(self, group: list[Step]) -> None:

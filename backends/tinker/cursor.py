@@ -48,9 +48,8 @@ class TinkerCursor(DraftCursor):
     async def tokenize(self, text: str) -> list[Token]:
         return await self._service.codec.tokenize(text)
 
-    def can_reuse(self, step: Step, ask: Ask) -> bool:
-        is_enough = len(step.tokens) >= min(ask.ranks, self._service.max_logprobs) or not step.unlisted_mass
-        return is_enough and not self.is_live(ask)
+    def min_window(self, ask: Ask) -> int:
+        return min(ask.ranks, self._service.max_logprobs)
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
         # Only with neutral settings are its logprobs the model's own, so a mere hint is not followed.

@@ -196,7 +196,7 @@ class Client:
             try:
                 return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
             except UnsupportedStrategyError as error:
-                runnable = [name for name, it in specs.with_defaults() if it.runs_on(error.offered)]
+                runnable = [name for name, it in specs.with_defaults() if it.runs_on(error.capabilities)]
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise
 

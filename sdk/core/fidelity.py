@@ -25,13 +25,15 @@ Code = Literal[
     "overruled",
     "dead_end",
     "step_limit",
+    "unsteered_output",
+    "skewed_call",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
     "no_attention": "The backend gives no attention, so the attention signals were 0.",
     "estimated_entropy": "Entropy was estimated from the listed tokens and a power-law tail.",
     "lost_mass": "The strategy put weight on tokens that the backend did not list, which cannot be drawn.",
-    "partial_window": "A rule reads the whole vocabulary, and the backend lists only the likeliest tokens.",
+    "partial_window": "A rule or a search reads more tokens than the backend listed.",
     "text_prefill": "Output went back to the server as text, which it may have tokenized differently.",
     "trimmed_whitespace": "The server trims a prefill, so the model did not see its trailing whitespace.",
     "emulated_prefill": "The opening was asked for by instruction, which changes the prompt.",
@@ -46,9 +48,11 @@ EXPLANATIONS: dict[Code, str] = {
     "sampler_order": "The server may apply temperature, min-p, top-k and top-p in another order.",
     "ignored_setting": "The backend cannot apply a setting.",
     "fallback": "The strategy cannot run on this backend, so plain samples were drawn.",
-    "overruled": "One rule's exclusion kept another rule from inserting its text.",
+    "overruled": "An exclusion kept a rule's text, or a search's token, from standing.",
     "dead_end": "Nothing was left to draw and the text before was final, so the rules were set aside.",
     "step_limit": "The rules kept rewinding, so the generation was stopped.",
+    "unsteered_output": "Text that came with a tool call or to a schema was taken without the rules.",
+    "skewed_call": "A reply that had opened as prose kept opening with a tool call when it was steered.",
 }
 
 

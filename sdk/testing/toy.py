@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import random
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class ToyModel:
 class ToyBackend(Backend):
     toy: ToyModel
     window: int = ALL
-    """How many tokens it lists. With 0 it gives text alone."""
+    """The most tokens that it lists. Like an endpoint, it lists no more than it is asked for."""
     draft: Sampling | None = None
     """Draft with these settings whatever the rules hint."""
     draft_length: int | None = None
@@ -113,24 +114,37 @@ class _ToyCursor(DraftCursor):
         finally:
             self.ledger.close_request(prompt_tokens + length, prompt_tokens, 0, drafted)
 
+    def min_window(self, ask: Ask) -> int:
+        return min(ask.ranks, self._backend.window)
+
     def _step(self, text: bytes, ask: Ask) -> Step:
         backend = self._backend
-        full, window, draft = backend.toy.step(text), backend.window, None
-        if ask.sampling or not window:
-            sampling = (None if ask.binding else backend.draft) or ask.sampling or NEUTRAL
-            rank = ask.rng.pick(sampling.apply(Distribution(full.tokens, full.probabilities)).weights)
-            draft = Draft(
-                token=full.tokens[rank],
-                logprob=float(full.logprobs[rank]) if window else None,
-                rank=rank if rank < window else None,
-                sampling=sampling if backend.reveals_sampling else None,
-            )
+        whole = backend.toy.step(text)
+        for_record = 1 if self.ledger.logprobs else 0
+        ranks = min(max(ask.ranks, for_record), backend.window)
         return Step(
-            full.tokens[:window],
-            full.logprobs[:window],
-            draft,
-            vocabulary=full.vocabulary,
+            whole.tokens[:ranks],
+            whole.logprobs[:ranks],
+            self._draft_token(whole, ranks, ask) if ask.sampling or not ranks else None,
+            vocabulary=whole.vocabulary,
             attention=backend.attention,
+        )
+
+    def _draft_token(self, whole: Step, ranks: int, ask: Ask) -> Draft:
+        backend = self._backend
+        sampling = ask.sampling or NEUTRAL
+        if backend.draft and not ask.binding:
+            sampling = backend.draft
+        q = sampling.apply(Distribution(whole.tokens, whole.probabilities)).probabilities
+        rank = ask.rng.pick(q)
+        # A backend that has all the logits, as a local model does, knows what it drew from.
+        knows_q = backend.window == ALL and backend.reveals_sampling and ranks > 0
+        return Draft(
+            token=whole.tokens[rank],
+            logprob=float(whole.logprobs[rank]) if ranks else None,
+            rank=rank if rank < ranks else None,
+            sampling=sampling if backend.reveals_sampling else None,
+            behavior_logprob=math.log(q[rank]) if knows_q else None,
         )
 
 

@@ -89,6 +89,9 @@ class Ban(Rule[BanState]):
     def ending(self, run: Run[BanState]) -> Rewind | None:
         return self._rewind_to_match(run, run.end, ended=True)
 
+    def objects_to(self, text: str) -> bool:
+        return any(self._matcher.matches(text, 0, ended=True))
+
     def rewound(self, position: int, own: bool, run: Run[BanState]) -> None:
         for later in [at for at in run.state.tried if at > position]:
             del run.state.tried[later]

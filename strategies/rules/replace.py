@@ -45,6 +45,9 @@ class Replace(Rule[list[Swap]]):
         swaps.append(Swap(rewind.position, at + len(self.text.encode())))
         return rewind
 
+    def objects_to(self, text: str) -> bool:
+        return self.find in text
+
     def rewound(self, position: int, own: bool, run: Run[list[Swap]]) -> None:
         if not own:
             kept = [swap for swap in run.state if swap.position < position]

@@ -6,6 +6,7 @@ It needs prefill but no logprobs, and costs one request for each time that it st
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run
 from forkpoint.core.errors import ConfigError
@@ -31,6 +32,7 @@ class Think(Rule[ThinkState]):
     name = "think"
     plain_text = ("nudge", "conclusion")
     example = MappingProxyType({"max_tokens": 4})
+    reads_text = False
 
     min_tokens: Natural = 0
     max_tokens: Natural | None = None
@@ -45,6 +47,10 @@ class Think(Rule[ThinkState]):
             raise ConfigError("think needs a budget. Set min_tokens, max_tokens or both.")
         if self.max_tokens is not None and self.max_tokens < self.min_tokens:
             raise ConfigError("think: max_tokens is below min_tokens. Swap them.")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(prefill=True)
 
     def start(self) -> ThinkState:
         return ThinkState()

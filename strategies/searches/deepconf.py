@@ -53,8 +53,6 @@ class DeepConf(Poll):
         return self.unless_reshaped(rules, Sample(temperature=self.temperature, top_p=self.top_p))
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
-        if (listed := root.capabilities.ranks) < self.ranks:
-            root.note("partial_window", f"Confidence came from {listed} ranks, not {self.ranks}.")
         width = self.breadth(n)
         whole = await self._traces(root, root.rules, min(width, max(self.warmup, n)))
         read_answers(whole, self.answer)
@@ -100,6 +98,8 @@ class DeepConf(Poll):
 @dataclass(frozen=True)
 class _Watch(Rule[list[float]]):
     """Its state is the running sum of confidence, over the tokens that have one."""
+
+    reads_text = False
 
     threshold: float
     window: int

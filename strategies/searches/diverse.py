@@ -38,6 +38,10 @@ class Diverse(Search):
     def needs(self) -> Needs:
         return Needs(ranks=self.candidates, prefill=True)
 
+    @property
+    def reads_logprobs(self) -> bool:
+        return False  # it reads only the windows that it peeks at
+
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
         return self.unless_reshaped(rules, Sample(**{name: getattr(self, name) for name in Sample.fields()}))
 
@@ -93,9 +97,6 @@ class Diverse(Search):
         for token, logprob in zip(step.tokens[: self.candidates], step.logprobs, strict=False):
             if token.kind == "text" and token.resumable and token not in excluded:
                 left.setdefault(token, logprob)
-        if 0 < len(step.tokens) < self.candidates and step.unlisted_mass:
-            message = f"The backend lists {len(step.tokens)} of the {self.candidates} candidates asked for."
-            branch.note("partial_window", message)
 
         while left:
             gaps = np.array(list(left.values())) - max(left.values())

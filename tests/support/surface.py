@@ -41,20 +41,20 @@ Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page"""
 
 # Shared between the package's own modules, and so without an underscore.
 _INTERNAL = {
-    "Rule": "changed fields intervenes parse title",
-    "Search": "changed fields parse title",
+    "Rule": "changed fields intervenes parse ranks_read title",
+    "Search": "changed fields parse reads_logprobs title",
     "Limits": "changed example fields name parse plain_text require title",
     "Result": "has_logprobs",
     "ContextLengthError": "over",
     "Rng": "split",
-    "Step": "estimated",
+    "Step": "estimated lacks with_draft",
     "Sampling": "changed",
-    "Cursor": "can_reuse forget node",
-    "DraftCursor": "can_reuse forget is_live node",
+    "Cursor": "can_reuse forget min_window node remembered",
+    "DraftCursor": "can_reuse forget is_live min_window node remembered",
     "Prompt": "format involves_tools leaves_thinking_open tools_in_messages",
     "Ledger": """billed_tokens cached_tokens deadline estimated fidelity lost_mass max_billed_tokens
-    max_requests model outages produced_tokens prompt_length prompt_tokens requests rewinds seeded
-    steered_steps strict unseen_tokens usage""",
+    max_requests model outages produced_tokens prompt_length prompt_tokens record requests rewinds
+    seeded steered_steps strict unseen_tokens usage""",
 }
 
 # Set in __init__, where no class shows them.

@@ -155,13 +155,21 @@ class Cursor(ABC):
             node.step = step
         return step
 
+    def remembered(self, step: Step) -> bool:
+        """Whether `peek` gave this step from memory, which is why it has no draft."""
+        return self.node.step is not None and self.node.step is not step
+
     def forget(self) -> None:
         """Drop the window remembered here, so that the next `peek` brings a new draft."""
         self.node.step = None
 
     def can_reuse(self, step: Step, ask: Ask) -> bool:
-        wide_enough = len(step.tokens) >= ask.ranks or not step.unlisted_mass
-        return wide_enough and (step.attention is not None or not ask.attention)
+        has_attention = step.attention is not None or not ask.attention
+        return has_attention and not step.lacks(self.min_window(ask))
+
+    def min_window(self, ask: Ask) -> int:
+        """The narrowest remembered window that saves a request."""
+        return ask.ranks
 
     def advance(self, token: Token, channel: Channel = "answer") -> None:
         self.tokens.append(token)

@@ -3,11 +3,14 @@
 import asyncio
 import functools
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from forkpoint.core.errors import BackendError, CapabilityError, unknown_name_error
 from forkpoint.core.fidelity import EXPLANATIONS, Code, Fidelity, Note
 from forkpoint.core.results.usage import FinishReason, Usage
+
+_LOGGED = ("fallback", "no_logprobs", "unsteered_output")
 
 
 class Halt(Exception):
@@ -50,21 +53,30 @@ class Ledger:
     """For each cursor that is waiting to try again, the fault that it met."""
     _open_requests: int = 0
     _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
-    _notes: dict[tuple[Code, str | None], Note] = field(default_factory=dict)
+    _notes: dict[tuple[Code, str], Note] = field(default_factory=dict)
 
     def note(self, code: Code, message: str | None = None) -> None:
-        if (code, message) in self._notes:
-            return
+        """Say in `fidelity` that the result falls short.
+
+        Raises:
+            CapabilityError: If the call is strict.
+        """
         if code not in EXPLANATIONS:
             raise unknown_name_error("fidelity code", code, EXPLANATIONS)
-        note = self._notes[code, message] = Note(code, message or EXPLANATIONS[code])
-        if self.strict:
-            raise CapabilityError(
-                f"The result would not be exact ({code}): {note.message} "
-                "Use a backend that offers more, or leave strict off to accept this."
-            )
-        if code in ("fallback", "no_logprobs"):
-            _warn_once(note.message)
+        self.record([Note(code, message or EXPLANATIONS[code])])
+
+    def record(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if (note.code, note.message) in self._notes:
+                continue
+            self._notes[note.code, note.message] = note
+            if self.strict:
+                raise CapabilityError(
+                    f"The result would not be exact ({note.code}): {note.message} "
+                    "Use a backend that offers more, or leave strict off to accept this."
+                )
+            if note.code in _LOGGED:
+                _warn_once(note.message)
 
     async def open_request(self, prompt_tokens: int, length: int) -> int:
         """Book a request for up to `length` tokens, and return how many the budget allows."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Collection
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, cast
 
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
@@ -23,12 +25,15 @@ class Rule(Settings, Generic[State]):
     """
 
     name: ClassVar[str] = ""
+    reads_text: ClassVar[bool] = True
+    """Whether its `review` or `ending` judges `run.text`, which lacks reasoning that a server sends apart."""
 
     @property
     def needs(self) -> Needs:
         """The safe guess, from the hooks in use. Naming fewer ranks makes a rule cheaper and exact."""
-        reads = self.uses("reshape") or self.uses("exclude")
-        return Needs(ranks=ALL if reads else 0, prefill=reads or self.uses("force") or self.uses("reach"))
+        reads_window = self.uses("reshape") or self.uses("exclude")
+        steps_in = self.uses("force") or self.uses("reach") or _may_rewind(cast(Any, type(self)))
+        return Needs(ranks=ALL if reads_window else 0, prefill=reads_window or steps_in)
 
     @property
     def native(self) -> Sampling | None:
@@ -45,7 +50,11 @@ class Rule(Settings, Generic[State]):
         return None
 
     def exclude(self, step: Step, run: Run[State]) -> Collection[Token]:
-        """Tokens that must not come next. Exclusions apply before any rule reshapes."""
+        """Tokens that must not come next. Exclusions apply before any rule forces or reshapes.
+
+        A candidate that the backend did not list is put at the end of `step.tokens`. It is asked again
+        within a step if there is another candidate or a wider window, so it should change nothing.
+        """
         return ()
 
     def force(self, step: Step, run: Run[State]) -> Force | Stop | None:
@@ -71,6 +80,19 @@ class Rule(Settings, Generic[State]):
         """The earliest position it might later rewind to, were the output cut back to `position`."""
         return position
 
+    def objects_to(self, text: str) -> bool:
+        """Whether it would not have let this text stand.
+
+        It is asked about the arguments of tool calls, which no rule steers. True puts a note in `fidelity`.
+        """
+        return False
+
+    @property
+    def ranks_read(self) -> int:
+        """The window to show it. A `force` that names no needs gets all there is, and runs on any."""
+        is_guess = type(self).needs is Rule.needs
+        return ALL if is_guess and self.uses("force") else self.needs.ranks
+
     @property
     def intervenes(self) -> bool:
         """Whether it can overrule a draw that the backend made."""
@@ -82,3 +104,14 @@ class Rule(Settings, Generic[State]):
 
 
 AnyRule = Rule[Any]
+
+
+@functools.cache
+def _may_rewind(rule: type[AnyRule]) -> bool:
+    """Whether its methods name a rewind. A rule that only watches or stops must still run without prefill.
+
+    One that hides its rewind elsewhere meets the same error later, when it first rewinds.
+    """
+    own_classes = [cls for cls in rule.__mro__ if cls not in Rule.__mro__]
+    methods = [member for cls in own_classes for member in vars(cls).values() if inspect.isfunction(member)]
+    return any({"Rewind", "cut"}.intersection(method.__code__.co_names) for method in methods)

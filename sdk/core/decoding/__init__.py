@@ -1,22 +1,24 @@
-"""The decode loop. Every strategy runs through it, on every backend.
+"""The one step that every token goes through, under every strategy and on every backend.
 
-`generate` opens a cursor and hands the search a branch. Extending a branch repeats `Loop._step`:
+To follow a token from the backend to the stream, read three files:
 
-    step = await cursor.peek(ask)          the window, and the backend's draft
-    excluded = ensemble.excluded(step)     each rule's `exclude`
-    ensemble.force(step)                   each rule's `force`, which may settle the step
-    kept = chooser.steer(step, excluded)   each rule's `reshape` gives π; keep the draft, or draw again
-    output.keep(kept, step)                each rule's `review`, which may rewind; stream what is final
+    loop       step = await cursor.peek(ask)       the window, and the backend's draft
+    decide     decision = decide(step, sequence)   exclude, a pending token, force, one draw
+    sequence   sequence.apply(decision, audit)     keep the token, and stream what is final
 
-One shortcut: where the rules ask only for settings that the backend can apply, the ask is *binding*. The
-backend's draft then is the draw, and `steer` is needed only at a step that has exclusions.
+After each token, `review` in decide says what follows: a rewind, the end, or more final text. That too is
+a decision, and is applied in the same way.
 
-loop         those five lines, forced text, and what is not prose; the cursor is in contracts/backend.py
-ensemble     the rules, acting as one
-chooser      from the rules to π; the draw against the draft is in sampling/verify.py
-output       one branch's cursor, transcript and rules, kept at the same position
-plan         whether the ask is binding, and how wide a window the rules need
-call         what the branches of one call share
-transcript   a branch's tokens and text, which reader turns into chunks and a sample
-turn         keeps the rules away from tool calls; skip it on a first reading
+Before a decision is applied, `audit` compares it with the hooks that the plan owes the token. A hook that
+is not shown to have run, on the window that it needs, becomes a fidelity note. So a path that forgets a
+rule cannot come out as exact.
+
+plan         whether the backend's own draws follow the rules (a binding plan), and the window they need
+context      what the sequences of one call share
+evidence     what happened on the way to a decision
+rule_set     runs the rules' hooks, and records that in the evidence
+tool_gate    whether a reply is prose or a tool call; skip it on a first reading
+decision     the things that a step can come to
+target       from the rules' reshaping to the distribution that is drawn from
+call_odds    the part of a draw that the rules must leave to the model, beside tools
 """

@@ -1,4 +1,4 @@
-"""What the branches of one call share."""
+"""What the sequences of one call share."""
 
 from __future__ import annotations
 
@@ -14,23 +14,32 @@ from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 
 
 @dataclass(slots=True)
-class Call:
+class GenerationContext:
     capabilities: Capabilities
     ledger: Ledger
     max_tokens: int
     top_logprobs: int = 0
-    """As the caller asked."""
-    watched_ranks: int = 0
-    """Kept with each token, for the caller or the search."""
+    """How many alternatives of each token the caller asked for."""
+    search_ranks: int = 0
+    """How many the search reads."""
+    search_reads_logprobs: bool = False
     unsteered: Sampling = NEUTRAL
-    """The settings for what is not prose."""
+    """The settings for tool calls and typed output, and for the choice to make a call."""
     trace: Trace | None = None
     emit: Callable[[Chunk], None] | None = None
-
     details: dict[str, Any] = field(default_factory=dict)
     """For the search to fill, and the result to show."""
 
     @property
+    def kept_ranks(self) -> int:
+        """How many alternatives to keep with each token."""
+        return max(self.top_logprobs, self.search_ranks)
+
+    @property
     def recorded_ranks(self) -> int:
         """The window to ask for, whatever the rules need."""
-        return max(self.watched_ranks, RANKS if self.trace and self.capabilities.ranks else 0)
+        if not self.capabilities.ranks:
+            return 0
+        for_logprob = 1 if self.search_reads_logprobs else 0
+        for_trace = RANKS if self.trace else 0
+        return max(self.kept_ranks, for_logprob, for_trace)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
-from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.rule import HOOKS, AnyRule
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import ALL
@@ -18,67 +15,108 @@ _DEFAULT_HINT = Sampling(top_k=20)
 
 
 class UnsupportedStrategyError(CapabilityError):
-    """The backend lacks something essential. `offered` lets the client name what would run."""
+    """The backend lacks something essential. `capabilities` lets the client name what would run."""
 
-    def __init__(self, message: str, offered: Capabilities | None = None) -> None:
-        self.offered = offered or Capabilities()
-        super().__init__(f"{message} {self.offered.advice}".strip())
+    def __init__(self, message: str, capabilities: Capabilities | None = None) -> None:
+        self.capabilities = capabilities or Capabilities()
+        super().__init__(f"{message} {self.capabilities.advice}".strip())
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    rules: Sequence[AnyRule]
+    hooks: frozenset[str]
+    """Those that some rule has, and that each token of prose is therefore owed."""
     sampling: Sampling
+    """How the backend is to draft."""
     binding: bool
     """True if the backend's own draws follow the rules, so that none has to be verified."""
+    is_native: bool
+    """Whether they would on a backend that can apply every setting."""
     needs: Needs
-    """At every step."""
-    steering_ranks: int
-    """At a step that is drawn here, as one with exclusions is even under a binding plan."""
+    """What the backend must have."""
+    ranks: int
+    """The window to ask for at every step, as far as the backend has one."""
+    target_ranks: int
+    """The window that a draw made here reads, before exclusions."""
+    ignored_settings: tuple[str, ...] = ()
 
     @classmethod
     def ideal(cls, rules: Sequence[AnyRule]) -> Plan:
         """The plan for a backend that can apply every setting itself."""
         reshaping = [rule for rule in rules if rule.uses("reshape")]
-        native = NEUTRAL if not reshaping else reshaping[0].native if len(reshaping) == 1 else None
-        if native is None:
-            return cls._verified(rules)
-        others = [rule for rule in rules if not rule.uses("reshape")]
-        # With no rule to reshape, the target is the model's whole distribution.
-        return cls(native, True, _needs(others), _needs(rules).ranks if reshaping else ALL)
+        native = _native_sampling(reshaping)
+        needs = _needs(rule for rule in rules if not rule.uses("reshape"))
+        reads_window = [rule.ranks_read for rule in rules if rule.uses("exclude") or rule.uses("force")]
+        plan = cls(
+            rules=rules,
+            hooks=frozenset(hook for hook in HOOKS for rule in rules if rule.uses(hook)),
+            sampling=native or NEUTRAL,
+            binding=True,
+            is_native=native is not None,
+            needs=needs,
+            ranks=max([needs.ranks, *reads_window]),
+            # With no rule to reshape, the target is the model's whole distribution.
+            target_ranks=max(_needs(reshaping).ranks, 1) if reshaping else ALL,
+        )
+        return plan if plan.is_native else plan._verified()
 
     @classmethod
-    def fit(cls, rules: Sequence[AnyRule], offered: Capabilities, ledger: Ledger) -> Plan:
-        """The plan for this backend. What it gives up is noted; what it cannot do raises."""
-        plan = cls.ideal(rules)
-        if missing := offered.lacks(plan.needs):
-            names = " + ".join(rule.title() for rule in rules)
-            lacking = " and ".join(missing)
-            raise UnsupportedStrategyError(f"{names} needs {lacking}, which this backend lacks.", offered)
-        if plan.needs.attention and not offered.attention:
-            ledger.note("no_attention")
+    def fit(cls, rules: Sequence[AnyRule], capabilities: Capabilities) -> Plan:
+        """The plan for this backend.
 
-        unsupported = plan.sampling.changed() - offered.settings
+        Raises:
+            UnsupportedStrategyError: If the rules cannot run on it at all.
+        """
+        plan = cls.ideal(rules)
+        missing = capabilities.lacks(plan.needs)
+        if missing:
+            names = " + ".join(rule.title() for rule in rules)
+            message = f"{names} needs {' and '.join(missing)}, which this backend lacks."
+            raise UnsupportedStrategyError(message, capabilities)
+
+        unsupported = unsupported_settings(plan.sampling, capabilities)
         if not (plan.binding and unsupported):
             return plan
-        verified = cls._verified(rules)
-        if unsupported != {"repetition_penalty"} and not offered.lacks(verified.needs):
+        verified = plan._verified()
+        # A penalty needs logits, so it could not be applied here either.
+        if unsupported != ("repetition_penalty",) and not capabilities.lacks(verified.needs):
             return verified
-        return replace(plan, sampling=applicable(plan.sampling, offered, ledger))
+        return replace(plan, sampling=applicable(plan.sampling, capabilities), ignored_settings=unsupported)
 
-    @classmethod
-    def _verified(cls, rules: Sequence[AnyRule]) -> Plan:
-        hint = next((rule.draft_hint for rule in reversed(rules) if rule.draft_hint), _DEFAULT_HINT)
-        needs = _needs(rules) | Needs(ranks=1, prefill=True)
-        return cls(hint, False, needs, needs.ranks)
+    def _verified(self) -> Plan:
+        """The same rules, with each of the backend's drafts verified here."""
+        hints = [rule.draft_hint for rule in self.rules if rule.draft_hint]
+        needs = _needs(self.rules) | Needs(ranks=1, prefill=True)
+        return replace(
+            self,
+            sampling=hints[-1] if hints else _DEFAULT_HINT,
+            binding=False,
+            needs=needs,
+            ranks=max(self.ranks, needs.ranks),
+        )
 
 
-def applicable(sampling: Sampling, offered: Capabilities, ledger: Ledger) -> Sampling:
-    """`sampling` less the settings that the backend cannot apply, each of which is noted."""
-    unsupported = sorted(sampling.changed() - offered.settings)
-    for name in unsupported:
-        ledger.note("ignored_setting", f"The backend cannot apply {name}, so it was left out.")
+def unsupported_settings(sampling: Sampling, capabilities: Capabilities) -> tuple[str, ...]:
+    return tuple(sorted(sampling.changed() - capabilities.settings))
+
+
+def applicable(sampling: Sampling, capabilities: Capabilities) -> Sampling:
+    """`sampling` less the settings that the backend cannot apply."""
+    unsupported = unsupported_settings(sampling, capabilities)
     return replace(sampling, **{name: getattr(NEUTRAL, name) for name in unsupported})
 
 
-def _needs(rules: Sequence[AnyRule]) -> Needs:
-    return functools.reduce(operator.or_, (rule.needs for rule in rules), Needs())
+def _native_sampling(reshaping: Sequence[AnyRule]) -> Sampling | None:
+    if not reshaping:
+        return NEUTRAL
+    if len(reshaping) == 1:
+        return reshaping[0].native
+    return None  # two rules do not reduce to one set of settings
+
+
+def _needs(rules: Iterable[AnyRule]) -> Needs:
+    needs = Needs()
+    for rule in rules:
+        needs |= rule.needs
+    return needs

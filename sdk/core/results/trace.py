@@ -58,7 +58,8 @@ class Trace:
         """`before` is the end of the text so far, which may hold the start of this token's character."""
         begun = before if ends_inside_character(before) else b""
         text = (begun + kept.token.bytes).decode(errors="ignore").removeprefix(begun.decode(errors="ignore"))
-        entropy = step.entropy if step.tokens else None
+        # From a copy, since only the estimates that the strategy reads belong in `fidelity`.
+        entropy = step.without_draft().entropy if step.tokens else None
         listed = _alternatives(kept, step, target)
         self.tokens.append(
             TracedToken(text, position, kept.origin, kept.channel, entropy, listed, kept.labels or {})

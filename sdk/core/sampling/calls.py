@@ -1,7 +1,8 @@
 """Tool calls, whole and in the parts that tokens spell."""
 
+import json
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,3 +36,19 @@ def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     for part in parts:
         calls.setdefault(part.index, []).append(part)
     return tuple(replace(call[0], arguments="".join(it.arguments for it in call)) for call in calls.values())
+
+
+def argument_texts(call: ToolCall) -> list[str]:
+    """The text values in a call's arguments. Arguments that are not JSON count as one text."""
+    try:
+        return list(_texts(json.loads(call.arguments)))
+    except (ValueError, RecursionError):
+        return [call.arguments]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

@@ -111,8 +111,19 @@ class Step:
     def logprob_of(self, token: Token) -> float | None:
         return float(self.logprobs[self.tokens.index(token)]) if token in self.tokens else None
 
+    def lacks(self, ranks: int) -> bool:
+        """Whether some of the `ranks` likeliest tokens are not listed."""
+        return self.unlisted_mass > 0 and len(self.tokens) < ranks
+
+    def with_draft(self, draft: Draft | None) -> Step:
+        """This window with the draft of another one at the same position."""
+        if draft is not None:
+            is_listed = draft.token in self.tokens
+            draft = draft._replace(rank=self.tokens.index(draft.token) if is_listed else None)
+        return replace(self, draft=draft, moments=None if self.estimated else self.moments)
+
     def without_draft(self) -> Step:
-        return replace(self, draft=None, moments=None if self.estimated else self.moments)
+        return self.with_draft(None)
 
     def _fit_tail(self) -> Tail:
         if self._tail is None:

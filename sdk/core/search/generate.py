@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.contracts.backend import Backend, Cursor
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.decoding.context import Call
-from forkpoint.core.decoding.output import Output
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.decoding import audit
+from forkpoint.core.decoding.context import GenerationContext
 from forkpoint.core.decoding.plan import Plan
-from forkpoint.core.decoding.turn import Turn
-from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError, ForkpointError
+from forkpoint.core.decoding.sequence import SequenceState
+from forkpoint.core.decoding.tool_gate import ToolGate
+from forkpoint.core.errors import BackendError, ForkpointError
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.results.result import Result
@@ -20,8 +22,9 @@ from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.search.branch import Branch, Branches
-from forkpoint.core.search.search import Independent, Strategy
+from forkpoint.core.search.branch import Branch, BranchRegistry
+from forkpoint.core.search.checks import check_backend_for, is_too_long
+from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.core.text.transcript import Transcript
 
 # Default budgets, per sample. They are well above what any built-in strategy spends on an ordinary
@@ -29,6 +32,8 @@ from forkpoint.core.text.transcript import Transcript
 _REQUESTS_PER_TOKEN = 3
 _SPARE_REQUESTS = 16
 _BILLED_TOKENS = 5_000_000
+
+_RANKING_SECONDS = 0.25  # after the deadline, for a search to rank the branches that it has cut off
 
 
 async def generate(
@@ -41,58 +46,82 @@ async def generate(
 ) -> Result:
     n = options.n or strategy.search.default_n
     ledger = _open_ledger(options, strategy.search.breadth(n))
-    unsteered = _unsteered(strategy, options)
+    unsteered = _plain_sampling(strategy.rules, options)
     if prompt.format.is_constrained:
-        strategy = _without_steering(strategy, ledger)
-    search, stops = strategy.search, options.stops
+        strategy, unsteered = _without_steering(strategy, options, ledger)
+    search = strategy.search
+
     try:
         async with asyncio.timeout_at(ledger.deadline):
-            offered = await _check(backend, prompt, strategy, options)
-            rules = search.rules_for(strategy.rules) if search.runs_on(offered) else strategy.rules
-            Plan.fit(rules, offered, ledger)
+            capabilities = await check_backend_for(backend, prompt, strategy, options)
+            search_runs = search.runs_on(capabilities)
+            plan = Plan.fit(search.rules_for(strategy.rules) if search_runs else strategy.rules, capabilities)
+            ledger.record(audit.audit_plan(plan, capabilities))
+            if not prompt.format.is_prose:
+                ledger.record(audit.audit_unsteered(unsteered, capabilities))
             cursor = await backend.open(prompt, ledger)
     except TimeoutError:
         raise _timed_out(backend, "was ready") from None
-
-    if _is_too_long(cursor, options):
+    if is_too_long(cursor, options):
         return _placeholders(backend, cursor, ledger, options, n)
 
-    call = Call(
-        capabilities=offered,
+    context = GenerationContext(
+        capabilities=capabilities,
         ledger=ledger,
         max_tokens=options.max_tokens,
         top_logprobs=options.top_logprobs,
-        watched_ranks=max(options.top_logprobs, search.watches),
+        search_ranks=search.watches if search_runs else 0,
+        search_reads_logprobs=search_runs and search.reads_logprobs,
+        unsteered=unsteered,
         trace=Trace() if options.trace else None,
         emit=emit,
-        unsteered=unsteered,
     )
-    steered = not strategy.only_samples or bool(options.top_logprobs)
-    turn = None if prompt.format.is_prose else Turn.begin(prompt, cursor, steered)
-    transcript = Transcript(stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
-    known = Branches()
-    root = Branch(Output(call, cursor, transcript, rules, rng, turn), known)
+    is_steered = not strategy.only_samples or options.top_logprobs > 0
+    gate = None if prompt.format.is_prose else ToolGate.begin(prompt, cursor, is_steered)
+    transcript = Transcript(options.stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
+    registry = BranchRegistry(n)
+    root = Branch(SequenceState(context, cursor, transcript, plan, rng, gate), registry)
     try:
-        branches = await (search.run if search.runs_on(offered) else search.fall_back)(root, n)
+        branches = await _search(search, root, registry, ledger)
         _raise_if_down(backend, ledger, branches)
+        ledger.record(audit.audit_estimates(registry.peeked))
     except ForkpointError as error:
-        published = [known.published[index] for index in sorted(known.published)]
-        error.partial = _result(backend, cursor, call, known, published or [root])
+        error.partial = _result(backend, cursor, context, registry, registry.best_so_far() or [root])
         raise
     for index, branch in enumerate(branches):
         branch.publish(index)
-    return _result(backend, cursor, call, known, branches)
+    return _result(backend, cursor, context, registry, branches)
+
+
+async def _search(search: Search, root: Branch, registry: BranchRegistry, ledger: Ledger) -> Sequence[Branch]:
+    """Branches stop at the deadline by themselves. Whatever else the search waits for is stopped here."""
+    run = search.run if search.runs_on(root.capabilities) else search.fall_back
+    timeout = asyncio.timeout_at(None if ledger.deadline is None else ledger.deadline + _RANKING_SECONDS)
+    try:
+        async with timeout:
+            return await run(root, registry.n)
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+    ledger.record(audit.audit_interrupted(search.title()))
+    branches = registry.best_so_far()
+    branches += [root.fork() for _ in range(registry.n - len(branches))]
+    for branch in branches:
+        branch._end_at_deadline()
+    return branches
 
 
 def _raise_if_down(backend: Backend, ledger: Ledger, branches: Sequence[Branch]) -> None:
-    """A budget or a deadline that ran out while the backend was down must not pass for the sample's end."""
-    cut_off = [branch.finish_reason for branch in branches if branch.was_cut_off]
-    if not cut_off:
+    """A budget or a deadline that ran out while the backend was down must not pass for a sample's end."""
+    limits = [branch.finish_reason for branch in branches if branch.was_cut_off]
+    if not limits:
         return
-    for fault in ledger.outages.values():
-        raise BackendError(f"{fault} The call's {cut_off[0]} ran out while it was retried.", fault.status)
+    if ledger.outages:
+        fault = next(iter(ledger.outages.values()))
+        raise BackendError(f"{fault} The call's {limits[0]} ran out while it was retried.", fault.status)
     has_asked = ledger.requests > 0 or backend.fault is not None
-    if "deadline" in cut_off and has_asked and not ledger.produced_tokens:
+    has_tokens = ledger.produced_tokens > 0 or any(branch.tokens for branch in branches)
+    if "deadline" in limits and has_asked and not has_tokens:
         raise _timed_out(backend, "sent a token")
 
 
@@ -103,71 +132,36 @@ def _timed_out(backend: Backend, event: str) -> BackendError:
     return BackendError(f"{message} Check that it is up, or allow more time.")
 
 
-def _unsteered(strategy: Strategy, options: Options) -> Sampling:
+def _plain_sampling(rules: Sequence[AnyRule], options: Options) -> Sampling:
     """Tool calls and typed output are drawn with the plain settings that the caller gave, if any."""
     values: dict[str, Any] = dict(options.base_values)
-    for rule in strategy.rules:
-        values |= {name: getattr(rule.native, name) for name in (rule.native or NEUTRAL).changed()}
+    for rule in rules:
+        native = rule.native or NEUTRAL
+        values |= {name: getattr(native, name) for name in native.changed()}
     return replace(NEUTRAL, **values)
 
 
-def _without_steering(strategy: Strategy, ledger: Ledger) -> Strategy:
+def _without_steering(strategy: Strategy, options: Options, ledger: Ledger) -> tuple[Strategy, Sampling]:
     """For a reply that cannot be prose. A search that only compares whole replies stays."""
-    if not strategy.search.needs.prefill:
-        return Strategy(strategy.search, ())
-    ledger.note("fallback", f"{strategy.search.title()} works on prose, so plain samples were drawn instead.")
-    return Strategy(Independent(), ())
+    search = strategy.search
+    if search.needs.prefill:
+        ledger.record(audit.audit_set_aside(strategy.rules, search.title()))
+        return Strategy(Independent(), ()), _plain_sampling(strategy.rules, options)
+    rules = search.rules_for(strategy.rules)
+    ledger.record(audit.audit_set_aside(rules, None))
+    return Strategy(search, ()), _plain_sampling(rules, options)
 
 
 def _open_ledger(options: Options, n: int) -> Ledger:
+    now = asyncio.get_running_loop().time()
     return Ledger(
         strict=options.strict,
         logprobs=options.logprobs,
         seeded=options.seed is not None,
         max_requests=options.max_requests or n * (_REQUESTS_PER_TOKEN * options.max_tokens + _SPARE_REQUESTS),
         max_billed_tokens=options.max_billed_tokens or n * _BILLED_TOKENS,
-        deadline=options.deadline and asyncio.get_running_loop().time() + options.deadline,
+        deadline=None if options.deadline is None else now + options.deadline,
     )
-
-
-async def _check(backend: Backend, prompt: Prompt, strategy: Strategy, options: Options) -> Capabilities:
-    """Have the backend verify what this call will lean on, and no more."""
-    plan = strategy.plan
-    needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
-    if options.trace or (plan.sampling.changed() and options.logprobs):
-        needs |= Needs(ranks=1)  # to record logprobs, it must be known whether these settings alter them
-    offered = await backend.capabilities(needs)
-    if offered.ranks and plan.sampling.changed() - offered.settings:
-        offered = await backend.capabilities(needs | Needs(prefill=True))  # to apply them here instead
-
-    if not (prompt.format.is_prose or offered.tools):
-        raise CapabilityError("This backend takes no tools and no response_format. Leave them out.")
-    if prompt.prefill and offered.prefill == "none":
-        raise CapabilityError(f"This backend does not continue a prefill. {offered.advice}")
-    if options.top_logprobs > offered.ranks:
-        raise CapabilityError(
-            f"top_logprobs is {options.top_logprobs}, but this backend lists {offered.ranks}. Ask for fewer."
-        )
-    return offered
-
-
-def _is_too_long(cursor: Cursor, options: Options) -> bool:
-    """True if the prompt calls for placeholders. Raises if it cannot be answered at all."""
-    length, most = len(cursor.prompt_ids or ()), options.max_prompt_tokens
-    if most and cursor.prompt_ids is None:
-        raise CapabilityError(
-            "max_prompt_tokens needs token ids, which this backend does not give. Leave it out."
-        )
-    if most and length > most and options.truncate_prompt:
-        return True
-    if most and length > most:
-        raise ContextLengthError(
-            f"The prompt has {length} tokens, and max_prompt_tokens is {most}. Shorten it, or set "
-            "truncate_prompt to get placeholders."
-        )
-    if cursor.context and length >= cursor.context:
-        raise ContextLengthError.over(length, cursor.context)
-    return False
 
 
 def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Options, n: int) -> Result:
@@ -177,7 +171,7 @@ def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Opt
         samples=(Sample("", "prompt_truncated", ()),) * n,
         usage=Usage(),
         fidelity=ledger.fidelity(),
-        model=backend.model,
+        model=ledger.model or backend.model,
         prompt_ids=(cursor.prompt_ids or ())[: length + 1],
         prompt_length=length,
         weights=cursor.weights,
@@ -185,34 +179,41 @@ def _placeholders(backend: Backend, cursor: Cursor, ledger: Ledger, options: Opt
 
 
 def _result(
-    backend: Backend, cursor: Cursor, call: Call, known: Branches, branches: Sequence[Branch]
+    backend: Backend,
+    cursor: Cursor,
+    context: GenerationContext,
+    registry: BranchRegistry,
+    branches: Sequence[Branch],
 ) -> Result:
-    for branch, trace in known.traced:
-        trace.answer, trace.score = branch.answer, branch.score
+    ledger = context.ledger
+    for branch, trace in registry.traced:
+        trace.answer = branch.answer
+        trace.score = branch.score
     kept = [token for branch in branches for token in branch.tokens]
     return Result(
-        samples=tuple(_sample(branch, branches, call) for branch in branches),
-        usage=call.ledger.usage(len(kept), len(set(map(id, kept)))),
-        fidelity=call.ledger.fidelity(),
-        model=call.ledger.model or backend.model,
+        samples=tuple(_sample(branch, branches, context) for branch in branches),
+        usage=ledger.usage(len(kept), len(set(map(id, kept)))),
+        fidelity=ledger.fidelity(),
+        model=ledger.model or backend.model,
         prompt_text=cursor.prompt_text,
         prompt_ids=cursor.prompt_ids,
-        prompt_length=len(cursor.prompt_ids or ()) or call.ledger.prompt_length,
+        prompt_length=len(cursor.prompt_ids or ()) or ledger.prompt_length,
         weights=cursor.weights,
-        details=call.details,
-        trace=call.trace,
-        has_logprobs=call.ledger.logprobs,
+        details=context.details,
+        trace=context.trace,
+        has_logprobs=ledger.logprobs,
     )
 
 
-def _sample(branch: Branch, siblings: Sequence[Branch], call: Call) -> Sample:
+def _sample(branch: Branch, siblings: Sequence[Branch], context: GenerationContext) -> Sample:
     sample = branch.sample()
     tokens = sample.tokens
     # A search reads what it needs, and the caller gets what was asked for.
-    if call.watched_ranks > call.top_logprobs:
-        tokens = tuple(replace(it, top_logprobs=it.top_logprobs[: call.top_logprobs]) for it in tokens)
-    if not call.ledger.logprobs:
-        tokens = tuple(replace(it, logprob=None, behavior_logprob=None) for it in tokens)
+    if context.search_ranks > context.top_logprobs:
+        asked = context.top_logprobs
+        tokens = tuple(replace(token, top_logprobs=token.top_logprobs[:asked]) for token in tokens)
+    if not context.ledger.logprobs:
+        tokens = tuple(replace(token, logprob=None, behavior_logprob=None) for token in tokens)
     return replace(
         sample,
         tokens=tokens,

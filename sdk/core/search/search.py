@@ -35,6 +35,11 @@ class Search(Settings, ABC):
         """How many ranks it reads in each kept token's `top_logprobs`."""
         return 0
 
+    @property
+    def reads_logprobs(self) -> bool:
+        """Whether it reads each kept token's `logprob`, as one that needs ranks is taken to."""
+        return self.needs.ranks > 0
+
     def breadth(self, n: int) -> int:
         """How many branches it may run to return `n`. Budgets and limits go by this."""
         return n
@@ -86,8 +91,8 @@ class Strategy:
         acts = any(rule.intervenes for rule in self.rules)
         return self.plan.binding and not acts and self.search.needs == Needs()
 
-    def runs_on(self, offered: Capabilities) -> bool:
-        return not offered.lacks(self.plan.needs) and self.search.runs_on(offered)
+    def runs_on(self, capabilities: Capabilities) -> bool:
+        return not capabilities.lacks(self.plan.needs) and self.search.runs_on(capabilities)
 
 
 async def finish_all(branches: Sequence[Branch]) -> list[Branch]:

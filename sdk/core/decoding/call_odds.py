@@ -1,0 +1,57 @@
+"""Within prose, the rules must not change the chance of a tool call.
+
+So the draw has two stages. First, each token that leads towards a call's marker comes with the probability
+that the model gives it. If none of them comes, the rules choose among the other tokens.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from forkpoint.core.decoding.decision import Emit
+from forkpoint.core.decoding.sequence import SequenceState
+from forkpoint.core.decoding.target import plain_target
+from forkpoint.core.decoding.tool_gate import MARKER_RANKS, Markers
+from forkpoint.core.sampling.distribution import NEUTRAL
+from forkpoint.core.sampling.step import ALL, Step
+
+
+class NoCall(NamedTuple):
+    logprob: float
+
+
+def ranks_for_call_odds(markers: Markers, sequence: SequenceState) -> int:
+    """The window that it takes to find the markers, and to know their probabilities."""
+    sampling = sequence.context.unsteered
+    if sampling.temperature == 0:
+        return 1
+    if sampling.top_k:
+        return sampling.top_k
+    # Any other setting renormalises over the whole vocabulary.
+    return ALL if markers and sampling != NEUTRAL else MARKER_RANKS
+
+
+def draw_marker(step: Step, markers: Markers, sequence: SequenceState) -> Emit | NoCall:
+    if not markers:
+        return NoCall(logprob=0.0)
+    probabilities = plain_target(step, sequence.context.unsteered)
+    opens_as_prose = sequence.gate is not None and sequence.gate.opens_as_prose(sequence.position)
+    weights = np.zeros(len(probabilities))
+    ruled_out = 0.0
+    for token, is_whole_marker in markers.items():
+        rank = step.tokens.index(token)
+        if is_whole_marker and opens_as_prose:
+            ruled_out += probabilities[rank]  # leaving it out now saves drawing it, and drawing again
+        else:
+            weights[rank] = probabilities[rank]
+    if ruled_out < 1:
+        weights /= 1 - ruled_out
+
+    call_probability = float(weights.sum())
+    if not sequence.rng.chance(call_probability):
+        return NoCall(math.log1p(-call_probability))
+    rank = sequence.rng.pick(weights)
+    return Emit(step.tokens[rank], "marker", step, float(step.logprobs[rank]), math.log(weights[rank]))

@@ -1,0 +1,336 @@
+"""What a step comes to. Nothing here waits, or moves the sequence.
+
+These functions change only the random generator, the rules' own states and the step's evidence.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.run import Rewind, Stop
+from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds
+from forkpoint.core.decoding.decision import Backtrack, Commit, Decision, Emit, Finish, Insert, Refetch
+from forkpoint.core.decoding.evidence import Event
+from forkpoint.core.decoding.sequence import Pending, SequenceState
+from forkpoint.core.decoding.target import rules_target
+from forkpoint.core.decoding.tool_gate import Markers, Phase, Switch, ToolGate
+from forkpoint.core.errors import BackendError
+from forkpoint.core.request.prompt import THINK_CLOSE
+from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.calls import argument_texts, join_calls
+from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.tokens import Token
+
+_REDRAFTS = 2  # in the hope that the server begins a split character that the rules want
+
+
+def decide(step: Step, sequence: SequenceState) -> Decision:
+    """The next token, or what must happen first. The order is fixed: a pending token, force, one draw.
+
+    Each of the three gives way to the exclusions.
+    """
+    decision = forced_decision(step, sequence)
+    return _draw(step, sequence) if decision is None else decision
+
+
+def forced_decision(step: Step, sequence: SequenceState) -> Decision | None:
+    """What settles the step without a draw, if anything does."""
+    if sequence.pending:
+        decision = _take_pending(sequence.pending, step, sequence)
+        if decision is not None:
+            return decision
+    if not step.tokens and step.draft is None:
+        return _fresh_draft(sequence)  # the loop asked for none, since a pending token was to come
+    if step.channel == "tool" or not sequence.is_steered:
+        return _accept_draft(step, sequence)
+
+    sequence.rules.exclude(step)
+    action = sequence.rules.force(step)
+    if action is None:
+        return None
+    if isinstance(action, Stop):
+        return try_finish(sequence, "stop")
+    if isinstance(action.what, str):
+        return Insert(action.what)
+    return _take(action.what, step, sequence)
+
+
+# Without a draw.
+
+
+def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit | Refetch | None:
+    """None if an exclusion overrules it."""
+    token = pending.tokens[0]
+    evidence = sequence.rules.evidence
+    if pending.source == "chosen":
+        decision = _take(token, step, sequence)
+        if decision is None:
+            evidence.events.add(Event.OVERRULED)
+        return decision
+
+    has_all_logits = sequence.context.capabilities.ranks == ALL
+    if (
+        has_all_logits
+        and step.unlisted_mass
+        and token not in step.tokens
+        and Event.WIDENED not in evidence.events
+    ):
+        return _wider_window(ALL, sequence)  # for its logprob
+    if token in sequence.rules.exclude(step, token):
+        # That an exclusion beats a force is how rules compose. Text that is broken off, or that was to
+        # stand in for what a rewind took back, is a loss.
+        if "force" not in evidence.hooks_run:
+            evidence.events.add(Event.OVERRULED)
+        return None
+
+    # It carries on from the token before it, even where the server was about to stop thinking.
+    channel = sequence.cursor.channels[-1] if sequence.cursor.channels else step.channel
+    if b"".join(token.bytes for token in pending.tokens).startswith(THINK_CLOSE.encode()):
+        channel = "answer"
+    return Emit(token, "inserted", replace(step, channel=channel), step.logprob_of(token), 0.0)
+
+
+def _take(token: Token, step: Step, sequence: SequenceState) -> Emit | None:
+    """A token that a rule or a search has picked. None if it cannot come next."""
+    if token in sequence.rules.exclude(step, token):
+        return None
+    is_drafted = step.draft is not None and step.draft.token == token
+    if not (token.resumable or is_drafted):
+        sequence.rules.evidence.events.add(Event.SPLIT_CHARACTER)
+        return None
+    return Emit(token, "chosen", step, step.logprob_of(token))
+
+
+def _accept_draft(step: Step, sequence: SequenceState) -> Emit:
+    draft = step.draft
+    if draft is None:
+        raise BackendError(
+            "The backend takes tools or a response_format, but drafted no token for them. Its cursor's "
+            "`fetch` must set `Step.draft` when `ask.form` is not 'prose'."
+        )
+    gate = sequence.gate
+    if gate and gate.form in ("call", "typed") and not gate.is_steered:
+        draw_logprob = draft.behavior_logprob  # a grammar is at work, of which the window shows nothing
+    elif sequence.plan.binding or not sequence.is_steered:
+        draw_logprob = verify.draft_logprob(step)
+    else:
+        draw_logprob = None  # it was drafted under a hint, and stands only for want of a window
+    return Emit(draft.token, "backend", step, draft.logprob, draw_logprob)
+
+
+def _fresh_draft(sequence: SequenceState) -> Refetch:
+    evidence = sequence.rules.evidence
+    if evidence.redrafts > _REDRAFTS:
+        raise BackendError(
+            "The backend gave no token that can come next. Its cursor's `fetch` must return a `Step` with "
+            "likely `tokens` and their `logprobs`, or with a `draft`."
+        )
+    evidence.redrafts += 1
+    return Refetch()
+
+
+def _wider_window(ranks: int, sequence: SequenceState) -> Refetch:
+    sequence.rules.evidence.events.add(Event.WIDENED)
+    return Refetch(ranks)
+
+
+# The draw.
+
+
+def _draw(step: Step, sequence: SequenceState) -> Decision:
+    plan = sequence.plan
+    evidence = sequence.rules.evidence
+    excluded = sequence.rules.exclude(step)
+    if sequence.gate and sequence.gate.is_out_of_redraws(sequence.transcript):
+        excluded = excluded.union(_markers_to_exclude(sequence.gate, step, sequence))
+
+    # A binding draft already follows the rules, unless they have excluded something. A backend that
+    # gives only windows has its tokens drawn here.
+    if plan.binding and not excluded:
+        if step.draft:
+            return _accept_draft(step, sequence)
+        if sequence.cursor.remembered(step) and not evidence.redrafts:
+            return _fresh_draft(sequence)
+
+    if not step.tokens:
+        return _without_window(step, excluded, sequence)
+    if sequence.gate and sequence.keeps_call_odds:
+        return _draw_beside_tools(sequence.gate, step, excluded, sequence)
+    ranks = min(plan.target_ranks + len(excluded), ALL)
+    if _can_widen(step, ranks, sequence):
+        return _wider_window(ranks, sequence)
+    return _sample_target(step, excluded, ranks, 0.0, sequence)
+
+
+def _without_window(step: Step, excluded: frozenset[Token], sequence: SequenceState) -> Decision:
+    """The backend sent only a draft. It stands if it may, and otherwise a window is asked for."""
+    evidence = sequence.rules.evidence
+    is_allowed = step.draft is not None and step.draft.token not in excluded
+    has_windows = sequence.context.capabilities.ranks > 0 and step.channel == "answer"
+    if (sequence.plan.binding or not is_allowed) and has_windows and Event.WIDENED not in evidence.events:
+        return _wider_window(min(sequence.plan.target_ranks + len(excluded), ALL), sequence)
+    evidence.short_windows["reshape"] = step
+    return _accept_draft(step, sequence) if is_allowed else _dead_end(step, sequence)
+
+
+def _draw_beside_tools(
+    gate: ToolGate, step: Step, excluded: frozenset[Token], sequence: SequenceState
+) -> Decision:
+    """First the model's own chance of heading for a call, and then the rules' choice among the rest."""
+    found = gate.towards_call(sequence.transcript, step)
+    markers = {token: is_whole for token, is_whole in found.items() if token not in excluded}
+    marker_ranks = ranks_for_call_odds(markers, sequence)
+    ranks = min(sequence.plan.target_ranks + len(excluded) + len(markers), ALL)
+    if _can_widen(step, max(ranks, marker_ranks), sequence):
+        return _wider_window(max(ranks, marker_ranks), sequence)
+    if step.lacks(marker_ranks):
+        sequence.rules.evidence.short_windows["markers"] = step
+
+    outcome = draw_marker(step, markers, sequence)
+    if isinstance(outcome, Emit):
+        return outcome
+    return _sample_target(step, excluded.union(markers), ranks, outcome.logprob, sequence)
+
+
+def _markers_to_exclude(gate: ToolGate, step: Step, sequence: SequenceState) -> Markers:
+    """For a second try that keeps opening with a call."""
+    markers = gate.towards_call(sequence.transcript, step, with_draft=True)
+    is_only_calls = all(markers.values()) and gate.opens_as_prose(sequence.position)
+    if markers and not is_only_calls:
+        sequence.rules.evidence.events.add(Event.SKEWED_CALL)
+    return markers
+
+
+def _can_widen(step: Step, ranks: int, sequence: SequenceState) -> bool:
+    """Whether a draw that reads `ranks` ranks lacks some that the backend would list, were it asked."""
+    if not step.lacks(ranks) or Event.WIDENED in sequence.rules.evidence.events:
+        return False
+    return sequence.ranks < min(ranks, step.vocabulary) <= sequence.context.capabilities.ranks
+
+
+def _sample_target(
+    step: Step, excluded: frozenset[Token], ranks: int, logprob_so_far: float | None, sequence: SequenceState
+) -> Decision:
+    """Draw from the rules' target, and keep the draft as often as that allows."""
+    evidence = sequence.rules.evidence
+    target = evidence.target = rules_target(step, excluded, ranks, sequence.rules)
+    if target is None:
+        return _dead_end(step, sequence)
+    rank = verify.draw(target, step, sequence.rng)
+    draft = step.draft
+    if step.tokens[rank].resumable or (draft and draft.rank == rank):
+        draw_logprob = None if logprob_so_far is None else logprob_so_far + math.log(target[rank])
+        return _drawn(rank, draw_logprob, step)
+
+    # The draw fell on part of a character, which only the server can go on from. Any draft that the rules
+    # allow is the next best thing. Whole tokens come last: in a script of split characters they are the
+    # ones that do not belong.
+    evidence.events.add(Event.SPLIT_CHARACTER)
+    if draft and draft.rank is not None and target[draft.rank] > 0:
+        return _drawn(draft.rank, None, step)
+    if evidence.redrafts < _REDRAFTS:
+        return _fresh_draft(sequence)
+    partial = [token for token in step.tokens if not token.resumable]
+    return _sample_target(step.without_draft(), excluded.union(partial), ranks, None, sequence)
+
+
+def _drawn(rank: int, draw_logprob: float | None, step: Step) -> Emit:
+    # The draft has its bytes settled, where a listed part of a character may not.
+    token = step.draft.token if step.draft and step.draft.rank == rank else step.tokens[rank]
+    return Emit(token, "drawn", step, float(step.logprobs[rank]), draw_logprob)
+
+
+def _dead_end(step: Step, sequence: SequenceState) -> Decision:
+    """The rules leave nothing. Take back the token that led here or, if that is final, let the model draw."""
+    position = sequence.position - 1
+    # A token that stands for want of any other would only come again.
+    if position >= sequence.transcript.final and position != sequence.fallback_position:
+        gate = sequence.gate and sequence.gate.rewound(position)
+        return Backtrack(position, gate, forbid=sequence.transcript.kept[position].token)
+    if step.draft:
+        return Emit(step.draft.token, "fallback", step, step.draft.logprob)
+    weights = step.probabilities * [token.resumable for token in step.tokens]
+    if not weights.any():
+        return _fresh_draft(sequence)
+    rank = sequence.rng.pick(weights)
+    return Emit(step.tokens[rank], "fallback", step, float(step.logprobs[rank]))
+
+
+# After a token.
+
+
+def review(sequence: SequenceState) -> Backtrack | Commit | Finish:
+    """What follows from the newest token: a switch to or from a call, a rule's objection, or the end."""
+    transcript = sequence.transcript
+    kept = transcript.kept[-1]
+    gate = sequence.gate
+    if gate:
+        switch = _switch_after_token(gate, sequence)
+        if switch.position is not None:
+            return Backtrack(switch.position, switch.gate, then=switch.text_before_call)
+        gate = switch.gate
+
+    is_prose = sequence.is_steered and kept.channel != "tool"
+    verdict = sequence.rules.review(kept) if is_prose else None
+    if verdict and isinstance(verdict.action, Rewind):
+        return _rewind(verdict.action, verdict.rule, sequence)
+    if verdict or kept.token.is_end or transcript.stopped_at is not None:
+        return _try_finish(gate, "stop", sequence)
+    if sequence.position >= sequence.context.max_tokens:
+        return _try_finish(gate, "length", sequence)
+
+    if gate is None:
+        return Commit(sequence.rules.reach(), None)
+    if gate.phase is Phase.PROSE_ENDING and not is_prose:
+        return Commit(transcript.final, gate)  # a rule may yet object to the prose ending here
+    final = gate.reach(transcript, sequence.rules.reach() if is_prose else sequence.position)
+    return Commit(final, gate if sequence.pending else gate.after_review(transcript))
+
+
+def try_finish(sequence: SequenceState, reason: FinishReason) -> Backtrack | Finish:
+    """Finish the sequence, unless a rule's `ending` hook rewinds it or the rules have had no say yet."""
+    return _try_finish(sequence.gate, reason, sequence)
+
+
+def end_prose(gate: ToolGate, sequence: SequenceState) -> Backtrack | Commit:
+    """Go on to a tool call, unless a rule's `ending` hook rewinds the prose before it."""
+    return _objection_to_ending(sequence) or Commit(
+        sequence.transcript.final, gate.begin_call(sequence.position)
+    )
+
+
+def _try_finish(gate: ToolGate | None, reason: FinishReason, sequence: SequenceState) -> Backtrack | Finish:
+    if gate and gate.must_try_again(sequence.transcript):
+        return Backtrack(gate.opening, gate.second_try().gate)
+    objection = _objection_to_ending(sequence) if gate is None or gate.is_steered else None
+    if objection:
+        return objection
+    if gate:
+        calls = join_calls(part for kept in sequence.transcript.kept for part in kept.tool_calls)
+        texts = [text for call in calls for text in argument_texts(call)]
+        if any(rule.objects_to(text) for rule in sequence.plan.rules for text in texts):
+            sequence.rules.evidence.events.add(Event.OBJECTED_TO_CALL)
+    return Finish(reason)
+
+
+def _switch_after_token(gate: ToolGate, sequence: SequenceState) -> Switch:
+    was_hint = gate.is_steered and not sequence.plan.binding
+    switch = gate.after_token(sequence.transcript, was_hint)
+    if switch.is_second_chance:
+        sequence.rules.evidence.events.add(Event.SKEWED_CALL)
+    return switch
+
+
+def _objection_to_ending(sequence: SequenceState) -> Backtrack | None:
+    verdict = sequence.rules.ending()
+    if verdict is None or not isinstance(verdict.action, Rewind):
+        return None
+    return _rewind(verdict.action, verdict.rule, sequence)
+
+
+def _rewind(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
+    gate = sequence.gate and sequence.gate.rewound(rewind.position)
+    return Backtrack(rewind.position, gate, by=rule, then=rewind.then)

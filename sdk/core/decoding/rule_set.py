@@ -1,0 +1,226 @@
+"""The rules of one sequence, acting as one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, cast
+
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.contracts.rule import HOOKS, AnyRule
+from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.decoding.evidence import Event, Evidence, WatchedStep, WindowMissing
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.sampling.distribution import Distribution
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.text.transcript import Transcript
+
+
+class Verdict(NamedTuple):
+    rule: AnyRule
+    action: Rewind | Stop
+
+
+class _Member(NamedTuple):
+    rule: AnyRule
+    run: Run[Any]
+    ranks: int
+    """The window that it needs."""
+
+
+class _Forbidden(NamedTuple):
+    position: int
+    tokens: Callable[[], Collection[Token]]
+
+
+class RuleSet:
+    """Runs each hook of all the rules, and records in `evidence` which ran, and on what.
+
+    Exclusions apply first, reshaping goes in list order, and the first rule to force or rewind wins.
+    """
+
+    def __init__(
+        self,
+        rules: Sequence[AnyRule],
+        rng: Rng,
+        transcript: Transcript,
+        ledger: Ledger,
+        parent: RuleSet | None = None,
+    ) -> None:
+        self._rules = rules
+        self._transcript = transcript
+        self._forbidden: list[_Forbidden] = parent._forbidden.copy() if parent else []
+        # A fork in the midst of a step must not run the same hooks again, and toss their coins twice.
+        self.evidence: Evidence = parent.evidence.copy() if parent and parent._rules is rules else Evidence()
+
+        inherited = parent._members.copy() if parent else []
+        self._members: list[_Member] = []
+        for rule in rules:
+            run = Run(_state_for(rule, inherited), rng, transcript, ledger, self.evidence)
+            self._members.append(_Member(rule, run, rule.needs.ranks))
+        self._using = {hook: [member for member in self._members if member.rule.uses(hook)] for hook in HOOKS}
+
+    def exclude(self, step: Step, candidate: Token | None = None) -> frozenset[Token]:
+        """The tokens that must not come next.
+
+        The rules are shown the candidate, which by default is the draft, whether it is listed or not. They
+        are asked again within a step only if there is something new to show them.
+        """
+        if self._using["exclude"]:
+            unlisted = _unlisted(step, candidate)
+            asked = self.evidence.excluded_in
+            is_new_window = asked is None or asked.tokens is not step.tokens
+            if is_new_window or unlisted not in (None, self.evidence.unlisted_candidate):
+                self._ask_to_exclude(step, unlisted)
+        excluded = self.evidence.excluded
+        for position, tokens in self._forbidden:
+            if position == len(self._transcript.kept):
+                excluded = excluded.union(tokens())
+        return excluded
+
+    def _ask_to_exclude(self, step: Step, unlisted: Token | None) -> None:
+        evidence = self.evidence
+        evidence.short_windows.pop("exclude", None)
+        evidence.events.discard(Event.READ_PARTIAL_WINDOW)
+        if evidence.excluded_in is not None and evidence.used_rng:
+            evidence.short_windows["exclude"] = evidence.excluded_in  # its coin is about to be tossed again
+
+        excluded = set()
+        for rule, run, ranks in self._using["exclude"]:
+            watched = WatchedStep(step, unlisted) if step.unlisted_mass or unlisted else None
+            for token in rule.exclude(cast(Step, watched or step), run):
+                if not isinstance(token, Token):
+                    raise _wrong_return(rule, "exclude", "some of step.tokens", token)
+                excluded.add(token)
+            if watched and watched.was_read and step.unlisted_mass:
+                evidence.events.add(Event.READ_PARTIAL_WINDOW)
+                self._check_window("exclude", step, ranks or ALL)
+        evidence.excluded = frozenset(excluded)
+        evidence.excluded_in = step
+        evidence.unlisted_candidate = unlisted
+        self._record("exclude", step)
+
+    def force(self, step: Step) -> Force | Stop | None:
+        """What the first rule that wants to settles the step with. The rules are asked once a step."""
+        if not self._using["force"] or "force" in self.evidence.hooks_run:
+            return None
+        action = None
+        for member in self._using["force"]:
+            action = self._ask_to_force(member, step)
+            if action:
+                if not isinstance(action, Force | Stop):
+                    raise _wrong_return(member.rule, "force", "Force(...), Stop() or None", action)
+                break
+        self._record("force", step)
+        return action or None
+
+    def _ask_to_force(self, member: _Member, step: Step) -> Force | Stop | None:
+        rule, run, ranks = member
+        if not step.unlisted_mass or (ranks and step.tokens):
+            self._check_window("force", step, ranks)
+            return rule.force(step, run)
+        # Either the rule did not ask for a window or there is none. That matters only if it looks.
+        watched = WatchedStep(step, is_required=ranks > 0)
+        try:
+            return rule.force(cast(Step, watched), run)
+        except WindowMissing:
+            return None
+        finally:
+            if watched.was_read:
+                self._check_window("force", step, ALL)
+
+    def reshape(self, distribution: Distribution, step: Step) -> Distribution:
+        for rule, run, _ in self._using["reshape"]:
+            if distribution.is_empty:
+                break
+            try:
+                distribution = rule.reshape(distribution, step, run)
+            except ValueError as error:
+                if "read-only" in str(error):
+                    error.add_note(
+                        "Change a copy of the weights, and return Distribution(step.tokens, copy)."
+                    )
+                raise
+            if not isinstance(distribution, Distribution):
+                raise _wrong_return(rule, "reshape", "a Distribution", distribution)
+        self._record("reshape", step)
+        return distribution
+
+    def review(self, kept: Kept) -> Verdict | None:
+        """The first objection to the newest token. Every rule sees it, whichever of them acts."""
+        verdict = None
+        for rule, run, _ in self._using["review"]:
+            action = rule.review(kept, run)
+            if action and not isinstance(action, Rewind | Stop):
+                raise _wrong_return(rule, "review", "Rewind(...), Stop() or None", action)
+            if action and not verdict:
+                verdict = Verdict(rule, action)
+        self.evidence.hooks_run.add("review")
+        return verdict
+
+    def ending(self) -> Verdict | None:
+        """The first objection to the prose ending here."""
+        self.evidence.hooks_run.add("ending")
+        for rule, run, _ in self._using["ending"]:
+            rewind = rule.ending(run)
+            if rewind and not isinstance(rewind, Rewind):
+                raise _wrong_return(rule, "ending", "Rewind(...) or None", rewind)
+            if rewind:
+                return Verdict(rule, rewind)
+        return None
+
+    def rewound(self, position: int, by: AnyRule | None) -> None:
+        self._forbidden = [entry for entry in self._forbidden if entry.position <= position]
+        for rule, run, _ in self._using["rewound"]:
+            rule.rewound(position, rule is by, run)
+
+    def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
+        """Exclude what `tokens` then returns at `position`, until a rewind goes past it."""
+        self._forbidden.append(_Forbidden(position, tokens))
+
+    def reach(self) -> int:
+        """The earliest position that the rules might rewind to between them.
+
+        One rule's rewind can revive another's partial match, so this iterates to a fixed point.
+        """
+        transcript = self._transcript
+        # A stop string cuts the output back too, and its end can complete a word.
+        position = transcript.stop_reach if self._using["ending"] else len(transcript.kept)
+        while self._using["reach"]:
+            earlier = min(rule.reach(position, run) for rule, run, _ in self._using["reach"])
+            if earlier >= position:
+                break
+            if earlier <= transcript.final:
+                return transcript.final
+            position = earlier
+        return position
+
+    def _check_window(self, hook: str, step: Step, ranks: int) -> None:
+        if step.lacks(ranks):
+            self.evidence.short_windows[hook] = step
+
+    def _record(self, hook: str, step: Step) -> None:
+        self.evidence.hooks_run.add(hook)
+        if step.estimated:
+            self.evidence.events.add(Event.READ_ESTIMATE)
+
+
+def _state_for(rule: AnyRule, inherited: list[_Member]) -> Any:
+    """A copy of the rule's state in the parent, wherever it stood there. Each state is handed on once."""
+    for index, member in enumerate(inherited):
+        if member.rule is rule:
+            return copy.deepcopy(inherited.pop(index).run.state)
+    return rule.start()
+
+
+def _unlisted(step: Step, candidate: Token | None) -> Token | None:
+    """The candidate or else the draft, if the window does not have it."""
+    if candidate is not None:
+        return None if candidate in step.tokens else candidate
+    return step.draft.token if step.draft and step.draft.rank is None else None
+
+
+def _wrong_return(rule: AnyRule, hook: str, expected: str, given: object) -> ConfigError:
+    return ConfigError(f"{rule.title()}.{hook} must return {expected}, but gave {given!r:.40}.")

@@ -1,0 +1,205 @@
+"""One sequence being generated. Only `apply` moves it, and it never waits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from forkpoint.core.contracts.backend import Cursor
+from forkpoint.core.decoding.context import GenerationContext
+from forkpoint.core.decoding.decision import Audit, Backtrack, Commit, Decision, Emit, Finish, Insert, Source
+from forkpoint.core.decoding.plan import Plan
+from forkpoint.core.decoding.rule_set import RuleSet
+from forkpoint.core.decoding.target import traced_target
+from forkpoint.core.decoding.tool_gate import MARKER_RANKS, Phase, ToolGate
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.results.trace import Trace
+from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.tokens import Kept, Origin, Token
+from forkpoint.core.text.detokenizer import Detokenizer
+from forkpoint.core.text.transcript import Transcript
+
+_ORIGINS: dict[Source, Origin] = {"chosen": "chosen", "inserted": "inserted"}
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """Tokens that a rule or a search wants next. Each must still pass the exclusions."""
+
+    tokens: tuple[Token, ...]
+    source: Literal["chosen", "inserted"]
+
+
+class SequenceState:
+    """Keeps a cursor, a transcript and the rules' states at the same position."""
+
+    def __init__(
+        self,
+        context: GenerationContext,
+        cursor: Cursor,
+        transcript: Transcript,
+        plan: Plan,
+        rng: Rng,
+        gate: ToolGate | None,
+        parent_rules: RuleSet | None = None,
+    ) -> None:
+        self.context = context
+        self.cursor = cursor
+        self.transcript = transcript
+        self.plan = plan
+        self.rng = rng
+        self.gate = gate
+        """None where the reply can only be prose."""
+        self.rules = RuleSet(plan.rules, rng, transcript, context.ledger, parent_rules)
+        self.pending_text = ""
+        """What a rule has inserted, until it is tokenized."""
+        self.pending: Pending | None = None
+        self.fallback_position: int | None = None
+        """Where the latest token stands that was drawn without the rules, at a dead end."""
+        self.finish_reason: FinishReason | None = None
+        self.rewinds = 0
+        self.trace: Trace | None = context.trace
+        self._detokenizer: Detokenizer | None = None
+
+    @property
+    def position(self) -> int:
+        return len(self.transcript.kept)
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether the rules have a say in the next token."""
+        return self.gate is None or self.gate.is_steered
+
+    @property
+    def keeps_call_odds(self) -> bool:
+        """Whether the rules reshape in a way that must be kept from the chance of a tool call."""
+        return self.gate is not None and len(self.gate.openers) > 0 and not self.plan.is_native
+
+    @property
+    def ranks(self) -> int:
+        """The window to ask for at a steered step."""
+        for_rules = self.plan.ranks if self.context.capabilities.ranks else 0
+        for_markers = MARKER_RANKS if self.keeps_call_odds else 0
+        return max(for_rules, for_markers, self.context.recorded_ranks)
+
+    def is_in(self, phase: Phase) -> bool:
+        return self.gate is not None and self.gate.phase is phase
+
+    def apply(self, decision: Decision, audit: Audit) -> None:
+        """Carry out a decision. Its notes come first, so that `strict` raises before a token is kept."""
+        ledger = self.context.ledger
+        evidence = self.rules.evidence
+        if audit.notes:
+            ledger.record(audit.notes)
+        if evidence.lost_mass is not None:
+            ledger.steered_steps += 1
+            ledger.lost_mass += evidence.lost_mass
+
+        match decision:
+            case Emit():
+                self._emit(decision, audit)
+            case Commit():
+                self.gate = decision.gate
+                self.transcript.commit(decision.final)
+                self._stream()
+            case Backtrack():
+                self._backtrack(decision)
+            case Finish():
+                self._finish(decision.reason)
+            case Insert():
+                self.pending_text = decision.text
+                return  # the step goes on, and so does its evidence
+        evidence.clear()
+
+    def fork(self, plan: Plan, at: int | None) -> SequenceState:
+        """An independent sequence with the same tokens, or with the first `at` of them."""
+        cursor = self.cursor.fork()
+        transcript = self.transcript.fork()
+        fork = SequenceState(self.context, cursor, transcript, plan, self.rng.split(), self.gate, self.rules)
+        fork.rewinds = self.rewinds
+        if at is None:
+            fork.finish_reason = self.finish_reason
+            fork.pending_text = self.pending_text
+            fork.pending = self.pending
+        else:
+            cursor.rewind(at)
+            transcript.restart_at(at)
+            fork.gate = self.gate and self.gate.rewound(at)
+            fork.rules.rewound(at, by=None)
+            fork.rules.evidence.clear()
+        fork.trace = self.trace and self.trace.fork(fork.position)
+        return fork
+
+    def publish(self, index: int) -> None:
+        """Stream its final text from now on, as sample `index`."""
+        if self.trace:
+            self.trace.sample = index
+        if self._detokenizer is None:
+            self._detokenizer = Detokenizer(index, with_tokens=self.context.top_logprobs > 0)
+        self._stream()
+
+    def _emit(self, emit: Emit, audit: Audit) -> None:
+        step = emit.step
+        evidence = self.rules.evidence
+        ranks = self.context.kept_ranks
+        top = tuple(zip(step.tokens[:ranks], step.logprobs[:ranks].tolist(), strict=True)) if ranks else ()
+        kept = Kept(
+            token=emit.token,
+            origin=_ORIGINS.get(emit.source, "sampled"),
+            logprob=emit.logprob,
+            behavior_logprob=audit.behavior_logprob,
+            channel=step.channel,
+            labels=evidence.labels.copy() or None,
+            top_logprobs=top,
+            tool_calls=step.tool_calls,
+        )
+        if step.draft is None or emit.token != step.draft.token:
+            self.context.ledger.produced_tokens += 1  # a draft was booked by its backend
+        if self.trace:
+            target = traced_target(emit, evidence, self.plan)
+            self.trace.add(kept, bytes(self.transcript.text[-3:]), self.position, step, target)
+        if emit.source == "fallback":
+            self.fallback_position = self.position
+        elif self.fallback_position == self.position:
+            self.fallback_position = None
+        self.cursor.advance(kept.token, kept.channel)
+        self.transcript.append(kept)
+
+        if self.pending:
+            # If an exclusion has overruled a pending token, the rest go with it.
+            rest = self.pending.tokens[1:] if emit.token == self.pending.tokens[0] else ()
+            self.pending = replace(self.pending, tokens=rest) if rest else None
+
+    def _backtrack(self, backtrack: Backtrack) -> None:
+        position = backtrack.position
+        if backtrack.by is not None and not self.transcript.final <= position < self.position:
+            raise ConfigError(
+                f"{backtrack.by.title()} rewound to position {position}, but only {self.transcript.final} to "
+                f"{self.position - 1} are open. Its `reach` must say how far back it may go."
+            )
+        self.gate = backtrack.gate
+        self.pending_text = backtrack.then
+        self.pending = None
+        if position == self.position:  # a first try that was cut off before its first token
+            return
+        self.cursor.rewind(position)
+        self.transcript.truncate(position)
+        self.rewinds += 1
+        self.context.ledger.rewinds += 1
+        self.rules.rewound(position, backtrack.by)
+        if backtrack.forbid:
+            culprit = backtrack.forbid
+            self.rules.forbid(position, lambda: [culprit])
+        if self.trace:
+            self.trace.rewind(position)
+
+    def _finish(self, reason: FinishReason) -> None:
+        has_called = any(kept.tool_calls for kept in self.transcript.kept)
+        self.finish_reason = "tool_calls" if reason == "stop" and has_called else reason
+        self._stream()
+
+    def _stream(self) -> None:
+        if self._detokenizer and self.context.emit:
+            for chunk in self._detokenizer.read(self.transcript, self.finish_reason is not None):
+                self.context.emit(chunk)

@@ -1,0 +1,56 @@
+"""From the rules' reshaping to π, the distribution that a token is drawn from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from forkpoint.core.decoding.decision import Emit
+from forkpoint.core.decoding.evidence import Evidence
+from forkpoint.core.decoding.plan import Plan
+from forkpoint.core.decoding.rule_set import RuleSet
+from forkpoint.core.errors import ConfigError
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling, total
+from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.tokens import Token
+
+_ESTIMATED_RANKS = 256  # how far the tail is spelled out for a rule that reads the whole vocabulary
+
+
+def rules_target(step: Step, excluded: Collection[Token], ranks: int, rules: RuleSet) -> Floats | None:
+    """π over the window, or None if the rules leave nothing to draw. They read `ranks` ranks."""
+    distribution = step.distribution(_ESTIMATED_RANKS if ranks == ALL else ranks)
+    if excluded:
+        distribution = distribution.without(*excluded)
+    weights = rules.reshape(distribution, step).weights
+
+    listed = weights[: len(step.tokens)]
+    inside = total(listed)
+    outside = total(weights[len(step.tokens) :])
+    if not math.isfinite(inside + outside) or weights.min() < 0:
+        raise ConfigError("A rule gave weights that are NaN, infinite or negative. Check its arithmetic.")
+    rules.evidence.lost_mass = outside / (inside + outside) if outside > 0 else 0.0
+    if step.lacks(ranks):
+        rules.evidence.short_windows["reshape"] = step
+    return listed / inside if inside > 0 else None
+
+
+def plain_target(step: Step, sampling: Sampling) -> Floats:
+    """The listed tokens' probabilities under plain settings. Unlisted ranks are estimated."""
+    if sampling == NEUTRAL:
+        return step.probabilities
+    return sampling.apply(step.distribution(_ESTIMATED_RANKS)).probabilities[: len(step.tokens)]
+
+
+def traced_target(emit: Emit, evidence: Evidence, plan: Plan) -> Floats | None:
+    """π over the window, for a trace, if it is known."""
+    step = emit.step
+    if emit.source == "drawn":
+        return evidence.target
+    if emit.source != "backend" or not step.tokens or step.draft is None:
+        return None
+    sampling = step.draft.sampling or (plan.sampling if plan.binding else None)
+    if sampling is None or sampling.repetition_penalty != 1:
+        return None
+    return plain_target(step, sampling)

@@ -1,0 +1,54 @@
+"""What a call is refused for, before a token is paid for."""
+
+from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
+from forkpoint.core.decoding.plan import unsupported_settings
+from forkpoint.core.errors import CapabilityError, ContextLengthError
+from forkpoint.core.request.options import Options
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.search.search import Strategy
+
+
+async def check_backend_for(
+    backend: Backend, prompt: Prompt, strategy: Strategy, options: Options
+) -> Capabilities:
+    """Have the backend verify what this call will lean on, and no more."""
+    plan = strategy.plan
+    needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
+    # To record logprobs under sampler settings, it must be known whether those alter them.
+    records_logprobs = options.logprobs and bool(plan.sampling.changed())
+    if records_logprobs or options.trace or plan.ranks or strategy.search.watches:
+        needs |= Needs(ranks=1)
+    capabilities = await backend.capabilities(needs)
+    if capabilities.ranks and unsupported_settings(plan.sampling, capabilities):
+        capabilities = await backend.capabilities(needs | Needs(prefill=True))  # to apply them here instead
+
+    if not (prompt.format.is_prose or capabilities.tools):
+        raise CapabilityError("This backend takes no tools and no response_format. Leave them out.")
+    if prompt.prefill and capabilities.prefill == "none":
+        raise CapabilityError(f"This backend does not continue a prefill. {capabilities.advice}")
+    if options.top_logprobs > capabilities.ranks:
+        raise CapabilityError(
+            f"top_logprobs is {options.top_logprobs}, but this backend lists {capabilities.ranks}. "
+            "Ask for fewer."
+        )
+    return capabilities
+
+
+def is_too_long(cursor: Cursor, options: Options) -> bool:
+    """True if the prompt calls for placeholders. Raises if it cannot be answered at all."""
+    length = len(cursor.prompt_ids or ())
+    limit = options.max_prompt_tokens
+    if limit and cursor.prompt_ids is None:
+        raise CapabilityError(
+            "max_prompt_tokens needs token ids, which this backend does not give. Leave it out."
+        )
+    if limit and length > limit:
+        if options.truncate_prompt:
+            return True
+        raise ContextLengthError(
+            f"The prompt has {length} tokens, and max_prompt_tokens is {limit}. Shorten it, or set "
+            "truncate_prompt to get placeholders."
+        )
+    if cursor.context and length >= cursor.context:
+        raise ContextLengthError.over(length, cursor.context)
+    return False

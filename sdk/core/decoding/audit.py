@@ -131,7 +131,7 @@ def _behavior_logprob(emit: Emit, sequence: SequenceState) -> float | None:
         return None
     if emit.source == "backend" and Event.READ_PARTIAL_WINDOW in evidence.events:
         return None  # another draft might have been excluded, which leaves more for this one
-    if emit.source != "inserted" and sequence.gate and sequence.gate.hides_odds(sequence.transcript):
+    if sequence.gate and sequence.gate.hides_odds(sequence.transcript):
         return None
     return emit.draw_logprob
 

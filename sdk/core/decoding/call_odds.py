@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forkpoint.core.decoding.decision import Emit
+from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.target import plain_target
 from forkpoint.core.decoding.tool_gate import MARKER_RANKS, Markers
@@ -55,3 +56,15 @@ def draw_marker(step: Step, markers: Markers, sequence: SequenceState) -> Emit |
         return NoCall(math.log1p(-call_probability))
     rank = sequence.rng.pick(weights)
     return Emit(step.tokens[rank], "marker", step, float(step.logprobs[rank]), math.log(weights[rank]))
+
+
+def refused_markers(step: Step, sequence: SequenceState) -> Markers:
+    """What must not be drawn in a second try that has kept opening with a call."""
+    gate = sequence.gate
+    if gate is None or not gate.is_out_of_redraws(sequence.transcript):
+        return {}
+    markers = gate.towards_call(sequence.transcript, step, with_draft=True)
+    rules_out_only_calls = all(markers.values()) and gate.opens_as_prose(sequence.position)
+    if markers and not rules_out_only_calls:
+        sequence.rules.evidence.events.add(Event.SKEWED_CALL)
+    return markers

@@ -10,17 +10,18 @@ from dataclasses import replace
 
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.contracts.run import Rewind, Stop
-from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds
+from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds, refused_markers
 from forkpoint.core.decoding.decision import Backtrack, Commit, Decision, Emit, Finish, Insert, Refetch
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.target import rules_target
-from forkpoint.core.decoding.tool_gate import Markers, Phase, Switch, ToolGate
+from forkpoint.core.decoding.tool_gate import Phase, Switch, ToolGate
 from forkpoint.core.errors import BackendError
 from forkpoint.core.request.prompt import THINK_CLOSE
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.calls import argument_texts, join_calls
+from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
@@ -142,27 +143,26 @@ def _wider_window(ranks: int, sequence: SequenceState) -> Refetch:
 
 def _draw(step: Step, sequence: SequenceState) -> Decision:
     plan = sequence.plan
-    evidence = sequence.rules.evidence
     excluded = sequence.rules.exclude(step)
-    if sequence.gate and sequence.gate.is_out_of_redraws(sequence.transcript):
-        excluded = excluded.union(_markers_to_exclude(sequence.gate, step, sequence))
+    refused = refused_markers(step, sequence)
 
     # A binding draft already follows the rules, unless they have excluded something. A backend that
     # gives only windows has its tokens drawn here.
     if plan.binding and not excluded:
-        if step.draft:
+        if step.draft and step.draft.token not in refused:
             return _accept_draft(step, sequence)
-        if sequence.cursor.remembered(step) and not evidence.redrafts:
+        if not step.draft and sequence.cursor.remembered(step) and not sequence.rules.evidence.redrafts:
             return _fresh_draft(sequence)
 
     if not step.tokens:
-        return _without_window(step, excluded, sequence)
+        return _without_window(step, excluded.union(refused), sequence)
     if sequence.gate and sequence.keeps_call_odds:
-        return _draw_beside_tools(sequence.gate, step, excluded, sequence)
+        return _draw_beside_tools(sequence.gate, step, excluded.union(refused), sequence)
     ranks = min(plan.target_ranks + len(excluded), ALL)
     if _can_widen(step, ranks, sequence):
         return _wider_window(ranks, sequence)
-    return _sample_target(step, excluded, ranks, 0.0, sequence)
+    target = rules_target(step, excluded, ranks, sequence.rules, refused)
+    return _sample(target, step, 0.0, sequence)
 
 
 def _without_window(step: Step, excluded: frozenset[Token], sequence: SequenceState) -> Decision:
@@ -192,16 +192,8 @@ def _draw_beside_tools(
     outcome = draw_marker(step, markers, sequence)
     if isinstance(outcome, Emit):
         return outcome
-    return _sample_target(step, excluded.union(markers), ranks, outcome.logprob, sequence)
-
-
-def _markers_to_exclude(gate: ToolGate, step: Step, sequence: SequenceState) -> Markers:
-    """For a second try that keeps opening with a call."""
-    markers = gate.towards_call(sequence.transcript, step, with_draft=True)
-    is_only_calls = all(markers.values()) and gate.opens_as_prose(sequence.position)
-    if markers and not is_only_calls:
-        sequence.rules.evidence.events.add(Event.SKEWED_CALL)
-    return markers
+    target = rules_target(step, excluded.union(markers), ranks, sequence.rules)
+    return _sample(target, step, outcome.logprob, sequence)
 
 
 def _can_widen(step: Step, ranks: int, sequence: SequenceState) -> bool:
@@ -211,30 +203,32 @@ def _can_widen(step: Step, ranks: int, sequence: SequenceState) -> bool:
     return sequence.ranks < min(ranks, step.vocabulary) <= sequence.context.capabilities.ranks
 
 
-def _sample_target(
-    step: Step, excluded: frozenset[Token], ranks: int, logprob_so_far: float | None, sequence: SequenceState
-) -> Decision:
+def _sample(target: Floats | None, step: Step, logprob_so_far: float, sequence: SequenceState) -> Decision:
     """Draw from the rules' target, and keep the draft as often as that allows."""
-    evidence = sequence.rules.evidence
-    target = evidence.target = rules_target(step, excluded, ranks, sequence.rules)
     if target is None:
         return _dead_end(step, sequence)
+    sequence.rules.evidence.target = target
     rank = verify.draw(target, step, sequence.rng)
-    draft = step.draft
-    if step.tokens[rank].resumable or (draft and draft.rank == rank):
-        draw_logprob = None if logprob_so_far is None else logprob_so_far + math.log(target[rank])
-        return _drawn(rank, draw_logprob, step)
+    if step.tokens[rank].resumable or (step.draft and step.draft.rank == rank):
+        return _drawn(rank, logprob_so_far + math.log(target[rank]), step)
+    return _around_split_character(target, step, sequence)
 
-    # The draw fell on part of a character, which only the server can go on from. Any draft that the rules
-    # allow is the next best thing. Whole tokens come last: in a script of split characters they are the
-    # ones that do not belong.
+
+def _around_split_character(target: Floats, step: Step, sequence: SequenceState) -> Decision:
+    """The draw fell on part of a character, which only the server can go on from.
+
+    Any draft that the rules allow is the next best thing. Whole tokens come last, since in a script of
+    split characters they are the ones that do not belong.
+    """
+    evidence = sequence.rules.evidence
     evidence.events.add(Event.SPLIT_CHARACTER)
-    if draft and draft.rank is not None and target[draft.rank] > 0:
-        return _drawn(draft.rank, None, step)
+    if step.draft and step.draft.rank is not None and target[step.draft.rank] > 0:
+        return _drawn(step.draft.rank, None, step)
     if evidence.redrafts < _REDRAFTS:
         return _fresh_draft(sequence)
-    partial = [token for token in step.tokens if not token.resumable]
-    return _sample_target(step.without_draft(), excluded.union(partial), ranks, None, sequence)
+    excluded = sequence.rules.exclude(step).union(token for token in step.tokens if not token.resumable)
+    whole = rules_target(step, excluded, sequence.plan.target_ranks, sequence.rules)
+    return _dead_end(step, sequence) if whole is None else _drawn(sequence.rng.pick(whole), None, step)
 
 
 def _drawn(rank: int, draw_logprob: float | None, step: Step) -> Emit:

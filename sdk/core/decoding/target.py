@@ -18,12 +18,21 @@ from forkpoint.core.sampling.tokens import Token
 _ESTIMATED_RANKS = 256  # how far the tail is spelled out for a rule that reads the whole vocabulary
 
 
-def rules_target(step: Step, excluded: Collection[Token], ranks: int, rules: RuleSet) -> Floats | None:
-    """π over the window, or None if the rules leave nothing to draw. They read `ranks` ranks."""
+def rules_target(
+    step: Step, excluded: Collection[Token], ranks: int, rules: RuleSet, refused: Collection[Token] = ()
+) -> Floats | None:
+    """π over the window, or None if the rules leave nothing to draw.
+
+    Args:
+        excluded: Taken out before the rules reshape, so that a top-k fills their places.
+        ranks: How many the rules read.
+        refused: Taken out afterwards, which is the same as drawing again whenever one of them comes.
+    """
     distribution = step.distribution(_ESTIMATED_RANKS if ranks == ALL else ranks)
     if excluded:
         distribution = distribution.without(*excluded)
-    weights = rules.reshape(distribution, step).weights
+    distribution = rules.reshape(distribution, step)
+    weights = (distribution.without(*refused) if refused else distribution).weights
 
     listed = weights[: len(step.tokens)]
     inside = total(listed)

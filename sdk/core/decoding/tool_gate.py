@@ -21,7 +21,7 @@ from forkpoint.core.text.transcript import Transcript
 MARKER_RANKS = 64
 """Among this many likeliest tokens, one that could begin a marker keeps the model's own probability."""
 
-REDRAWS = 4
+REDRAWS = 8
 """Of a second try. After these, whatever could begin a call is excluded from its opening."""
 
 _THINK_CLOSE = THINK_CLOSE.encode()

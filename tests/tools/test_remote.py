@@ -45,6 +45,45 @@ async def test_typed_output_needs_neither_logprobs_nor_prefill(serve):
     assert (server.bodies[0]["response_format"], server.bodies[0]["temperature"]) == (CITY_FORMAT, 0.2)
 
 
+@pytest.mark.parametrize("options", [{"response_format": CITY_FORMAT}, {"tool_choice": "required"}])
+@pytest.mark.parametrize(
+    ("strategy", "is_applied"),
+    [("sample", True), ("greedy", True), ("vote", True), ("entropy", False), (Avoid("Paris"), False)],
+)
+async def test_a_rule_that_cannot_be_applied_is_noted_before_any_request(
+    serve, options, strategy, is_applied
+):
+    server, llm = await serve(ToolServer(), **UNPROBED)
+    call = {"strategy": strategy, "tools": [WEATHER], **options}
+    codes = (await llm.generate(QUESTION, **call)).fidelity.codes
+    assert codes == (() if is_applied else ("unsteered_output",))
+    if not is_applied:
+        server.requests.clear()
+        with pytest.raises(fp.CapabilityError, match="unsteered_output"):
+            await llm.generate(QUESTION, strict=True, **call)
+        assert server.requests == []
+
+
+async def test_a_grammar_makes_a_servers_logprob_no_behaviour_logprob(serve):
+    _, llm = await serve(lambda _: streamed(chunk("{}", [entry("{}", -2)]), chunk(finish="stop")), **UNPROBED)
+    token = (await llm.generate(QUESTION, response_format=CITY_FORMAT, top_logprobs=1)).samples[0].tokens[0]
+    assert (token.logprob, token.behavior_logprob) == (-2, None)
+
+
+@pytest.mark.parametrize(
+    ("events", "code"),
+    [
+        ([chunk(reasoning_content="delve"), *call_chunks("get_weather")], "unsteered_reasoning"),
+        ([*call_chunks("get_weather"), chunk("delve")], "unsteered_output"),
+    ],
+    ids=["reasoning before it", "prose after it"],
+)
+async def test_text_that_comes_with_a_call_is_noted(serve, events, code):
+    _, llm = await serve(lambda _: streamed(*events, chunk(finish="tool_calls")), **UNPROBED)
+    assert (await llm.generate(QUESTION, tools=[WEATHER])).fidelity.exact
+    assert (await llm.generate(QUESTION, strategy=Avoid("delve"), tools=[WEATHER])).fidelity.codes == (code,)
+
+
 @pytest.mark.parametrize(
     ("obeys", "choice", "tools"),
     [

@@ -1,38 +1,19 @@
 """Where rules have a say in a reply that may call tools, against exact values."""
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 
 import forkpoint as fp
-from forkpoint.core.sampling.step import Draft
-from forkpoint.testing import END, ToyBackend, ToyModel, outcomes
-from forkpoint.testing.toy import _ToyCursor
+from forkpoint.strategies import Ban, Think
+from forkpoint.testing import END, ToyModel, outcomes
 from tests.support.agents import CITY_FORMAT, WEATHER
 from tests.support.helpers import Avoid, table, toy
+from tests.support.quirky import QuirkyBackend
 
 CALL = "<tool_call>"
-
-
-class CallingCursor(_ToyCursor):
-    call_openers = (CALL.encode(),)
-
-    async def fetch(self, ask):
-        if ask.form != "call":
-            return await super().fetch(ask)
-        if self.channels[-1:] == ["tool"]:
-            return fp.Step(draft=Draft(self._backend.toy.token(END)))
-        call = fp.ToolCall(0, "id", "get_weather", "{}")
-        return fp.Step(draft=Draft(fp.Token(b"{}")), channel="tool", tool_calls=(call,))
-
-
-class Calling(ToyBackend):
-    async def capabilities(self, needs):
-        return replace(await super().capabilities(needs), tools=True)
-
-    async def open(self, prompt, ledger):
-        return CallingCursor(self, prompt, ledger)
 
 
 @dataclass(frozen=True)
@@ -44,7 +25,7 @@ class Rarest(fp.Rule):
 
 async def replies(model, strategy, **options):
     totals = defaultdict(float)
-    async for probability, result in outcomes(Calling(model), strategy, tools=[WEATHER], **options):
+    async for probability, result in outcomes(QuirkyBackend(model), strategy, tools=[WEATHER], **options):
         totals[result.text, result.samples[0].finish_reason] += probability
     return dict(totals)
 
@@ -93,7 +74,7 @@ async def test_a_marker_of_several_tokens_has_the_models_own_chance():
 @pytest.mark.parametrize("strategy", ["sample", "entropy", Avoid("z")])
 @pytest.mark.parametrize("prose", [[], ["Let me", " look. "]])
 async def test_a_marker_of_several_tokens_never_reaches_the_stream(strategy, prose):
-    llm = fp.connect(Calling(ToyModel.script(*prose, "<", "tool", "_call", ">")))
+    llm = fp.connect(QuirkyBackend(ToyModel.script(*prose, "<", "tool", "_call", ">")))
     chunks = [chunk async for chunk in llm.stream("x", strategy=strategy, tools=[WEATHER])]
     assert "".join(chunk.text for chunk in chunks) == "".join(prose)
     assert chunks[-1].tool_calls[0].name == "get_weather"
@@ -108,14 +89,105 @@ async def test_a_marker_of_several_tokens_never_reaches_the_stream(strategy, pro
     ],
 )
 async def test_what_only_looks_like_a_call_is_prose(pieces, text):
-    result = await fp.connect(Calling(ToyModel.script(*pieces))).generate(
+    result = await fp.connect(QuirkyBackend(ToyModel.script(*pieces))).generate(
         "x", strategy=Avoid("z"), tools=[WEATHER]
     )
     assert (result.text, result.samples[0].finish_reason) == (text, "stop")
 
 
+@dataclass(frozen=True)
+class Unchanged(fp.Rule):
+    def reshape(self, distribution, step, run):
+        return distribution
+
+
+@pytest.mark.parametrize("strategy", [Unchanged(), Ban(phrases="z")])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"": {END: 0.3, "a": 0.7}},
+        {"": {END: 0.2, CALL: 0.5, "a": 0.3}},
+        {"": {"<": 0.5, "a": 0.5}, "<": {"tool_call>": 0.1, "b>": 0.6, END: 0.3}},
+        {"": {"\n": 0.5, "a": 0.5}, "\n": {CALL: 0.1, "b": 0.9}},
+    ],
+    ids=["an empty reply", "beside a call", "prose that opens like a marker", "whitespace first"],
+)
+async def test_a_rule_that_does_nothing_changes_nothing(rows, strategy):
+    assert await replies(table(rows), strategy) == pytest.approx(
+        await replies(table(rows), "sample"), abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"max_tokens": 1}, {"stop": "<"}])
+async def test_a_reply_that_ends_before_it_is_known_to_be_prose_is_steered(options):
+    strategy = Ban(phrases="<", whole_words=False)
+    got = await replies(table({"": {"<": 0.9, "a": 0.1}}), strategy, **options)
+    assert {text for text, _ in got} <= {"a", *([""] if "stop" in options else [])}
+
+
+async def test_a_first_try_that_a_budget_cuts_off_is_not_returned():
+    llm = fp.connect(QuirkyBackend(ToyModel.script("<", "tool", "s")))
+    result = await llm.generate("x", strategy=Ban(phrases="tool"), tools=[WEATHER], max_billed_tokens=3)
+    assert (result.text, result.samples[0].finish_reason) == ("", "budget")
+
+
+@pytest.mark.parametrize(("prefill", "behaviour"), [("Hm.", 0.3), ("", None)])
+async def test_a_behaviour_logprob_has_the_chance_of_not_calling(prefill, behaviour):
+    backend = QuirkyBackend(table({prefill: {CALL: 0.6, " a": 0.3, " b": 0.1}}))
+    runs = outcomes(backend, Unchanged(), tools=[WEATHER], prefill=prefill)
+    recorded = {
+        result.samples[0].tokens[0].behavior_logprob async for _, result in runs if result.text == " a"
+    }
+    assert [logprob and math.exp(logprob) for logprob in recorded] == [pytest.approx(behaviour)]
+
+
+async def test_a_marker_beyond_the_window_is_asked_for_or_noted():
+    @dataclass(frozen=True)
+    class Greediest(fp.Rule):
+        needs = fp.Needs(ranks=1, prefill=True)
+
+        def reshape(self, distribution, step, run):
+            return distribution.top_k(1)
+
+    model = table({"Hm.": {" a": 0.5, " b": 0.3, CALL: 0.2}})
+
+    options = {"tools": [WEATHER], "prefill": "Hm.", "max_tokens": 1}
+    result = await fp.connect(QuirkyBackend(model, window=2)).generate("x", strategy=Greediest(), **options)
+    assert result.fidelity.codes == ("partial_window",)
+    assert (await replies(model, Greediest(), prefill="Hm."))["", "tool_calls"] == pytest.approx(0.2)
+
+
+async def test_a_model_that_insists_on_a_call_in_its_second_try_is_noted():
+    model = table({"": {"\n": 0.9, "a": 0.1}, "\n": {CALL: 0.999, "b": 0.001}})
+    runs = [run async for run in outcomes(QuirkyBackend(model), Avoid("z"), tools=[WEATHER])]
+    assert {result.fidelity.codes for _, result in runs} == {(), ("skewed_call",)}
+
+
+async def test_prose_that_shares_a_token_with_a_marker_is_reviewed():
+    model = table({"": {"Hm.": 1}, "Hm.": {f" bad{CALL}": 0.9, " good": 0.1}})
+    llm = fp.connect(QuirkyBackend(model))
+    result = await llm.generate("x", strategy=[Ban(phrases="bad"), "greedy"], tools=[WEATHER])
+    assert "bad" not in result.text
+
+
+async def test_a_conclusion_that_think_forces_is_kept_beside_tools():
+    llm = fp.connect(QuirkyBackend(ToyModel(lambda text: {END: 1} if b"So:" in text else {"a": 1})))
+    strategy = Think(max_tokens=2, conclusion="\nSo:")
+    assert (await llm.generate("x", strategy=strategy, prefill="<think>", tools=[WEATHER])).text == "So:"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "codes"),
+    [('{"delve": "look"}', ()), ('{"to": ["We\\ndelve in"]}', ("unsteered_output",))],
+)
+async def test_a_banned_phrase_in_a_call_is_noted(arguments, codes):
+    llm = fp.connect(QuirkyBackend(ToyModel.script(CALL), arguments=arguments))
+    result = await llm.generate("x", strategy=Ban(phrases="delve"), tools=[WEATHER])
+    assert (result.samples[0].tool_calls[0].arguments, result.fidelity.codes) == (arguments, codes)
+
+
 async def test_a_search_that_forks_prose_stands_aside_for_a_required_call():
-    llm = fp.connect(Calling(ToyModel.random()))
+    llm = fp.connect(QuirkyBackend(ToyModel.random()))
     result = await llm.generate("x", strategy="diverse", n=2, tools=[WEATHER], tool_choice="required")
     assert [sample.finish_reason for sample in result.samples] == ["tool_calls"] * 2
     assert result.fidelity.codes == ("fallback",)
@@ -123,7 +195,7 @@ async def test_a_search_that_forks_prose_stands_aside_for_a_required_call():
 
 async def test_diverse_never_opens_with_a_call_that_the_model_did_not_choose():
     model = table({"": {"a": 0.5, CALL: 0.3, "b": 0.2}})
-    result = await fp.connect(Calling(model)).generate(
+    result = await fp.connect(QuirkyBackend(model)).generate(
         "x", strategy="diverse", n=2, temperature=0, tools=[WEATHER]
     )
     assert [sample.text for sample in result.samples] == ["a", "b"]

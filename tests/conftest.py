@@ -11,6 +11,9 @@ from tests.support import real_servers
 from tests.support.http_server import HttpServer
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0", TINKER_TELEMETRY="0")
+# Tests run one to a core. Threads that spin while they wait for each other would slow everything down.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", LLAMA_ARG_THREADS="1", TOKENIZERS_PARALLELISM="false")
 # A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -54,6 +57,6 @@ def llama_url():
     yield from _real(real_servers.llama_server)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ollama_url():
     yield from _real(real_servers.ollama_server)

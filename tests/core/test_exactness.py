@@ -22,7 +22,7 @@ SERVERS = {
     "greedy drafts": {"draft": fp.Sampling(temperature=0)},
     "neutral, one token": {"draft": fp.Sampling(), "draft_length": 1},
     "hot top 2, two tokens": {"draft": fp.Sampling(temperature=3, top_k=2), "draft_length": 2},
-    "unknown q": {"draft": fp.Sampling(temperature=0.7), "reveals_sampling": False},
+    "unknown q": {"draft": fp.Sampling(temperature=0.7, top_k=2), "reveals_sampling": False},
 }
 
 

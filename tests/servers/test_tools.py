@@ -88,7 +88,11 @@ async def test_llamacpp_calls_under_a_template_with_tools(tool_llama_url, messag
         result = await llm.generate(messages, max_tokens=64, **options)
     (call,) = result.samples[0].tool_calls
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
-    assert (result.usage.requests, result.fidelity.exact) == (1, True)
+    is_constrained = "response_format" in options or "tool_choice" in options
+    assert (result.usage.requests, result.fidelity.codes) == (
+        1,
+        ("unsteered_output",) if is_constrained else (),
+    )
 
 
 async def test_llamacpp_steers_prose_under_a_template_with_tools(tool_llama_url):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+from filelock import FileLock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "forkpoint-tests"
@@ -31,12 +32,20 @@ class Unavailable(Exception):
     pass
 
 
+def _alone():
+    """Tests run in several processes, of which one fills the cache."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    return FileLock(CACHE / "lock")
+
+
 def program(name):
     """From PATH, else installed once from conda-forge."""
     if found := shutil.which(name):
         return found
     prefix = CACHE / _PACKAGES[name]
-    if not (prefix / "bin" / name).exists():
+    with _alone():
+        if (prefix / "bin" / name).exists():
+            return str(prefix / "bin" / name)
         if not shutil.which("micromamba"):
             raise Unavailable(f"{name} is not on PATH, and there is no micromamba to install it with")
         spec = f"{_PACKAGES[name]}=*=cpu*"
@@ -57,11 +66,11 @@ def program(name):
 
 def gguf_file():
     path = CACHE / "smollm2-135m-q8.gguf"
-    if not path.exists():
-        from tests.support.gguf_model import write_gguf
+    with _alone():
+        if not path.exists():
+            from tests.support.gguf_model import write_gguf
 
-        CACHE.mkdir(parents=True, exist_ok=True)
-        write_gguf(MODEL, path)
+            write_gguf(MODEL, path)
     return path
 
 
@@ -88,7 +97,8 @@ def ollama_server():
         with _running([ollama, "serve"], f"http://{host}/api/version", env):
             for name, template in OLLAMA_TEMPLATES.items():
                 file = Path(home, "Modelfile")
-                file.write_text(f'FROM {gguf_file()}\nTEMPLATE """{template}"""\nPARAMETER num_ctx 1024\n')
+                parameters = f"PARAMETER num_ctx 1024\nPARAMETER num_thread {env.get('OMP_NUM_THREADS', 0)}\n"
+                file.write_text(f'FROM {gguf_file()}\nTEMPLATE """{template}"""\n{parameters}')
                 subprocess.run([ollama, "create", name, "-f", file], env=env, check=True, capture_output=True)
             yield f"http://{host}/v1"
 

@@ -64,7 +64,8 @@ class RemoteCursor(DraftCursor):
         return min(self._ranks(ask), 5)  # what has been paid for serves; a narrow window is noted
 
     async def fetch(self, ask: Ask) -> Step:
-        if ask.form == "prose" and not self.is_live(ask) and (step := self._rest_of_character.get(self.node)):
+        step = self._rest_of_character.get(self.node)
+        if step and ask.form == "prose" and not self.is_live(ask):
             self.ledger.produced_tokens += 1
             return step
         return await super().fetch(ask)
@@ -87,7 +88,8 @@ class RemoteCursor(DraftCursor):
                             has_begun = True
                             self._previous = exchange
                             self.ledger.outages.pop(self, None)
-                        self._remember(group)
+                        if len(group) > 1:
+                            self._remember(group)
                         for step in group:
                             yield self._finished(step, exchange, ask)
                 break

@@ -7,11 +7,11 @@ import functools
 import ssl
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import httpx
 import msgspec
@@ -27,6 +27,16 @@ from forkpoint.core.errors import BackendError, ConfigError
 class _MayFail(Protocol):
     @property
     def error(self) -> object: ...
+
+
+class Progress(Protocol):
+    """What has been read from a stream so far."""
+
+    @property
+    def drafted(self) -> int: ...
+
+    @property
+    def finish(self) -> str | None: ...
 
 
 T = TypeVar("T")
@@ -91,26 +101,40 @@ class Endpoint:
         return self.decode(url, msgspec.json.Decoder(reply), payload)
 
     async def events(
-        self, url: str, body: Mapping[str, Any], headers: Mapping[str, str], progress: Callable[[], int]
+        self, url: str, body: Mapping[str, Any], headers: Mapping[str, str], progress: Progress
     ) -> AsyncGenerator[bytes, None]:
         """The JSON payloads of a streamed reply. `progress` must grow, or the stream counts as stalled."""
-        async with self._request(url, body, headers) as response:
-            if response.headers.get("content-type", "").startswith("application/json"):
-                yield await self._read(response, MAX_EVENT_BYTES)  # it did not stream
-                return
-            parser, reached, since, idle_bytes = EventParser(), progress(), time.monotonic(), 0
-            async for chunk in response.aiter_bytes():
-                for event in parser.feed(chunk):
+        try:
+            async with self._request(url, body, headers) as response:
+                if response.headers.get("content-type", "").startswith("application/json"):
+                    yield await self._read(response, MAX_EVENT_BYTES)  # it did not stream
+                    return
+                parser = EventParser()
+                drafted = progress.drafted
+                idle_bytes = 0
+                idle_since = None
+                async for chunk in _chunks(response):
+                    for event in parser.feed(chunk):
+                        yield event
+                    if progress.drafted > drafted:
+                        drafted = progress.drafted
+                        idle_bytes = 0
+                        idle_since = None
+                    else:  # keep-alives are not progress
+                        idle_bytes += len(chunk)
+                        idle_since = idle_since or time.monotonic()
+                        self._check_idle(url, idle_bytes, idle_since)
+                for event in parser.close():
                     yield event
-                idle_bytes += len(chunk)
-                if progress() > reached:
-                    reached, since, idle_bytes = progress(), time.monotonic(), 0
-                elif idle_bytes > MAX_EVENT_BYTES:
-                    raise BackendError(f"{url} sent over {MAX_EVENT_BYTES >> 20} MB without a token.")
-                elif time.monotonic() - since > self.settings.timeout:  # keep-alives are not progress
-                    raise self._stalled(url)
-            for event in parser.close():
-                yield event
+        except RetryableError:
+            if progress.finish is None:  # after that, only the usage is lost
+                raise
+
+    def _check_idle(self, url: str, idle_bytes: int, since: float) -> None:
+        if idle_bytes > MAX_EVENT_BYTES:
+            raise BackendError(f"{url} sent over {MAX_EVENT_BYTES >> 20} MB without a token.")
+        if time.monotonic() - since > self.settings.timeout:
+            raise self._stalled(url)
 
     def decode(self, url: str, decoder: msgspec.json.Decoder[T], payload: bytes) -> T:
         try:
@@ -223,6 +247,13 @@ class Endpoint:
         if self._pool is None or self._pool.loop is not loop:
             self._pool = _Pool(loop, asyncio.Semaphore(self.settings.max_concurrency))
         return self._pool
+
+
+def _chunks(response: httpx.Response) -> AsyncIterable[bytes]:
+    """No encoding is asked for. Without one, httpx's two decoding layers only cost time."""
+    if "content-encoding" in response.headers or response.is_stream_consumed:
+        return response.aiter_bytes()
+    return cast(httpx.AsyncByteStream, response.stream)
 
 
 def _encode(body: Mapping[str, Any]) -> bytes:

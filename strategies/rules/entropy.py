@@ -117,9 +117,11 @@ class Entropy(Rule[None]):
         return Force(self.clarify) if regime == "clarify" and not self._just_clarified(run) else None
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
-        regime = self.regime(step.entropy, step.varentropy)
-        attention = (self.attention and step.attention) or _NO_ATTENTION
-        shaped = self.sampling(regime, step.entropy + step.varentropy, attention).apply(distribution)
+        entropy = step.entropy
+        varentropy = step.varentropy
+        regime = self.regime(entropy, varentropy)
+        attention = step.attention if self.attention and step.attention else _NO_ATTENTION
+        shaped = self.sampling(regime, entropy + varentropy, attention).apply(distribution)
         return shaped.best_of(self.draws) if regime == "adaptive" else shaped
 
     def _just_clarified(self, run: Run[None]) -> bool:

@@ -65,3 +65,34 @@ def test_the_tail_is_finite_and_never_rises(logits, listed, vocabulary):
     step.vocabulary = vocabulary
     assert np.isfinite([step.entropy, step.varentropy]).all()
     assert (np.diff(step.distribution(60).weights) <= 1e-15).all()
+
+
+@given(
+    weights=st.lists(st.sampled_from([1.0, 0.5, 0.3, 0.1, 0.01, 1e-9]), min_size=1, max_size=8),
+    listed=st.integers(1, 8),
+    ranks=st.integers(0, 12),
+    settings=st.lists(
+        st.builds(
+            fp.Sampling,
+            temperature=st.sampled_from([0, 0.01, 0.5, 1, 3]),
+            min_p=st.sampled_from([0, 0.1, 0.5, 1]),
+            top_k=st.integers(0, 10),
+            top_p=st.sampled_from([0.1, 0.5, 0.8, 1]),
+        ),
+        max_size=2,
+    ),
+    draws=st.sampled_from([None, 1, 5]),
+)
+def test_the_fast_path_for_short_windows_gives_what_the_arrays_give(weights, listed, ranks, settings, draws):
+    logprobs = np.log(sorted(weights, reverse=True) / np.sum(weights))[:listed]
+    fast = fp.Step([fp.Token(b"", id) for id in range(len(logprobs))], logprobs).distribution(ranks)
+    plain = fp.Distribution(fast.tokens, fast.weights.copy(), np.arange(len(fast.weights)))
+    assert type(fast) is not type(plain)
+    for sampling in settings:
+        fast, plain = sampling.apply(fast), sampling.apply(plain)
+    if draws:
+        fast, plain = fast.best_of(draws), plain.best_of(draws)
+    assert fast.probabilities == pytest.approx(plain.probabilities, abs=1e-12)
+    assert fast._probability(0) == pytest.approx(plain._probability(0))
+    assert fast._listed().lost_mass == pytest.approx(plain._listed().lost_mass, abs=1e-12)
+    assert fast._listed().probabilities == pytest.approx(plain._listed().probabilities, abs=1e-12)

@@ -33,32 +33,30 @@ class ChatRoute(OpenAIRoute):
     def resumes_reasoning(self, prompt: Prompt) -> bool:
         return prompt.leaves_thinking_open(None)
 
-    async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+    def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         dialect, prompt = exchange.dialect, exchange.context.prompt
         url, messages = f"{self.base}/chat/completions", list(prompt.messages or ())
         body = template_fields(prompt) | choice_fields(prompt, dialect, required=False)
 
         final = _final_message(exchange)
-        lead = _EchoStripper(final["content"] if final else "", exchange)
+        echo = _EchoStripper(final["content"] if final else "", exchange)
         if final and not dialect.prefill:
             exchange.ledger.note("emulated_prefill")
             messages = _asking_for(final["content"], messages)
         elif final:
             if exchange.output:
                 exchange.ledger.note("text_prefill")
-            if lead.trimmed:
+            if echo.trimmed:
                 exchange.ledger.note("trimmed_whitespace")
             # An empty assistant message makes some templates drop the assistant's header.
-            if lead.sent or "reasoning_content" in final:
-                messages.append({**final, "content": lead.sent, **dialect.prefill_message})
+            if echo.sent or "reasoning_content" in final:
+                messages.append({**final, "content": echo.sent, **dialect.prefill_message})
                 body.update(dialect.prefill_body)
                 url = self.root + dialect.prefill_path if dialect.prefill_path else url
         body.update(openai_fields(exchange, self.model, integer_logprobs=dialect.logprobs_as_integer))
 
-        async with aclosing(openai_stream(self, url, {"messages": messages, **body}, exchange)) as groups:
-            async for group in groups:
-                if group := lead.skip(group):
-                    yield group
+        groups = openai_stream(self, url, {"messages": messages, **body}, exchange)
+        return echo.stripped(groups) if echo.required or echo.trimmed else groups
 
 
 class _EchoStripper:
@@ -74,7 +72,14 @@ class _EchoStripper:
         self.required = repeated.encode()
         self._started, self._thinking = False, exchange.context.prompt.leaves_thinking_open(None)
 
-    def skip(self, group: list[Step]) -> list[Step]:
+    async def stripped(self, groups: AsyncGenerator[list[Step], None]) -> AsyncGenerator[list[Step], None]:
+        async with aclosing(groups):
+            async for group in groups:
+                rest = self._skip(group)
+                if rest:
+                    yield rest
+
+    def _skip(self, group: list[Step]) -> list[Step]:
         if not (self.required or self.trimmed) or (group[0].channel == "reasoning" and not self._thinking):
             return group
         drafted = data = b"".join(step.draft.token.bytes for step in group if step.draft)

@@ -12,7 +12,6 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -32,13 +31,14 @@ _ESCAPED = re.compile(r"(?:bytes:)?([^\\]*(?:\\x[89a-f][0-9a-f][^\\]*)+)")
 _REPLACEMENT = "\ufffd".encode()
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     """One drafted token, with the listed candidates in the server's order."""
 
     token: Token
     logprob: float | None
     candidates: Sequence[Token] = ()
-    logprobs: Sequence[float | None] = ()
+    logprobs: Sequence[float] = ()
+    """`IMPOSSIBLE` where the server gave none."""
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -79,15 +79,18 @@ def to_step(entry: Entry, token: Token, exchange: Exchange, channel: Channel = "
 
 def _window(entry: Entry, ranks: int) -> tuple[Sequence[Token], Sequence[float]]:
     """The candidates that have a value, in falling order, and no more than were asked for."""
-    tokens, logprobs = entry.candidates, [IMPOSSIBLE if it is None else it for it in entry.logprobs]
-    if logprobs and not (logprobs == sorted(logprobs, reverse=True) and logprobs[-1] > IMPOSSIBLE):
-        order = [index for index, logprob in enumerate(logprobs) if logprob > IMPOSSIBLE]
-        order.sort(key=logprobs.__getitem__, reverse=True)
-        # vLLM puts the drafted token first whatever its rank. Last of all, it may not belong here.
-        if len(order) == ranks > 1 and order[-1] == 0:
-            order.pop()
-        tokens, logprobs = [tokens[index] for index in order], [logprobs[index] for index in order]
-    return tokens[:ranks], logprobs[:ranks]
+    tokens = entry.candidates
+    logprobs = entry.logprobs
+    if not logprobs:
+        return (), ()
+    if logprobs[-1] > IMPOSSIBLE and len(logprobs) <= ranks and logprobs == sorted(logprobs, reverse=True):
+        return tokens, logprobs  # as nearly every window is
+    order = [index for index, logprob in enumerate(logprobs) if logprob > IMPOSSIBLE]
+    order.sort(key=logprobs.__getitem__, reverse=True)
+    # vLLM puts the drafted token first whatever its rank. Last of all, it may not belong here.
+    if len(order) == ranks > 1 and order[-1] == 0:
+        order.pop()
+    return [tokens[index] for index in order[:ranks]], [logprobs[index] for index in order[:ranks]]
 
 
 def text_only_step(token: Token, why: Code, exchange: Exchange, channel: Channel = "answer") -> Step:
@@ -219,7 +222,7 @@ def _as_written(entry: Entry, data: bytes, offset: int) -> Entry:
     if not data.startswith(literal.bytes, offset):
         return entry
     candidates = [literal if token == part else token for token in entry.candidates]
-    return entry._replace(token=literal, candidates=candidates)
+    return Entry(literal, entry.logprob, candidates, entry.logprobs)
 
 
 def _any_found(entries: Sequence[Entry], data: bytes, at: int) -> bool:

@@ -11,7 +11,13 @@ import msgspec
 from forkpoint.backends.calls import OPENERS, TRIAL_NAME, TRIAL_TOOL
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.routes.entries import Entry, text_only_step, to_step, without_logprobs
+from forkpoint.backends.remote.routes.entries import (
+    IMPOSSIBLE,
+    Entry,
+    text_only_step,
+    to_step,
+    without_logprobs,
+)
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
@@ -157,7 +163,8 @@ class LlamaCppRoute(OpenAIRoute):
         if not top:  # a token from the server's own speculative decoding, whose logprob of 0 is made up
             return text_only_step(token, "no_logprobs", exchange)
         candidates = [known.get(listed.id) or self._learn(listed) for listed in top]
-        return to_step(Entry(token, drafted.logprob, candidates, [it.logprob for it in top]), token, exchange)
+        logprobs = [IMPOSSIBLE if listed.logprob is None else listed.logprob for listed in top]
+        return to_step(Entry(token, drafted.logprob, candidates, logprobs), token, exchange)
 
     async def _spell(self, drafted: _Drafted, hidden: int, exchange: Exchange) -> list[Step]:
         """Recover the tokens of a character, which comes as one entry: the last id and all the bytes."""

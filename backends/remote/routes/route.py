@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -134,9 +133,7 @@ class Route(ABC):
         """Whether a prefill can end inside reasoning that the server keeps apart from the answer."""
         return True
 
-    async def events(
-        self, url: str, body: Mapping[str, Any], exchange: Exchange
-    ) -> AsyncGenerator[bytes, None]:
+    def events(self, url: str, body: Mapping[str, Any], exchange: Exchange) -> AsyncGenerator[bytes, None]:
         """Send `body` with the dialect's fields, the user's, and the key that keeps forks on one replica."""
         dialect, context = exchange.dialect, exchange.context
         extra = merged(dialect.body, context.prompt.extra_body)
@@ -146,15 +143,7 @@ class Route(ABC):
         if dialect.cache_key_header:
             headers[dialect.cache_key_header] = context.cache_key
         whole = merged({**keyed, **dialect.neutral_body, **_penalty_window(exchange), **extra}, body)
-        try:
-            async with aclosing(
-                self.endpoint.events(url, whole, headers, lambda: exchange.drafted)
-            ) as events:
-                async for event in events:
-                    yield event
-        except RetryableError:
-            if exchange.finish is None:  # after that, only the usage is lost
-                raise
+        return self.endpoint.events(url, whole, headers, exchange)
 
 
 def template_fields(prompt: Prompt) -> dict[str, Any]:

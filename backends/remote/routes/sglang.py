@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from forkpoint.backends.remote.routes.entries import Aligner, Entry
+from forkpoint.backends.remote.routes.entries import IMPOSSIBLE, Aligner, Entry
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.routes.wire import read_finish
@@ -77,4 +77,6 @@ class SGLangRoute(TokenIdRoute):
     def _entry(self, meta: _Meta, index: int) -> Entry:
         logprob, id, _ = meta.output_token_logprobs[index]
         top = (_TOP.decode(meta.output_top_logprobs[index]) if meta.output_top_logprobs else None) or []
-        return Entry(self.token(id), logprob, [self.token(it[1]) for it in top], [it[0] for it in top])
+        candidates = [self.token(listed_id) for _, listed_id, _ in top]
+        logprobs = [IMPOSSIBLE if value is None else value for value, _, _ in top]
+        return Entry(self.token(id), logprob, candidates, logprobs)

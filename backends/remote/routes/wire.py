@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from forkpoint.backends.remote.faults import RetryableError
-from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
+from forkpoint.backends.remote.routes.entries import IMPOSSIBLE, Aligner, Entry, read_token
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
 from forkpoint.core.errors import BackendError
 from forkpoint.core.sampling.calls import ToolCall, new_call_id
@@ -211,30 +211,29 @@ def read_finish(url: str, reason: str) -> Finish:
 
 def listed_entries(content: Sequence[Drafted], end_tokens: tuple[str, ...]) -> list[Entry]:
     known = _known_tokens(end_tokens)
+    entries = []
+    for drafted in content:
+        token = known.get(drafted.token) or _read_listed(drafted, end_tokens)
+        candidates = []
+        logprobs = []
+        for listed in drafted.top_logprobs or ():
+            candidates.append(known.get(listed.token) or _read_listed(listed, end_tokens))
+            logprobs.append(IMPOSSIBLE if listed.logprob is None else listed.logprob)
+        entries.append(Entry(token, drafted.logprob, candidates, logprobs))
+    return entries
 
-    def learn(listed: Listed) -> Token:
-        try:
-            given = bytes(msgspec.json.decode(listed.bytes, type=list[int] | None) or ())
-        except ValueError:
-            given = None
-        token = read_token(listed.token, end_tokens, given)
-        if (
-            token.bytes == listed.token.encode(errors="ignore")
-            and token.resumable
-            and len(known) < _KNOWN_TOKENS
-        ):
-            known[listed.token] = token  # its text says it all
-        return token
 
-    return [
-        Entry(
-            known.get(drafted.token) or learn(drafted),
-            drafted.logprob,
-            [known.get(listed.token) or learn(listed) for listed in drafted.top_logprobs or ()],
-            [listed.logprob for listed in drafted.top_logprobs or ()],
-        )
-        for drafted in content
-    ]
+def _read_listed(listed: Listed, end_tokens: tuple[str, ...]) -> Token:
+    try:
+        given = bytes(msgspec.json.decode(listed.bytes, type=list[int] | None) or ())
+    except ValueError:
+        given = None
+    token = read_token(listed.token, end_tokens, given)
+    known = _known_tokens(end_tokens)
+    text_says_it_all = token.resumable and token.bytes == listed.token.encode(errors="ignore")
+    if text_says_it_all and len(known) < _KNOWN_TOKENS:
+        known[listed.token] = token
+    return token
 
 
 @functools.cache

@@ -163,6 +163,11 @@ class Cursor(ABC):
         """Drop the window remembered here, so that the next `peek` brings a new draft."""
         self.node.step = None
 
+    def forget_between(self, start: int, stop: int) -> None:
+        """Drop the windows at those positions, since nothing will return to them."""
+        for node in self._path[start:stop]:
+            node.step = None
+
     def can_reuse(self, step: Step, ask: Ask) -> bool:
         has_attention = step.attention is not None or not ask.attention
         return has_attention and not step.lacks(self.min_window(ask))

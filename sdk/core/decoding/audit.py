@@ -46,7 +46,9 @@ _BEFORE_A_DRAW = frozenset({"exclude", "force", "reshape"})
 
 def audit(decision: Decision, sequence: SequenceState) -> Audit:
     """How a decision that is about to be applied falls short of the one that full logits would give."""
-    notes = _audit_evidence(sequence.rules.evidence, sequence.plan)
+    evidence = sequence.rules.evidence
+    fell_short = evidence.events or evidence.short_windows or evidence.lost_mass
+    notes = _audit_evidence(evidence, sequence.plan) if fell_short else []
     if isinstance(decision, Emit):
         notes += _audit_token(decision, sequence)
         return Audit(tuple(notes), _behavior_logprob(decision, sequence))
@@ -57,9 +59,10 @@ def audit(decision: Decision, sequence: SequenceState) -> Audit:
 
 def _audit_evidence(evidence: Evidence, plan: Plan) -> list[Note]:
     """What the hooks that did run were not given."""
-    notes = (
-        [note for event, note in _EVENT_NOTES.items() if event in evidence.events] if evidence.events else []
-    )
+    notes = []
+    for event in evidence.events:
+        if event in _EVENT_NOTES:
+            notes.append(_EVENT_NOTES[event])
     if evidence.lost_mass:
         notes.append(_NOTES["lost_mass"])
     # Where a rule names its ranks, either of these notes has already said that they were not all listed.
@@ -93,7 +96,7 @@ def _audit_token(emit: Emit, sequence: SequenceState) -> list[Note]:
         notes.append(_NOTES["unsteered_output"])
     if step.channel == "reasoning" and _reads_text(plan.rules):
         notes.append(_UNSEEN_REASONING if step.tokens else _NOTES["unsteered_reasoning"])
-    if emit.source != "inserted":
+    if emit.source != "inserted" and sequence.context.reads_records:
         notes += _audit_record(emit, sequence)
     return notes
 

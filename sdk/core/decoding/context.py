@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from forkpoint.core.results.trace import RANKS, Trace
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 
 
-@dataclass(slots=True)
+@dataclass
 class GenerationContext:
     capabilities: Capabilities
     ledger: Ledger
@@ -23,6 +24,8 @@ class GenerationContext:
     search_ranks: int = 0
     """How many the search reads."""
     search_reads_logprobs: bool = False
+    has_one_branch: bool = False
+    """Whether no fork will ever want a window that one sequence has passed."""
     unsteered: Sampling = NEUTRAL
     """The settings for tool calls and typed output, and for the choice to make a call."""
     trace: Trace | None = None
@@ -30,12 +33,17 @@ class GenerationContext:
     details: dict[str, Any] = field(default_factory=dict)
     """For the search to fill, and the result to show."""
 
-    @property
+    @functools.cached_property
     def kept_ranks(self) -> int:
         """How many alternatives to keep with each token."""
         return max(self.top_logprobs, self.search_ranks)
 
-    @property
+    @functools.cached_property
+    def reads_records(self) -> bool:
+        """Whether the caller or the search reads the logprobs that are kept with a token."""
+        return self.kept_ranks > 0 or self.search_reads_logprobs
+
+    @functools.cached_property
     def recorded_ranks(self) -> int:
         """The window to ask for, whatever the rules need."""
         if not self.capabilities.ranks:

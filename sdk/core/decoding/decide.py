@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.contracts.run import Rewind, Stop
 from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds, refused_markers
@@ -21,7 +23,7 @@ from forkpoint.core.request.prompt import THINK_CLOSE
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.calls import argument_texts, join_calls
-from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
@@ -116,7 +118,7 @@ def _accept_draft(step: Step, sequence: SequenceState) -> Emit:
     if gate and gate.form in ("call", "typed") and not gate.is_steered:
         draw_logprob = draft.behavior_logprob  # a grammar is at work, of which the window shows nothing
     elif sequence.plan.binding or not sequence.is_steered:
-        draw_logprob = verify.draft_logprob(step)
+        draw_logprob = verify.draft_logprob(step, draft)
     else:
         draw_logprob = None  # it was drafted under a hint, and stands only for want of a window
     return Emit(draft.token, "backend", step, draft.logprob, draw_logprob)
@@ -203,7 +205,7 @@ def _can_widen(step: Step, ranks: int, sequence: SequenceState) -> bool:
     return sequence.ranks < min(ranks, step.vocabulary) <= sequence.context.capabilities.ranks
 
 
-def _sample(target: Floats | None, step: Step, logprob_so_far: float, sequence: SequenceState) -> Decision:
+def _sample(target: Target | None, step: Step, logprob_so_far: float, sequence: SequenceState) -> Decision:
     """Draw from the rules' target, and keep the draft as often as that allows."""
     if target is None:
         return _dead_end(step, sequence)
@@ -214,7 +216,7 @@ def _sample(target: Floats | None, step: Step, logprob_so_far: float, sequence: 
     return _around_split_character(target, step, sequence)
 
 
-def _around_split_character(target: Floats, step: Step, sequence: SequenceState) -> Decision:
+def _around_split_character(target: Target, step: Step, sequence: SequenceState) -> Decision:
     """The draw fell on part of a character, which only the server can go on from.
 
     Any draft that the rules allow is the next best thing. Whole tokens come last, since in a script of
@@ -228,13 +230,17 @@ def _around_split_character(target: Floats, step: Step, sequence: SequenceState)
         return _fresh_draft(sequence)
     excluded = sequence.rules.exclude(step).union(token for token in step.tokens if not token.resumable)
     whole = rules_target(step, excluded, sequence.plan.target_ranks, sequence.rules)
-    return _dead_end(step, sequence) if whole is None else _drawn(sequence.rng.pick(whole), None, step)
+    return (
+        _dead_end(step, sequence)
+        if whole is None
+        else _drawn(sequence.rng.pick(np.asarray(whole)), None, step)
+    )
 
 
 def _drawn(rank: int, draw_logprob: float | None, step: Step) -> Emit:
     # The draft has its bytes settled, where a listed part of a character may not.
     token = step.draft.token if step.draft and step.draft.rank == rank else step.tokens[rank]
-    return Emit(token, "drawn", step, float(step.logprobs[rank]), draw_logprob)
+    return Emit(token, "drawn", step, step.logprobs.item(rank), draw_logprob)
 
 
 def _dead_end(step: Step, sequence: SequenceState) -> Decision:
@@ -250,7 +256,7 @@ def _dead_end(step: Step, sequence: SequenceState) -> Decision:
     if not weights.any():
         return _fresh_draft(sequence)
     rank = sequence.rng.pick(weights)
-    return Emit(step.tokens[rank], "fallback", step, float(step.logprobs[rank]))
+    return Emit(step.tokens[rank], "fallback", step, step.logprobs.item(rank))
 
 
 # After a token.

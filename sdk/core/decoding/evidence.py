@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
 
 from forkpoint.core.contracts.run import Marks
-from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 
 
-class Event(Enum):
+class Event(IntEnum):
     WIDENED = auto()
     """A wider window was asked for, which happens once a step."""
     READ_PARTIAL_WINDOW = auto()
@@ -44,7 +44,7 @@ class Evidence(Marks):
     """The token that they were shown beside its window."""
     events: set[Event] = field(default_factory=set)
     redrafts: int = 0
-    target: Floats | None = None
+    target: Target | None = None
     """π over the window, if the token was drawn here."""
     lost_mass: float | None = None
     """The share of π that lay outside the window, if π was worked out."""

@@ -78,7 +78,12 @@ class DecodeLoop:
     async def _step(self, ask: Ask, decider: Decider) -> Step | None:
         """Settle one position. Returns its step if the decider leaves that open."""
         sequence = self._sequence
-        await self._count_step()
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            sequence.rules.evidence.events.add(Event.OUT_OF_STEPS)
+            raise Halt("budget")
+        if self._steps_left % 64 == 0:
+            await asyncio.sleep(0)  # remembered windows never wait, and must not starve the event loop
         if sequence.pending_text:
             await self._tokenize_pending()
         if sequence.gate and sequence.is_in(Phase.PROSE_ENDING) and not sequence.pending:
@@ -94,7 +99,7 @@ class DecodeLoop:
             return None
 
         decision = decider(step, sequence)
-        while isinstance(decision, Insert | Refetch):
+        while isinstance(decision, (Insert, Refetch)):
             if isinstance(decision, Insert):
                 self._apply(decision)
                 await self._tokenize_pending()
@@ -166,14 +171,6 @@ class DecodeLoop:
     @property
     def _wants_attention(self) -> bool:
         return self._sequence.plan.needs.attention and self._context.capabilities.attention
-
-    async def _count_step(self) -> None:
-        self._steps_left -= 1
-        if self._steps_left < 0:
-            self._sequence.rules.evidence.events.add(Event.OUT_OF_STEPS)
-            raise Halt("budget")
-        if self._steps_left % 64 == 0:
-            await asyncio.sleep(0)  # remembered windows never wait, and must not starve the event loop
 
     @asynccontextmanager
     async def _within_budget(self) -> AsyncIterator[None]:

@@ -96,20 +96,17 @@ class SequenceState:
             ledger.steered_steps += 1
             ledger.lost_mass += evidence.lost_mass
 
-        match decision:
-            case Emit():
-                self._emit(decision, audit)
-            case Commit():
-                self.gate = decision.gate
-                self.transcript.commit(decision.final)
-                self._stream()
-            case Backtrack():
-                self._backtrack(decision)
-            case Finish():
-                self._finish(decision.reason)
-            case Insert():
-                self.pending_text = decision.text
-                return  # the step goes on, and so does its evidence
+        if isinstance(decision, Emit):
+            self._emit(decision, audit)
+        elif isinstance(decision, Commit):
+            self._commit(decision)
+        elif isinstance(decision, Backtrack):
+            self._backtrack(decision)
+        elif isinstance(decision, Finish):
+            self._finish(decision.reason)
+        elif isinstance(decision, Insert):
+            self.pending_text = decision.text
+            return  # the step goes on, and so does its evidence
         evidence.clear()
 
     def fork(self, plan: Plan, at: int | None) -> SequenceState:
@@ -161,8 +158,6 @@ class SequenceState:
             self.trace.add(kept, bytes(self.transcript.text[-3:]), self.position, step, target)
         if emit.source == "fallback":
             self.fallback_position = self.position
-        elif self.fallback_position == self.position:
-            self.fallback_position = None
         self.cursor.advance(kept.token, kept.channel)
         self.transcript.append(kept)
 
@@ -170,6 +165,14 @@ class SequenceState:
             # If an exclusion has overruled a pending token, the rest go with it.
             rest = self.pending.tokens[1:] if emit.token == self.pending.tokens[0] else ()
             self.pending = replace(self.pending, tokens=rest) if rest else None
+
+    def _commit(self, commit: Commit) -> None:
+        was_final = self.transcript.final
+        self.gate = commit.gate
+        self.transcript.commit(commit.final)
+        if self.context.has_one_branch:
+            self.cursor.forget_between(was_final, self.transcript.final)
+        self._stream()
 
     def _backtrack(self, backtrack: Backtrack) -> None:
         position = backtrack.position
@@ -183,6 +186,8 @@ class SequenceState:
         self.pending = None
         if position == self.position:  # a first try that was cut off before its first token
             return
+        if self.fallback_position is not None and self.fallback_position >= position:
+            self.fallback_position = None
         self.cursor.rewind(position)
         self.transcript.truncate(position)
         self.rewinds += 1

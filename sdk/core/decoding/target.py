@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
+
+import numpy as np
 
 from forkpoint.core.decoding.decision import Emit
 from forkpoint.core.decoding.evidence import Evidence
 from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.decoding.rule_set import RuleSet
-from forkpoint.core.errors import ConfigError
-from forkpoint.core.sampling.distribution import NEUTRAL, Sampling, total
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling, Target
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
@@ -20,7 +20,7 @@ _ESTIMATED_RANKS = 256  # how far the tail is spelled out for a rule that reads 
 
 def rules_target(
     step: Step, excluded: Collection[Token], ranks: int, rules: RuleSet, refused: Collection[Token] = ()
-) -> Floats | None:
+) -> Target | None:
     """π over the window, or None if the rules leave nothing to draw.
 
     Args:
@@ -32,17 +32,14 @@ def rules_target(
     if excluded:
         distribution = distribution.without(*excluded)
     distribution = rules.reshape(distribution, step)
-    weights = (distribution.without(*refused) if refused else distribution).weights
+    if refused:
+        distribution = distribution.without(*refused)
 
-    listed = weights[: len(step.tokens)]
-    inside = total(listed)
-    outside = total(weights[len(step.tokens) :])
-    if not math.isfinite(inside + outside) or weights.min() < 0:
-        raise ConfigError("A rule gave weights that are NaN, infinite or negative. Check its arithmetic.")
-    rules.evidence.lost_mass = outside / (inside + outside) if outside > 0 else 0.0
+    listed = distribution._listed()
+    rules.evidence.lost_mass = listed.lost_mass
     if step.lacks(ranks):
         rules.evidence.short_windows["reshape"] = step
-    return listed / inside if inside > 0 else None
+    return listed.probabilities
 
 
 def plain_target(step: Step, sampling: Sampling) -> Floats:
@@ -56,7 +53,7 @@ def traced_target(emit: Emit, evidence: Evidence, plan: Plan) -> Floats | None:
     """π over the window, for a trace, if it is known."""
     step = emit.step
     if emit.source == "drawn":
-        return evidence.target
+        return None if evidence.target is None else np.asarray(evidence.target)
     if emit.source != "backend" or not step.tokens or step.draft is None:
         return None
     sampling = step.draft.sampling or (plan.sampling if plan.binding else None)

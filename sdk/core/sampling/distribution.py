@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tokens import Token
 
 Ranks = NDArray[np.intp]
+Target = Floats | list[float]
+"""A probability for each listed token."""
 
 # Keeps 0.1 + 0.2 + 0.35 from falling short of 0.65.
-_ROUNDING = 1 - 1e-12
+ROUNDING = 1 - 1e-12
+
+
+class Listed(msgspec.Struct, frozen=True, gc=False):
+    """A distribution, given that the token is one that the backend listed."""
+
+    probabilities: Target | None
+    """None if those have no weight."""
+    lost_mass: float
+    """The share of the weight that lay on the others."""
 
 
 class Distribution:
@@ -29,7 +43,9 @@ class Distribution:
     __slots__ = ("_order", "_weights", "tokens")
 
     def __init__(self, tokens: Sequence[Token], weights: Floats, _order: Ranks | None = None) -> None:
-        self.tokens, self._weights, self._order = tokens, read_only(weights), _order
+        self.tokens = tokens
+        self._weights = read_only(weights)
+        self._order = _order
 
     @property
     def weights(self) -> Floats:
@@ -83,7 +99,7 @@ class Distribution:
         ranked /= ranked[0] or 1.0
         if temperature not in (0, 1):
             ranked **= 1 / temperature
-        kept = np.count_nonzero(ranked >= min_p * _ROUNDING) if min_p else len(ranked)
+        kept = np.count_nonzero(ranked >= min_p * ROUNDING) if min_p else len(ranked)
         if top_p < 1 and kept > 1:
             kept = _nucleus_size(ranked[:kept], top_p)
         weights = np.zeros(len(self.weights))
@@ -117,6 +133,18 @@ class Distribution:
     def without(self, *tokens: Token) -> Distribution:
         return self.scale(frozenset(tokens).__contains__, 0.0)
 
+    def _probability(self, rank: int) -> float:
+        return float(self.probabilities[rank])
+
+    def _listed(self) -> Listed:
+        weights = self.weights
+        inside = total(weights[: len(self.tokens)])
+        outside = total(weights[len(self.tokens) :])
+        if not math.isfinite(inside + outside) or weights.min() < 0:
+            raise ConfigError("A rule gave weights that are NaN, infinite or negative. Check its arithmetic.")
+        lost_mass = outside / (inside + outside) if outside > 0 else 0.0
+        return Listed(weights[: len(self.tokens)] / inside if inside > 0 else None, lost_mass)
+
 
 def read_only(values: Floats) -> Floats:
     """A step's values also give q and outlast a rewind, so a change in place would skew later draws."""
@@ -140,7 +168,7 @@ def in_rank_order(size: int) -> Ranks:
 
 def _nucleus_size(ranked: Floats, mass: float) -> int:
     running = ranked.cumsum()
-    return int(running.searchsorted(mass * _ROUNDING * running[-1])) + 1
+    return int(running.searchsorted(mass * ROUNDING * running[-1])) + 1
 
 
 @dataclass(frozen=True, slots=True)

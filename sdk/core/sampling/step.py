@@ -11,7 +11,8 @@ import numpy as np
 
 from forkpoint.core.fidelity import Code
 from forkpoint.core.sampling.calls import ToolCall
-from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, read_only, total
+from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, read_only
+from forkpoint.core.sampling.ranked import LONGEST, RankedDistribution
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
 from forkpoint.core.sampling.tokens import Channel, Token
@@ -77,14 +78,26 @@ class Step:
 
     estimated: bool = field(default=False, init=False)
     """Whether someone has read an entropy that rests on the tail."""
-    probabilities: Floats = field(init=False, repr=False)
     unlisted_mass: float = field(init=False)
+    _probabilities: Floats | None = field(default=None, init=False, repr=False)
+    _short: list[float] | None = field(default=None, init=False, repr=False)
+    """The probabilities of a short window. On so few values, a list is faster than numpy."""
     _tail: Tail | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.logprobs, self.probabilities = read_only(self.logprobs), read_only(np.exp(self.logprobs))
-        rest = 1.0 - total(self.probabilities)
+        self.logprobs = read_only(self.logprobs)
+        if len(self.logprobs) <= LONGEST:
+            self._short = list(map(math.exp, self.logprobs.tolist()))
+            rest = 1.0 - sum(self._short)
+        else:
+            rest = 1.0 - float(self.probabilities.sum())
         self.unlisted_mass = rest if rest > _ROUNDING_MASS and len(self.tokens) < self.vocabulary else 0.0
+
+    @property
+    def probabilities(self) -> Floats:
+        if self._probabilities is None:
+            self._probabilities = read_only(np.exp(self.logprobs))
+        return self._probabilities
 
     @property
     def entropy(self) -> float:
@@ -102,11 +115,15 @@ class Step:
         At least one estimate follows a partial window, so that a rule which reaches past the
         window always puts weight there, and is found out.
         """
+        listed = len(self.tokens)
+        size = max(min(ranks, self.vocabulary), listed + 1) if self.unlisted_mass else listed
+        if self._short is not None:
+            estimate_rest = self._estimate_ranks if self.unlisted_mass else None
+            return RankedDistribution(self.tokens, self._short, size, estimate_rest)
         weights = self.probabilities
         if self.unlisted_mass:
-            last_rank = max(min(ranks, self.vocabulary), len(weights) + 1)
-            weights = np.concatenate((weights, self._fit_tail().probabilities(last_rank)))
-        return Distribution(self.tokens, weights, in_rank_order(len(weights)))
+            weights = np.concatenate((weights, self._estimate_ranks(size)))
+        return Distribution(self.tokens, weights, in_rank_order(size))
 
     def logprob_of(self, token: Token) -> float | None:
         return float(self.logprobs[self.tokens.index(token)]) if token in self.tokens else None
@@ -125,15 +142,25 @@ class Step:
     def without_draft(self) -> Step:
         return self.with_draft(None)
 
+    def _estimate_ranks(self, last_rank: int) -> Floats:
+        return self._fit_tail().probabilities(last_rank)
+
     def _fit_tail(self) -> Tail:
         if self._tail is None:
-            last = float(self.logprobs[-1])
+            last = self.logprobs.item(-1)
             self._tail = Tail.fit(len(self.tokens), last, self.unlisted_mass, self.vocabulary)
         return self._tail
 
     def _estimate_moments(self) -> tuple[float, float]:
-        first = -float(self.probabilities.dot(self.logprobs))
-        second = float((self.probabilities * self.logprobs).dot(self.logprobs))
+        if self._short is None:
+            weighted = self.probabilities * self.logprobs
+            first = -float(weighted.sum())
+            second = float(weighted.dot(self.logprobs))
+        else:
+            first = second = 0.0
+            for probability, logprob in zip(self._short, self.logprobs.tolist(), strict=True):
+                first -= probability * logprob
+                second += probability * logprob * logprob
         if self.unlisted_mass:
             tail = self._fit_tail()
             first += self.unlisted_mass * tail.surprisal_mean

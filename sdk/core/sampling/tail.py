@@ -11,14 +11,17 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from forkpoint.core.sampling.rng import Floats
 
+_GRID = 0.05  # a few hundred points cover all real windows, to about a thousandth
+_LOWEST_EXPONENT = -0.5  # the grid goes on past a flat tail, so that it has no corner there
 
-class Tail(NamedTuple):
+
+class Tail(msgspec.Struct, frozen=True, gc=False):
     listed: int
     last_logprob: float
     exponent: float
@@ -28,24 +31,53 @@ class Tail(NamedTuple):
 
     @classmethod
     def fit(cls, listed: int, last_logprob: float, mass: float, vocabulary: int) -> Tail:
-        start = math.log1p(0.5 / listed)
-        width = math.log((max(vocabulary, listed + 1) + 0.5) / listed) - start
-        target = math.log(mass / listed) - last_logprob
-
-        # Newton's method: the log of the tail's mass is convex in a, with slope −E[u].
-        exponent = 1.0 + math.exp(-target) if target > -3 else -target / start
-        for _ in range(50):
-            log_area, mean, variance = _truncated_exponential(exponent - 1, width)
-            mean += start
-            error = (1 - exponent) * start + log_area - target
-            if abs(error) < 1e-3 or (exponent == 0 and error < 0):  # no tail is flatter than flat
-                break
-            exponent = max(0.0, exponent + error / mean)
-        return cls(listed, last_logprob, exponent, exponent * mean - last_logprob, exponent**2 * variance)
+        # The shape depends only on how heavy the tail is beside the last listed token. It is solved on a
+        # grid that all steps share, and interpolated.
+        grid_position = (math.log(mass / listed) - last_logprob) / _GRID
+        below = math.floor(grid_position)
+        share = grid_position - below
+        low = _shape(listed, vocabulary, below)
+        high = _shape(listed, vocabulary, below + 1)
+        exponent = low.exponent + share * (high.exponent - low.exponent)
+        if exponent <= 0:  # no tail is flatter than flat
+            return cls(listed, last_logprob, 0.0, -last_logprob, 0.0)
+        return cls(
+            listed,
+            last_logprob,
+            exponent,
+            low.mean + share * (high.mean - low.mean) - last_logprob,
+            low.variance + share * (high.variance - low.variance),
+        )
 
     def probabilities(self, last_rank: int) -> Floats:
         """Estimates for the ranks after the listed ones, up to `last_rank`."""
         return math.exp(self.last_logprob) * _rank_ratios(self.listed, last_rank) ** -self.exponent
+
+
+class _Shape(msgspec.Struct, frozen=True, gc=False):
+    exponent: float
+    mean: float
+    """Of an unlisted token's surprisal, beyond that of the last listed one."""
+    variance: float
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape(listed: int, vocabulary: int, grid_point: int) -> _Shape:
+    """The power law for which ln(unlisted mass / (k·p(k))) lies at that point of the grid."""
+    target = grid_point * _GRID
+    start = math.log1p(0.5 / listed)
+    width = math.log((max(vocabulary, listed + 1) + 0.5) / listed) - start
+
+    # Newton's method: the log of the tail's mass is convex in a, with slope −E[u].
+    exponent = 1.0 + math.exp(-target) if target > -3 else -target / start
+    for _ in range(50):
+        log_area, mean, variance = _truncated_exponential(exponent - 1, width)
+        mean += start
+        error = (1 - exponent) * start + log_area - target
+        if abs(error) < 1e-6 or (exponent == _LOWEST_EXPONENT and error < 0):
+            break
+        exponent = max(_LOWEST_EXPONENT, exponent + error / mean)
+    return _Shape(exponent, exponent * mean, exponent**2 * variance)
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,51 +8,52 @@ import math
 
 import numpy as np
 
-from forkpoint.core.sampling.distribution import NEUTRAL, Distribution, in_rank_order
-from forkpoint.core.sampling.rng import Floats, Rng
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.distribution import NEUTRAL, Distribution, Target
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import Draft, Step
 
 
-def draw(target: Floats, step: Step, rng: Rng) -> int:
+def draw(target: Target, step: Step, rng: Rng) -> int:
     """A rank that follows `target`, and that is the draft's as often as possible."""
     x = step.draft.rank if step.draft else None
     if x is not None and target[x] == 1:  # a common step, which needs neither q nor a draw
         return x
-    q = draft_probabilities(step)
+    q = draft_distribution(step)
     if q is None:
-        return rng.pick(target)  # exact too, and agrees with a draft less often
-    if x is not None and accepts(target[x], q[x], rng):
+        return rng.pick(np.asarray(target))  # exact too, and agrees with a draft less often
+    if x is not None and accepts(target[x], q._probability(x), rng):
         return x
-    residual = np.maximum(target - q, 0.0)
-    return rng.pick(residual if residual.any() else target)  # empty only by rounding, where π = q
+    residual = np.maximum(np.asarray(target) - q.probabilities[: len(target)], 0.0)
+    return rng.pick(residual if residual.any() else np.asarray(target))  # empty only where π = q, by rounding
 
 
 def accepts(target: float, draft: float, rng: Rng) -> bool:
     return target > 0 and (target >= draft or rng.chance(target / draft))
 
 
-def draft_probabilities(step: Step) -> Floats | None:
-    """q over the window, where it follows exactly from the listed logprobs."""
+def draft_distribution(step: Step) -> Distribution | None:
+    """q, where it follows exactly from the listed logprobs."""
     sampling = step.draft.sampling if step.draft else None
     if sampling is None or sampling.repetition_penalty != 1 or not step.tokens:
         return None
+    is_cut_within_window = sampling.temperature == 0 or 0 < sampling.top_k <= len(step.tokens)
+    if is_cut_within_window or not step.unlisted_mass:
+        return sampling.apply(step.distribution())
     if sampling == NEUTRAL:
-        return step.probabilities
-    if step.unlisted_mass and sampling.temperature > 0 and not 0 < sampling.top_k <= len(step.tokens):
-        return None
-    listed = Distribution(step.tokens, step.probabilities, in_rank_order(len(step.tokens)))
-    return sampling.apply(listed).probabilities
+        return Distribution(step.tokens, np.append(step.probabilities, step.unlisted_mass))
+    return None
 
 
-def draft_logprob(step: Step) -> float | None:
+def draft_logprob(step: Step, draft: Draft) -> float | None:
     """ln q of the drafted token, if it is known exactly."""
-    assert step.draft is not None
-    _, logprob, rank, sampling, given = step.draft
-    if given is not None or sampling is None:
-        return given
-    if sampling == NEUTRAL:
-        return logprob
-    if sampling.temperature == 0:
+    if draft.behavior_logprob is not None or draft.sampling is None:
+        return draft.behavior_logprob
+    if draft.sampling == NEUTRAL:
+        return draft.logprob
+    if draft.sampling.temperature == 0:
         return 0.0
-    q = draft_probabilities(step)
-    return math.log(q[rank]) if q is not None and rank is not None and q[rank] > 0 else None
+    q = draft_distribution(step)
+    if q is None or draft.rank is None:
+        return None
+    probability = q._probability(draft.rank)
+    return math.log(probability) if probability > 0 else None

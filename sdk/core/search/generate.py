@@ -72,6 +72,7 @@ async def generate(
         top_logprobs=options.top_logprobs,
         search_ranks=search.watches if search_runs else 0,
         search_reads_logprobs=search_runs and search.reads_logprobs,
+        has_one_branch=n == 1 and isinstance(search, Independent),
         unsteered=unsteered,
         trace=Trace() if options.trace else None,
         emit=emit,

@@ -5,7 +5,6 @@ The tokens keep them.
 """
 
 import codecs
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
@@ -15,44 +14,48 @@ from forkpoint.core.sampling.tokens import Channel
 from forkpoint.core.text.transcript import Transcript
 
 
-def _decoders() -> dict[Channel, codecs.IncrementalDecoder]:
-    return defaultdict(lambda: codecs.getincrementaldecoder("utf-8")("ignore"))
-
-
 class Detokenizer:
     """Hands out each piece of final output once."""
 
     def __init__(self, index: int, with_tokens: bool) -> None:
         self._index = index
         self._tokens = TokenReader() if with_tokens else None
-        self._decoders = _decoders()
+        self._apart_decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._position = 0
-        self._offsets: dict[Channel, int] = defaultdict(int)
+        self._offsets: dict[Channel, int] = {"reasoning": 0, "answer": 0}
 
-    def read(self, transcript: Transcript, finished: bool) -> Iterator[Chunk]:
+    def read(self, transcript: Transcript, finished: bool) -> list[Chunk]:
+        """What has become final since the last reading."""
         final = len(transcript.kept) if finished else transcript.final
-        settled, self._position = transcript.kept[self._position : final], final
-        for kept in settled:
-            if kept.channel == "reasoning" and (text := self._decoders["reasoning"].decode(kept.token.bytes)):
-                yield Chunk(self._index, reasoning=text)
+        newly_final = transcript.kept[self._position : final]
+        self._position = final
+        chunks = []
+        for kept in newly_final:
+            if kept.channel == "reasoning" and (text := self._apart_decoder.decode(kept.token.bytes)):
+                chunks.append(Chunk(self._index, reasoning=text))
 
         spans = transcript.visible(finished)
-        for channel, span in spans.items():
-            if span and (start := max(span.start, self._offsets[channel])) < span.stop:
-                self._offsets[channel] = span.stop
-                text = self._decoders[channel].decode(transcript.text[start : span.stop])
-                if text and channel == "reasoning":
-                    yield Chunk(self._index, reasoning=text)
-                elif text:
-                    yield Chunk(self._index, text, tokens=self._whole_tokens(transcript, spans, finished))
-
+        if spans["reasoning"] and (text := self._new_text(transcript, "reasoning", spans["reasoning"])):
+            chunks.append(Chunk(self._index, reasoning=text))
+        if text := self._new_text(transcript, "answer", spans["answer"]):
+            chunks.append(Chunk(self._index, text, tokens=self._whole_tokens(transcript, spans, finished)))
         # The last of them may have been shown only in part, up to a stop string.
         if finished and (tokens := self._whole_tokens(transcript, spans, finished)):
-            yield Chunk(self._index, tokens=tokens)
+            chunks.append(Chunk(self._index, tokens=tokens))
 
-        for kept in settled:
+        for kept in newly_final:
             if kept.tool_calls:
-                yield Chunk(self._index, tool_calls=kept.tool_calls)
+                chunks.append(Chunk(self._index, tool_calls=kept.tool_calls))
+        return chunks
+
+    def _new_text(self, transcript: Transcript, channel: Channel, span: range) -> str:
+        """The whole characters of `span` that have not been handed out."""
+        start = max(span.start, self._offsets[channel])
+        if start >= span.stop:
+            return ""
+        text, length = codecs.utf_8_decode(transcript.text[start : span.stop], "ignore", False)
+        self._offsets[channel] = start + length
+        return text
 
     def _whole_tokens(
         self, transcript: Transcript, spans: Mapping[Channel, range], finished: bool
@@ -69,24 +72,29 @@ class TokenReader:
     """Each token with its share of the text. A character belongs to the token that completes it."""
 
     def __init__(self) -> None:
-        self._decoders = _decoders()
+        self._unfinished: dict[Channel, bytes] = {}
+        """The start of a character that a later token may complete."""
         self._position = 0
 
     def read(
         self, transcript: Transcript, spans: Mapping[Channel, range], until: int
     ) -> Iterator[SampleToken]:
-        answer_from = spans["answer"].start
+        answer_start = spans["answer"].start
+        offsets = transcript.offsets
         for position in range(self._position, until):
-            kept, start, end = transcript.kept[position], *transcript.offsets[position : position + 2]
-            channel, shown = kept.channel, kept.token.bytes
+            kept = transcript.kept[position]
+            channel = kept.channel
+            shown: bytes | bytearray = kept.token.bytes
             if channel == "answer":
-                channel = "reasoning" if start < answer_from >= end else "answer"
-                shown = bytes(
-                    transcript.text[max(start, spans[channel].start) : min(end, spans[channel].stop)]
-                )
+                start = offsets[position]
+                end = offsets[position + 1]
+                is_before_answer = start < answer_start and end <= answer_start
+                channel = "reasoning" if is_before_answer else "answer"
+                span = spans[channel]
+                shown = transcript.text[max(start, span.start) : min(end, span.stop)]
             self._position += 1
             yield SampleToken(
-                text=self._decoders[channel].decode(shown),
+                text=self._decode(channel, shown),
                 bytes=kept.token.bytes,
                 id=kept.token.id,
                 logprob=kept.logprob,
@@ -96,6 +104,13 @@ class TokenReader:
                 labels=kept.labels or {},
                 top_logprobs=kept.top_logprobs,
             )
+
+    def _decode(self, channel: Channel, data: bytes | bytearray) -> str:
+        data = self._unfinished.pop(channel, b"") + data
+        text, length = codecs.utf_8_decode(data, "ignore", False)
+        if length < len(data):
+            self._unfinished[channel] = data[length:]
+        return text
 
 
 def read_sample(transcript: Transcript, finish_reason: FinishReason, rewinds: int) -> Sample:

@@ -50,7 +50,10 @@ class Run(Generic[State]):
 
     def __init__(self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, marks: Marks) -> None:
         self.state = state
-        self._rng, self._transcript, self._ledger, self._marks = rng, transcript, ledger, marks
+        self._rng = rng
+        self._transcript = transcript
+        self._ledger = ledger
+        self._marks = marks
 
     @property
     def rng(self) -> Rng:
@@ -108,21 +111,22 @@ class Run(Generic[State]):
 
     def text_between(self, start: int, end: int) -> tuple[int, str]:
         """The whole characters between two offsets, and the offset of the first."""
-        start, text = max(0, start), self.text
-        while start < end and text[start] & 0xC0 == 0x80:
+        text = self.text
+        start = max(0, start)
+        while start < end and text[start] & 0xC0 == 0x80:  # a byte that goes on with a character
             start += 1
         return start, text[start:end].decode(errors="ignore")
 
     def start_of(self, text: str, position: int) -> int:
         """The earliest position from which the output up to `position` could still grow into `text`."""
-        end = self.offset_of(position)
-        begun = self._transcript.partial_match_length(text.encode(), range(end))
-        return min(position, self.position_of(end - begun)) if begun else position
+        start = self._transcript.start_of([text.encode()], position)
+        return self._transcript.character_start(start) if start < position else position
 
     def cut(self, offset: int, then: str = "") -> Rewind:
         """Take back `text` from `offset` on, even from within a token, and go on with `then`."""
         position = max(self.position_of(offset), self.final)
-        return Rewind(position, self.text_between(self.offset_of(position), offset)[1] + then)
+        _, start_of_token = self.text_between(self.offset_of(position), offset)
+        return Rewind(position, start_of_token + then)
 
     def label(self, name: str, value: str) -> None:
         """Record something about the token being decided, in its `labels`."""

@@ -186,8 +186,10 @@ class RuleSet:
         One rule's rewind can revive another's partial match, so this iterates to a fixed point.
         """
         transcript = self._transcript
-        # A stop string cuts the output back too, and its end can complete a word.
-        position = transcript.stop_reach if self._using["ending"] else len(transcript.kept)
+        position = len(transcript.kept)
+        if self._using["ending"]:
+            # A stop string cuts the output back too, and its end can complete a word.
+            position = transcript.start_of(transcript.stops, position)
         while self._using["reach"]:
             earlier = min(rule.reach(position, run) for rule, run, _ in self._using["reach"])
             if earlier >= position:

@@ -16,6 +16,7 @@ from forkpoint.core.contracts.backend import Cursor, Form
 from forkpoint.core.request.prompt import THINK_CLOSE, Prompt
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.text.stops import partial_match_length
 from forkpoint.core.text.transcript import Transcript
 
 MARKER_RANKS = 64
@@ -72,7 +73,8 @@ class ToolGate:
 
     @classmethod
     def begin(cls, prompt: Prompt, cursor: Cursor, is_steered: bool) -> ToolGate:
-        reply, openers = prompt.format, cursor.call_openers
+        reply = prompt.format
+        openers = cursor.call_openers
         if reply.choice == "required":
             return cls(Phase.CALL, "call")
         if reply.schema is not None:
@@ -168,11 +170,9 @@ class ToolGate:
         """How far back from `position` a switch might go."""
         if self.phase is Phase.FIRST_TRY or self._is_second_try(transcript):
             return transcript.final
-        if self.phase in (Phase.CALL, Phase.TYPED) or not self.openers:
+        if self.phase in (Phase.CALL, Phase.TYPED):
             return position
-        end = transcript.offsets[position]
-        held = max(transcript.partial_match_length(opener, range(end)) for opener in self.openers)
-        return transcript.position_of(end - held) if held else position
+        return transcript.start_of(self.openers, position)
 
     # What bears on the next token.
 
@@ -187,7 +187,7 @@ class ToolGate:
             candidates.append(step.draft.token)
         markers: Markers = {}
         for opener in self.openers:
-            written = transcript.partial_match_length(opener, range(answer_start, len(text)))
+            written = partial_match_length(text, opener, range(answer_start, len(text)))
             if _is_bare_json(opener) and text[answer_start : len(text) - written].strip():
                 continue
             rest = opener[written:]

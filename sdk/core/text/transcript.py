@@ -1,4 +1,7 @@
-"""The tokens of one generation, and which part of their text can be shown."""
+"""The tokens of one sequence, and which part of their text can be shown.
+
+A *position* counts tokens, and an *offset* counts bytes.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,16 @@ import bisect
 import copy
 from collections.abc import Sequence
 
-from forkpoint.core.request.prompt import THINK_CLOSE, THINK_OPEN
-from forkpoint.core.sampling.tokens import Channel, Kept, ends_inside_character
-
-_OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
-_HEAD = 16 + len(_OPEN)  # <think> must end within this many bytes, after nothing but whitespace
+from forkpoint.core.sampling.tokens import Kept, ends_inside_character
+from forkpoint.core.text.channels import HEAD, Channels, Spans
+from forkpoint.core.text.stops import find_stop, held_back
 
 
 class Transcript:
-    """`text` holds the bytes of the answer channel, with any inline thinking block and stop text."""
-
     def __init__(self, stops: Sequence[str], thinking: bool, prompt_ids: Sequence[int] | None) -> None:
         self.kept: list[Kept] = []
         self.text = bytearray()
+        """The bytes of the answer channel, with any inline thinking block and stop text."""
         self.offsets = [0]
         """Where in `text` each position lies."""
         self.final = 0
@@ -27,23 +27,18 @@ class Transcript:
         """Where in `text` a stop string begins."""
         self.prompt_ids = prompt_ids
         self.stops = [stop.encode() for stop in stops]
-        self._starts_thinking = self._prompt_thinks = thinking
-        self._is_plain = False
-        """Whether final text has ruled out an inline thinking block."""
+        self._channels = Channels(prompt_thinks=thinking, starts_thinking=thinking)
 
     def append(self, kept: Kept) -> None:
-        before = len(self.text)
+        new_from = len(self.text)
+        self._channels.before_token(self.text, kept)
         self.kept.append(kept)
         if kept.channel == "answer":
-            if not self.text and self._prompt_thinks and kept.origin == "inserted":
-                # An inserted tag ends reasoning that the server kept apart.
-                self._starts_thinking |= kept.token.bytes.startswith(_CLOSE)
             self.text += kept.token.bytes
-        elif not self.text:
-            self._starts_thinking = False  # the server keeps the reasoning apart itself
         self.offsets.append(len(self.text))
-        if self.stops and not self._may_yet_think():
-            self.stopped_at = self._find_stop(before)
+        # No stop string counts inside a thinking block, so none is looked for while one may be opening.
+        if self.stops and not self._channels.may_yet_think(self.text):
+            self.stopped_at = self._find_stop(new_from if new_from > HEAD else 0)
 
     def commit(self, position: int) -> None:
         """Make what lies before `position` final."""
@@ -53,20 +48,27 @@ class Transcript:
         self.final = max(self.final, position)
 
     def truncate(self, position: int) -> None:
-        del self.kept[position:], self.text[self.offsets[position] :], self.offsets[position + 1 :]
+        del self.kept[position:]
+        del self.text[self.offsets[position] :]
+        del self.offsets[position + 1 :]
         self.stopped_at = None
-        if not self.text and self.kept[-1:] and self.kept[-1].channel == "reasoning":
-            self._starts_thinking = False
+        if not self.text:
+            # Reasoning that came apart may have been taken back too, and may come inline this time.
+            self._channels.starts_thinking = self._channels.prompt_thinks and not self._reasons_apart
 
     def fork(self) -> Transcript:
         twin = copy.copy(self)
-        twin.kept, twin.text, twin.offsets = self.kept.copy(), self.text.copy(), self.offsets.copy()
+        twin.kept = self.kept.copy()
+        twin.text = self.text.copy()
+        twin.offsets = self.offsets.copy()
+        twin._channels = copy.copy(self._channels)
         return twin
 
     def restart_at(self, position: int) -> None:
         """Cut back even into final text, and make all that is left final. For a fork that nobody has read."""
         self.truncate(position)
-        self.final, self._is_plain = position, False
+        self.final = position
+        self._channels.is_plain = False
 
     def position_of(self, offset: int) -> int:
         """The position of the token that holds this byte of `text`."""
@@ -83,95 +85,63 @@ class Transcript:
         last_bytes = bytes(self.text[max(0, offset - 3) : offset])
         return self._follows_partial_character(position) or ends_inside_character(last_bytes)
 
-    @property
-    def stop_reach(self) -> int:
-        """Where the output would end, if the stop string that may have begun were completed."""
-        held = max((self.partial_match_length(stop, range(len(self.text))) for stop in self.stops), default=0)
-        return self.position_of(len(self.text) - held) if held else len(self.kept)
+    def start_of(self, markers: Sequence[bytes], position: int) -> int:
+        """The earliest position from which the text up to `position` could still grow into a marker."""
+        end = self.offsets[position]
+        held = held_back(self.text, markers, range(end))
+        return self.position_of(end - held) if held else position
 
     @property
     def sections(self) -> list[range]:
         """Where in `text` an inline thinking block lies, less its tags, and then the answer."""
-        return list(self._split(len(self.text), True).values())
-
-    def answer_with(self, more: bytes) -> tuple[str, bool]:
-        """What the answer would show with `more` added, and whether a stop string would end it."""
-        data = bytes(self.text[self.answer_start :]) + more
-        if found := [at for stop in self.stops if (at := data.find(stop)) >= 0]:
-            return data[: min(found)].decode(errors="ignore"), True
-        held = max(
-            (n for stop in self.stops for n in range(1, len(stop)) if data.endswith(stop[:n])), default=0
-        )
-        return data[: len(data) - held].decode(errors="ignore"), False
+        return list(self._split(len(self.text), finished=True).values())
 
     @property
     def answer_start(self) -> int:
         """Where in `text` the answer begins, which is its end while a thinking block is open."""
-        return self._split(len(self.text), True)["answer"].start
+        return self._split(len(self.text), finished=True)["answer"].start
 
     @property
     def is_thinking(self) -> bool:
         """Whether `text` ends inside an inline thinking block, or in reasoning that can be gone on with."""
-        if self.kept[-1:] and self.kept[-1].channel == "reasoning":
-            return self._prompt_thinks
-        if self._starts_thinking or self.text[:_HEAD].lstrip().startswith(_OPEN):
-            return _CLOSE not in self.text
-        return False
+        if self._reasons_apart:
+            return self._channels.prompt_thinks
+        return self._channels.is_thinking(self.text)
 
-    def visible(self, finished: bool) -> dict[Channel, range]:
+    def answer_with(self, more: bytes) -> tuple[str, bool]:
+        """What the answer would show with `more` added, and whether a stop string would end it."""
+        answer = self.text[self.answer_start :] + more
+        stop = find_stop(answer, self.stops, start=0)
+        if stop is not None:
+            return answer[:stop].decode(errors="ignore"), True
+        end = len(answer) - held_back(answer, self.stops, range(len(answer)))
+        return answer[:end].decode(errors="ignore"), False
+
+    def visible(self, finished: bool) -> Spans:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
-            stop = self._find_stop(0) if self._may_yet_think() else self.stopped_at
-            return self._split(len(self.text) if stop is None else stop, True)
-        spans = self._split(self.offsets[self.final], False)
+            stop = self._find_stop(0) if self._channels.may_yet_think(self.text) else self.stopped_at
+            return self._split(len(self.text) if stop is None else stop, finished=True)
+        spans = self._split(self.offsets[self.final], finished=False)
         if self.stops:
             answer = spans["answer"]
-            held = max(self.partial_match_length(stop, answer) for stop in self.stops)
-            spans["answer"] = range(answer.start, answer.stop - held)
+            spans["answer"] = range(answer.start, answer.stop - held_back(self.text, self.stops, answer))
         return spans
 
-    def _split(self, end: int, finished: bool) -> dict[Channel, range]:
-        """Part `text[:end]` into an inline thinking block, less its tags, and the answer."""
-        if self._is_plain:
-            return {"reasoning": range(0), "answer": range(end)}
-        start, nothing = 0, range(end, end)
-        if not self._starts_thinking:
-            head = bytes(self.text[: min(end, _HEAD)])
-            opening = head.lstrip()
-            if not opening.startswith(_OPEN):
-                undecided = len(head) == end and _OPEN.startswith(opening)
-                self._is_plain = not undecided and end <= self.offsets[self.final]
-                held_back = undecided and not finished
-                return {"reasoning": range(0), "answer": nothing if held_back else range(end)}
-            start = head.index(_OPEN) + len(_OPEN)
+    @property
+    def _reasons_apart(self) -> bool:
+        """Whether the newest token is reasoning that the server has sent apart from the text."""
+        return len(self.kept) > 0 and self.kept[-1].channel == "reasoning"
 
-        close = self.text.find(_CLOSE, start, end)
-        if close < 0:
-            held = 0 if finished else self.partial_match_length(_CLOSE, range(start, end))
-            return {"reasoning": range(start, end - held), "answer": nothing}
-        answer = close + len(_CLOSE)
-        while answer < end and self.text[answer] == ord("\n"):
-            answer += 1
-        return {"reasoning": range(start, close), "answer": range(answer, end)}
+    def _split(self, end: int, finished: bool) -> Spans:
+        return self._channels.split(self.text, end, self.offsets[self.final], finished)
+
+    def _find_stop(self, new_from: int) -> int | None:
+        return find_stop(self.text, self.stops, self.answer_start, new_from)
 
     def _follows_partial_character(self, position: int) -> bool:
         """Whether the token before it is part of a character whose bytes are not known yet."""
-        before = self.kept[position - 1].token if position else None
-        return before is not None and not (before.bytes or before.resumable)
-
-    def _may_yet_think(self) -> bool:
-        """Whether the text so far could be the start of a thinking block, in which no stop string counts."""
-        return not self._starts_thinking and len(self.text) <= _HEAD and _OPEN.startswith(self.text.lstrip())
-
-    def _find_stop(self, new_from: int) -> int | None:
-        new_from = 0 if new_from <= _HEAD else new_from  # the head may have gone unchecked
-        answer_from = self.answer_start
-        found = (self.text.find(stop, max(answer_from, new_from - len(stop) + 1)) for stop in self.stops)
-        return min((at for at in found if at >= 0), default=None)
-
-    def partial_match_length(self, marker: bytes, span: range) -> int:
-        """The length of the longest end of `span` that could grow into `marker`."""
-        for length in range(min(len(marker) - 1, len(span)), 0, -1):
-            if self.text.endswith(marker[:length], span.start, span.stop):
-                return length
-        return 0
+        if position == 0:
+            return False
+        before = self.kept[position - 1].token
+        return not (before.bytes or before.resumable)

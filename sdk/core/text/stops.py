@@ -1,0 +1,24 @@
+"""Finding stop strings in text that is still being written."""
+
+from collections.abc import Sequence
+
+Text = bytes | bytearray
+
+
+def find_stop(text: Text, stops: Sequence[bytes], start: int, new_from: int = 0) -> int | None:
+    """The offset of the first stop string from `start` on. Text before `new_from` has been searched."""
+    offsets = [text.find(stop, max(start, new_from - len(stop) + 1)) for stop in stops]
+    return min((offset for offset in offsets if offset >= 0), default=None)
+
+
+def held_back(text: Text, markers: Sequence[bytes], span: range) -> int:
+    """How many bytes at the end of `span` could still grow into one of the markers."""
+    return max((partial_match_length(text, marker, span) for marker in markers), default=0)
+
+
+def partial_match_length(text: Text, marker: bytes, span: range) -> int:
+    """The length of the longest end of `span` that could grow into `marker`."""
+    for length in range(min(len(marker) - 1, len(span)), 0, -1):
+        if text.endswith(marker[:length], span.start, span.stop):
+            return length
+    return 0

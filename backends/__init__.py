@@ -1,6 +1,6 @@
 """Backends: each gives the decode loop a cursor, and knows nothing of strategies.
 
-remote/, local/ and tinker/ are the three. They share calls, codec, limits, templates and vocabulary.
+remote/, local/ and tinker/ are the three. They share the files beside them.
 The names below are all that it takes to write another.
 """
 

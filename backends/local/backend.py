@@ -8,6 +8,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from forkpoint.backends.calls import HERMES, CallFormat, tools_into_messages
@@ -20,7 +21,7 @@ from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Token, ids_of
+from forkpoint.core.sampling.tokens import Token
 
 if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
@@ -123,6 +124,14 @@ class LocalBackend(Backend):
         return Scheduler(await asyncio.get_running_loop().run_in_executor(self._thread, load), self._thread)
 
 
+@dataclass(slots=True)
+class _PromptUsage:
+    """Shared by a cursor and its forks, so that a prompt's cached tokens are counted once."""
+
+    length: int
+    is_counted: bool = False
+
+
 class _LocalCursor(Cursor):
     def __init__(
         self,
@@ -136,32 +145,45 @@ class _LocalCursor(Cursor):
         ledger: Ledger,
     ) -> None:
         super().__init__(text, ids)
-        self.context, self._codec = scheduler.engine.context, scheduler.engine.model.codec
-        self._grammars, self._scheduler, self._ledger = grammars, scheduler, ledger
-        self._prompt, self._ids, self._seat = prompt, list(ids), seat
-        self._call_format, self.call_openers = call_format, (call_format.opener,)
+        self.context = scheduler.engine.context
+        self.call_openers = (call_format.opener,)
+        self._codec = scheduler.engine.model.codec
+        self._grammars = grammars
+        self._scheduler = scheduler
+        self._ledger = ledger
+        self._prompt = prompt
+        self._seat = seat
+        self._call_format = call_format
         self._constraint: Constraint | None = None
-        self._first_step = [True]  # shared with forks
+        self._prompt_usage = _PromptUsage(len(ids))
 
     async def fetch(self, ask: Ask) -> Step:
-        ids = self._ids + ids_of(self.tokens)
+        ids = self.ids
         if len(ids) >= self._scheduler.engine.context:
             raise Halt("length")
         # A draft that is only a hint would save nothing here.
         job = Job(self._seat, ids, max(ask.ranks, _LEAST_RANKS), ask.attention)
         if ask.binding:
-            job.ranks, job.sampling, job.seed = max(ask.ranks, 1), ask.sampling, ask.rng.seed()
-        first, self._first_step[0] = self._first_step[0], False
-        is_bound = ask.form in ("call", "typed")
-        step = await (self._submit_bound(job, ask) if is_bound else self._scheduler.submit(job))
-        self._ledger.produced_tokens += step.draft is not None
-        if first:
-            self._ledger.cached_tokens += max(0, len(self._ids) - job.computed)
+            job.ranks = max(ask.ranks, 1)
+            job.sampling = ask.sampling
+            job.seed = ask.rng.seed()
+        is_first_step = not self._prompt_usage.is_counted
+        self._prompt_usage.is_counted = True
+
+        if ask.form in ("call", "typed"):
+            step = await self._submit_constrained(job, ask)
+        else:
+            step = await self._scheduler.submit(job)
+        if step.draft:
+            self._ledger.produced_tokens += 1
+        if is_first_step:
+            self._ledger.cached_tokens += max(0, self._prompt_usage.length - job.computed)
         return step
 
-    async def _submit_bound(self, job: Job, ask: Ask) -> Step:
+    async def _submit_constrained(self, job: Job, ask: Ask) -> Step:
         """Draft within the grammar. Such drafts are always taken, so the grammar only ever moves on."""
-        run, prompt = self._codec.run, self._prompt
+        run = self._codec.run
+        prompt = self._prompt
         if self._constraint is None:
             grammars = await self._grammars()
             thinking = not self.tokens and prompt.leaves_thinking_open(self.prompt_text)
@@ -180,5 +202,6 @@ class _LocalCursor(Cursor):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._seat, twin._constraint = Seat(self._seat.root), None
+        twin._seat = Seat(self._seat.root)
+        twin._constraint = None
         return twin

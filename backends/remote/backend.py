@@ -12,11 +12,11 @@ from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.cursor import RemoteCursor
 from forkpoint.backends.remote.dialects import Choice
 from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.routes.entries import IMPOSSIBLE
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.server import Server
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.remote.token_counts import estimate_tokens, load_tiktoken
+from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError

@@ -11,16 +11,16 @@ import numpy as np
 from forkpoint.backends.codec import AsyncTokenizer
 from forkpoint.backends.limits import Rates
 from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
+from forkpoint.backends.windows import falling_order
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ContextLengthError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import Draft, Step
-from forkpoint.core.sampling.tokens import Token, ids_of
+from forkpoint.core.sampling.tokens import Token
 
 _FIRST_CHUNK = 64  # where a rule or a stop string may cut a draft short; each later one doubles the output
-_PADDING = -9000.0  # a logprob under this only fills up a short window
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,9 @@ class TinkerCursor(DraftCursor):
         self, service: Service, sampler: Sampler, text: str, ids: tuple[int, ...], ledger: Ledger
     ) -> None:
         super().__init__(text, ids, ledger, service.draft_length)
-        self._service, self._sampler, self.weights = service, sampler, sampler.weights
+        self.weights = sampler.weights
+        self._service = service
+        self._sampler = sampler
 
     async def tokenize(self, text: str) -> list[Token]:
         return await self._service.codec.tokenize(text)
@@ -58,7 +60,7 @@ class TinkerCursor(DraftCursor):
             self.ledger.note("sampler_order")
         if ask.binding and ask.watched:
             length = min(length, max(_FIRST_CHUNK, self.position))
-        prompt = [*(self.prompt_ids or ()), *ids_of(self.tokens)]
+        prompt = self.ids
         # A window as wide as top-k tells what the draft was drawn from.
         ranks = min(max(ask.ranks, sampling.top_k), self._service.max_logprobs)
 
@@ -72,10 +74,10 @@ class TinkerCursor(DraftCursor):
         is_as_drawn = sampling.changed() <= {"temperature"} and sampling.temperature > 0
         for index, id in enumerate(drawn.ids):
             behavior = drawn.logprobs[index] if is_as_drawn else None
-            logprob, window = (
-                (raw.logprobs[index], raw.windows[index]) if raw and index < len(raw.ids) else (None, None)
-            )
-            step = self._step(id, logprob, window or (), sampling, behavior)
+            if raw and index < len(raw.ids):
+                step = self._step(id, raw.logprobs[index], raw.windows[index] or (), sampling, behavior)
+            else:
+                step = self._step(id, None, (), sampling, behavior)
             yield step if ask.sampling else step.without_draft()
 
     async def _sample(
@@ -129,8 +131,9 @@ class TinkerCursor(DraftCursor):
     def _step(
         self, id: int, logprob: float | None, window: Window, sampling: Sampling, behavior: float | None
     ) -> Step:
-        listed = sorted((it for it in window if it[1] > _PADDING), key=lambda it: -it[1])
-        ids = [it[0] for it in listed]
+        order = falling_order([listed_logprob for _, listed_logprob in window])
+        ids = [window[index][0] for index in order]
+        logprobs = np.array([window[index][1] for index in order])
         draft = Draft(
             self._token(id),
             logprob,
@@ -138,7 +141,7 @@ class TinkerCursor(DraftCursor):
             None if _may_reorder(sampling) else sampling,
             behavior,
         )
-        tokens, logprobs = [self._token(it) for it in ids], np.array([it[1] for it in listed])
+        tokens = [self._token(listed_id) for listed_id in ids]
         return Step(tokens, logprobs, draft, vocabulary=len(self._service.codec.tokens))
 
     def _token(self, id: int) -> Token:

@@ -18,13 +18,11 @@ import numpy as np
 
 from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote.routes.route import Exchange
+from forkpoint.backends.windows import IMPOSSIBLE, falling_order
 from forkpoint.core.fidelity import Code
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.step import Draft, Step
 from forkpoint.core.sampling.tokens import Channel, Token, ends_inside_character, is_whole
-
-IMPOSSIBLE = -9000.0
-"""Servers write −9999, −99999 or the lowest float for "no value". Anything below this is that."""
 
 _SPECIAL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>")
 _ESCAPED = re.compile(r"(?:bytes:)?([^\\]*(?:\\x[89a-f][0-9a-f][^\\]*)+)")
@@ -85,8 +83,7 @@ def _window(entry: Entry, ranks: int) -> tuple[Sequence[Token], Sequence[float]]
         return (), ()
     if logprobs[-1] > IMPOSSIBLE and len(logprobs) <= ranks and logprobs == sorted(logprobs, reverse=True):
         return tokens, logprobs  # as nearly every window is
-    order = [index for index, logprob in enumerate(logprobs) if logprob > IMPOSSIBLE]
-    order.sort(key=logprobs.__getitem__, reverse=True)
+    order = falling_order(logprobs)
     # vLLM puts the drafted token first whatever its rank. Last of all, it may not belong here.
     if len(order) == ranks > 1 and order[-1] == 0:
         order.pop()

@@ -12,7 +12,6 @@ from forkpoint.backends.calls import OPENERS, TRIAL_NAME, TRIAL_TOOL
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.routes.entries import (
-    IMPOSSIBLE,
     Entry,
     text_only_step,
     to_step,
@@ -21,6 +20,7 @@ from forkpoint.backends.remote.routes.entries import (
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation
+from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from forkpoint.backends.remote.routes.entries import IMPOSSIBLE, Aligner, Entry
+from forkpoint.backends.remote.routes.entries import Aligner, Entry
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.routes.wire import read_finish
+from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.sampling.step import Step
 
 _Triple = tuple[float | None, int, Any]  # logprob, id, text

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 
 from forkpoint.backends.remote.faults import RetryableError
-from forkpoint.backends.remote.routes.entries import IMPOSSIBLE, Aligner, Entry, read_token
+from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
+from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.errors import BackendError
 from forkpoint.core.sampling.calls import ToolCall, new_call_id
 from forkpoint.core.sampling.step import Step

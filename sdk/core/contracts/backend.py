@@ -14,7 +14,7 @@ from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Channel, Token
+from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
 Form = Literal[
     "prose",  # which the rules may steer
@@ -63,8 +63,13 @@ class Capabilities:
         return self.prefill in ("ids", "text")
 
     def lacks(self, needs: Needs) -> list[str]:
-        logprobs = ["logprobs"] if needs.ranks and not self.ranks else []
-        return logprobs + (["prefill"] if needs.prefill and not self.resumes else [])
+        """The names of what is needed and missing."""
+        missing = []
+        if needs.ranks and not self.ranks:
+            missing.append("logprobs")
+        if needs.prefill and not self.resumes:
+            missing.append("prefill")
+        return missing
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -128,7 +133,11 @@ class Cursor(ABC):
 
     @abstractmethod
     async def fetch(self, ask: Ask) -> Step:
-        """Get the next step from the model, with a fresh draft if `ask.binding`. May raise `Halt`."""
+        """Get the next step from the model: at least `ask.ranks` of the likeliest tokens, if it can.
+
+        A draft is optional for prose, and saves work: without one, the token is drawn from the window.
+        Raise `Halt` if the model can go no further.
+        """
 
     @abstractmethod
     async def tokenize(self, text: str) -> list[Token]:
@@ -140,6 +149,11 @@ class Cursor(ABC):
     @property
     def position(self) -> int:
         return len(self.tokens)
+
+    @property
+    def ids(self) -> list[int]:
+        """The ids of the prompt and the output, for a backend whose tokens have them."""
+        return [*(self.prompt_ids or ()), *ids_of(self.tokens)]
 
     @property
     def node(self) -> Node:
@@ -183,12 +197,16 @@ class Cursor(ABC):
 
     def rewind(self, position: int) -> None:
         """Keep the first `position` tokens."""
-        del self.tokens[position:], self.channels[position:], self._path[position + 1 :]
+        del self.tokens[position:]
+        del self.channels[position:]
+        del self._path[position + 1 :]
 
     def fork(self) -> Self:
         """An independent cursor at the same position."""
         twin = copy.copy(self)
-        twin.tokens, twin.channels, twin._path = self.tokens.copy(), self.channels.copy(), self._path.copy()
+        twin.tokens = self.tokens.copy()
+        twin.channels = self.channels.copy()
+        twin._path = self._path.copy()
         return twin
 
 

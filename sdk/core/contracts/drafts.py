@@ -86,25 +86,33 @@ class DraftCursor(Cursor):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._steps, twin._reads_at, twin._estimator = None, None, DraftLengthEstimator()
+        twin._steps = None
+        twin._reads_at = None
+        twin._estimator = DraftLengthEstimator()
         return twin
 
     async def release(self) -> None:
-        steps, self._steps, self._reads_at = self._steps, None, None
+        steps = self._steps
+        self._steps = None
+        self._reads_at = None
         if steps is not None:
             await steps.aclose()
 
     async def _start(self, ask: Ask) -> Step:
-        length = remaining = max(1, ask.limit - self.position)
+        longest = max(1, ask.limit - self.position)
         if ask.sampling is None:
-            length, remaining = 1, ALL
-        elif not ask.binding:
+            length = 1
+            longest = ALL  # its tokens are thrown away, so they do not count towards the limit
+        elif ask.binding:
+            length = longest
+        else:
             # Where a draft ends changes which random numbers are used, so a seeded run ignores the clock.
             length = self._fixed_length or self._estimator.length(use_clock=not self.ledger.seeded)
         for attempt in range(_EMPTY_DRAFTS):  # a short draft can end inside its first character
             await self.release()
-            self._steps = self.draft(ask, min(length << attempt, remaining))
-            if step := await self._read(first=True):
+            self._steps = self.draft(ask, min(length * 2**attempt, longest))
+            step = await self._read(first=True)
+            if step:
                 return step
         raise BackendError(f"The server sent no usable token in {_EMPTY_DRAFTS} replies. Check its log.")
 

@@ -10,19 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.contracts.run import Rewind, Stop
 from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds, refused_markers
 from forkpoint.core.decoding.decision import Backtrack, Commit, Decision, Emit, Finish, Insert, Refetch
+from forkpoint.core.decoding.ending import backtrack_for, try_finish
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.target import rules_target
 from forkpoint.core.decoding.tool_gate import Phase, Switch, ToolGate
 from forkpoint.core.errors import BackendError
 from forkpoint.core.request.prompt import THINK_CLOSE
-from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling import verify
-from forkpoint.core.sampling.calls import argument_texts, join_calls
 from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
@@ -55,7 +53,7 @@ def forced_decision(step: Step, sequence: SequenceState) -> Decision | None:
     if action is None:
         return None
     if isinstance(action, Stop):
-        return try_finish(sequence, "stop")
+        return try_finish("stop", sequence.gate, sequence)
     if isinstance(action.what, str):
         return Insert(action.what)
     return _take(action.what, step, sequence)
@@ -75,12 +73,8 @@ def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit
         return decision
 
     has_all_logits = sequence.context.capabilities.ranks == ALL
-    if (
-        has_all_logits
-        and step.unlisted_mass
-        and token not in step.tokens
-        and Event.WIDENED not in evidence.events
-    ):
+    is_unlisted = step.unlisted_mass > 0 and token not in step.tokens
+    if has_all_logits and is_unlisted and Event.WIDENED not in evidence.events:
         return _wider_window(ALL, sequence)  # for its logprob
     if token in sequence.rules.exclude(step, token):
         # That an exclusion beats a force is how rules compose. Text that is broken off, or that was to
@@ -230,11 +224,9 @@ def _around_split_character(target: Target, step: Step, sequence: SequenceState)
         return _fresh_draft(sequence)
     excluded = sequence.rules.exclude(step).union(token for token in step.tokens if not token.resumable)
     whole = rules_target(step, excluded, sequence.plan.target_ranks, sequence.rules)
-    return (
-        _dead_end(step, sequence)
-        if whole is None
-        else _drawn(sequence.rng.pick(np.asarray(whole)), None, step)
-    )
+    if whole is None:
+        return _dead_end(step, sequence)
+    return _drawn(sequence.rng.pick(np.asarray(whole)), None, step)
 
 
 def _drawn(rank: int, draw_logprob: float | None, step: Step) -> Emit:
@@ -248,8 +240,8 @@ def _dead_end(step: Step, sequence: SequenceState) -> Decision:
     position = sequence.position - 1
     # A token that stands for want of any other would only come again.
     if position >= sequence.transcript.final and position != sequence.fallback_position:
-        gate = sequence.gate and sequence.gate.rewound(position)
-        return Backtrack(position, gate, forbid=sequence.transcript.kept[position].token)
+        culprit = sequence.transcript.kept[position].token
+        return Backtrack(position, sequence.gate_at(position), forbid=culprit)
     if step.draft:
         return Emit(step.draft.token, "fallback", step, step.draft.logprob)
     weights = step.probabilities * [token.resumable for token in step.tokens]
@@ -276,11 +268,11 @@ def review(sequence: SequenceState) -> Backtrack | Commit | Finish:
     is_prose = sequence.is_steered and kept.channel != "tool"
     verdict = sequence.rules.review(kept) if is_prose else None
     if verdict and isinstance(verdict.action, Rewind):
-        return _rewind(verdict.action, verdict.rule, sequence)
+        return backtrack_for(verdict.action, verdict.rule, sequence)
     if verdict or kept.token.is_end or transcript.stopped_at is not None:
-        return _try_finish(gate, "stop", sequence)
+        return try_finish("stop", gate, sequence)
     if sequence.position >= sequence.context.max_tokens:
-        return _try_finish(gate, "length", sequence)
+        return try_finish("length", gate, sequence)
 
     if gate is None:
         return Commit(sequence.rules.reach(), None)
@@ -290,47 +282,9 @@ def review(sequence: SequenceState) -> Backtrack | Commit | Finish:
     return Commit(final, gate if sequence.pending else gate.after_review(transcript))
 
 
-def try_finish(sequence: SequenceState, reason: FinishReason) -> Backtrack | Finish:
-    """Finish the sequence, unless a rule's `ending` hook rewinds it or the rules have had no say yet."""
-    return _try_finish(sequence.gate, reason, sequence)
-
-
-def end_prose(gate: ToolGate, sequence: SequenceState) -> Backtrack | Commit:
-    """Go on to a tool call, unless a rule's `ending` hook rewinds the prose before it."""
-    return _objection_to_ending(sequence) or Commit(
-        sequence.transcript.final, gate.begin_call(sequence.position)
-    )
-
-
-def _try_finish(gate: ToolGate | None, reason: FinishReason, sequence: SequenceState) -> Backtrack | Finish:
-    if gate and gate.must_try_again(sequence.transcript):
-        return Backtrack(gate.opening, gate.second_try().gate)
-    objection = _objection_to_ending(sequence) if gate is None or gate.is_steered else None
-    if objection:
-        return objection
-    if gate:
-        calls = join_calls(part for kept in sequence.transcript.kept for part in kept.tool_calls)
-        texts = [text for call in calls for text in argument_texts(call)]
-        if any(rule.objects_to(text) for rule in sequence.plan.rules for text in texts):
-            sequence.rules.evidence.events.add(Event.OBJECTED_TO_CALL)
-    return Finish(reason)
-
-
 def _switch_after_token(gate: ToolGate, sequence: SequenceState) -> Switch:
     was_hint = gate.is_steered and not sequence.plan.binding
     switch = gate.after_token(sequence.transcript, was_hint)
     if switch.is_second_chance:
         sequence.rules.evidence.events.add(Event.SKEWED_CALL)
     return switch
-
-
-def _objection_to_ending(sequence: SequenceState) -> Backtrack | None:
-    verdict = sequence.rules.ending()
-    if verdict is None or not isinstance(verdict.action, Rewind):
-        return None
-    return _rewind(verdict.action, verdict.rule, sequence)
-
-
-def _rewind(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
-    gate = sequence.gate and sequence.gate.rewound(rewind.position)
-    return Backtrack(rewind.position, gate, by=rule, then=rewind.then)

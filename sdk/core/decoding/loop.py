@@ -10,8 +10,9 @@ from dataclasses import replace
 from forkpoint.core.contracts.backend import Ask, Form
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.decoding.audit import audit
-from forkpoint.core.decoding.decide import decide, end_prose, forced_decision, review, try_finish
+from forkpoint.core.decoding.decide import decide, forced_decision, review
 from forkpoint.core.decoding.decision import Decision, Emit, Insert, Refetch
+from forkpoint.core.decoding.ending import end_prose, try_finish
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.plan import applicable
 from forkpoint.core.decoding.sequence import Pending, SequenceState
@@ -73,7 +74,7 @@ class DecodeLoop:
     def halt(self, reason: FinishReason) -> None:
         """Nothing more can be drawn, so what a rule objects to is only cut off."""
         while self._sequence.finish_reason is None:
-            self._apply(try_finish(self._sequence, reason))
+            self._apply(try_finish(reason, self._sequence.gate, self._sequence))
 
     async def _step(self, ask: Ask, decider: Decider) -> Step | None:
         """Settle one position. Returns its step if the decider leaves that open."""
@@ -95,7 +96,7 @@ class DecodeLoop:
         except Halt as halt:
             if halt.reason != "length" or not sequence.is_in(Phase.FIRST_TRY):
                 raise
-            self._apply(try_finish(sequence, "length"))  # the second try has that room too
+            self._apply(try_finish("length", sequence.gate, sequence))  # the second try has that room too
             return None
 
         decision = decider(step, sequence)

@@ -86,6 +86,10 @@ class SequenceState:
     def is_in(self, phase: Phase) -> bool:
         return self.gate is not None and self.gate.phase is phase
 
+    def gate_at(self, position: int) -> ToolGate | None:
+        """The tool gate as it would be after a rewind to `position`."""
+        return self.gate.rewound(position) if self.gate else None
+
     def apply(self, decision: Decision, audit: Audit) -> None:
         """Carry out a decision. Its notes come first, so that `strict` raises before a token is kept."""
         ledger = self.context.ledger
@@ -122,10 +126,10 @@ class SequenceState:
         else:
             cursor.rewind(at)
             transcript.restart_at(at)
-            fork.gate = self.gate and self.gate.rewound(at)
+            fork.gate = self.gate_at(at)
             fork.rules.rewound(at, by=None)
             fork.rules.evidence.clear()
-        fork.trace = self.trace and self.trace.fork(fork.position)
+        fork.trace = self.trace.fork(fork.position) if self.trace else None
         return fork
 
     def publish(self, index: int) -> None:

@@ -1,10 +1,11 @@
 """Models behind an HTTP endpoint.
 
 server      picks the dialect and route (detect), and checks what the server really does (probe)
-cursor      turns the loop's asks into draft requests (samplers), and resumes broken ones
+cursor      turns the loop's asks into draft requests, with the sampler settings that suit them (samplers)
+recovery    backs off when one breaks, and sees that the same model goes on
 dialects/   each server's quirks, as data
 routes/     the request and reply formats; `parsed` asks for tool calls and typed output
-endpoint    HTTP, with faults (retries), limits and events (stream framing) beside it
+endpoint    HTTP, with faults (retries), token_counts and events (stream framing) beside it
 """
 
 from forkpoint.backends.remote.backend import RemoteBackend

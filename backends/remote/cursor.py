@@ -11,6 +11,7 @@ from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.recovery import Recovery
 from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import without_logprobs
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
@@ -27,7 +28,6 @@ Groups = AsyncGenerator[list[Step], None]
 
 _WIDEST_GUESS = 64  # ranks for a rule that names no number
 _FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the output
-_HEALTHY_STREAM = 256  # tokens; a proxy that cuts every long stream is no outage, and starts no count
 
 
 class RemoteCursor(DraftCursor):
@@ -35,16 +35,14 @@ class RemoteCursor(DraftCursor):
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
         self._server = server
         self._context = context
-        self.call_openers, self.context = OPENERS, server.dialect.context
+        self.call_openers = OPENERS
+        self.context = server.dialect.context
+        self.drawn_notes = samplers.draft_only_shaping(context.prompt.extra_body)
         self.calls_beside_schema = server.dialect.calls_beside_schema
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
-        self._backoff = server.endpoint.backoff()
-        self._model: str | None = None
-        """As the replies that wrote the output name it."""
-        self._is_resuming = False
-        """Whether a fault ended the last draft."""
+        self._recovery = Recovery(server, ledger)
         self._resumes_reasoning = server.route.resumes_reasoning(context.prompt)
 
     @property
@@ -54,7 +52,7 @@ class RemoteCursor(DraftCursor):
     def fork(self) -> Self:
         twin = super().fork()
         twin._previous = None
-        twin._backoff = self._server.endpoint.backoff()
+        twin._recovery = self._recovery.fork()
         return twin
 
     async def tokenize(self, text: str) -> list[Token]:
@@ -71,69 +69,40 @@ class RemoteCursor(DraftCursor):
         return await super().fetch(ask)
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
-        if not self._is_resuming:
-            self._backoff.failures = 0  # the draft before this one ended well
-        self._is_resuming = False
+        recovery = self._recovery
+        recovery.begin_draft()
         start = self.position
         while True:
             exchange = self._exchange(ask, length)
             has_begun = False
             try:
-                await self._require_same_server()
+                await recovery.require_same_server()
                 async with aclosing(self._request(exchange)) as groups:
                     async for group in groups:
-                        if exchange.model != self._model:
-                            self._require_same_model(exchange.model)
+                        recovery.require_same_model(exchange.model)
                         if not has_begun:
                             has_begun = True
                             self._previous = exchange
-                            self.ledger.outages.pop(self, None)
+                            recovery.end_outage()
                         if len(group) > 1:
                             self._remember(group)
                         for step in group:
                             yield self._finished(step, exchange, ask)
                 break
             except RetryableError as fault:
-                await self._wait_out(fault, ask, has_begun, progress=self.position - start)
+                recovery.begin_outage(fault)
+                if has_begun and not await self._can_resume(ask):
+                    message = f"{fault} This endpoint cannot resume a reply; the error's `partial` has it."
+                    raise BackendError(message, fault.status) from None
+                await recovery.back_off(fault, has_begun, progress=self.position - start)
                 if has_begun:
-                    self._is_resuming = True
                     return  # the next draft starts from the last verified token
             except BackendError as error:
                 if has_begun:
                     raise
                 await self._recover_from(error, ask, exchange.dialect)
-        self.ledger.outages.pop(self, None)
+        recovery.end_outage()
         await self._halt_if_over(exchange, ask, length)
-
-    async def _require_same_server(self) -> None:
-        """A server that has been down may be back with another model, and other tokens for these ids."""
-        if self._backoff.failures:
-            await self._server.check_model()
-        if self._server.is_outdated and self._server.listed_model:
-            raise _model_changed(self._route.model)
-
-    def _require_same_model(self, name: str | None) -> None:
-        """One reply has one model. Between replies it may differ, as it does behind a router."""
-        if name is None:
-            return
-        server = self._server
-        server.reported_model = server.reported_model or name
-        if name != server.reported_model:
-            self.ledger.model = name
-            server.is_outdated |= server.endpoint.settings.model is None
-        if self._model is not None:
-            raise _model_changed(self._model)
-        self._model = name
-
-    async def _wait_out(self, fault: RetryableError, ask: Ask, is_midway: bool, progress: int) -> None:
-        """Back off before the next request. Faults count alike before a stream's first token and after."""
-        self.ledger.outages[self] = fault
-        if is_midway and not await self._can_resume(ask):
-            message = f"{fault} This endpoint cannot resume a reply; the error's `partial` has it."
-            raise BackendError(message, fault.status) from None
-        if progress >= _HEALTHY_STREAM:
-            self._backoff.failures = 0
-        await self._backoff.wait(fault)
 
     async def _recover_from(self, error: BackendError, ask: Ask, dialect: Dialect) -> None:
         """Return if a corrected request may succeed where `error` met one in `dialect`. Otherwise raise."""
@@ -211,13 +180,15 @@ class RemoteCursor(DraftCursor):
     def _prompt_tokens(self, exchange: Exchange) -> int:
         context = self._context
         if exchange.prompt_tokens and context.ids is None:
-            context.tokens, context.counted = exchange.prompt_tokens - len(exchange.output), True
+            context.tokens = exchange.prompt_tokens - len(exchange.output)
+            context.counted = True
         self.ledger.estimated |= not context.counted
         self.ledger.prompt_length = context.tokens
         return exchange.prompt_tokens or context.tokens + len(exchange.output)
 
     def _exchange(self, ask: Ask, length: int) -> Exchange:
-        dialect, context = self._server.dialect, self._context
+        dialect = self._server.dialect
+        context = self._context
         if self._comes_whole(ask):
             if ask.watched and self._server.continues:
                 length = min(length, max(_FIRST_CHUNK, self.position))
@@ -227,13 +198,16 @@ class RemoteCursor(DraftCursor):
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:
                 raise Halt("length")
-        if ask.form == "prose" and not self._server.continues and (opening := self._opening()):
-            length += len(opening)  # room for the model to repeat it
+        if ask.form == "prose" and not self._server.continues:
+            length += len(self._opening())  # room for the model to repeat it
         slot = None
         if dialect.keeps_slot and dialect.route == "llamacpp" and ask.sampling and not ask.binding:
             # A rejected draft holds its slot for a moment, and the next would start cold in another.
             # Only a finished reply names its slot, so the first draft is a single token.
-            slot, length = (self._previous.slot, length) if self._previous else (None, 1)
+            if self._previous:
+                slot = self._previous.slot
+            else:
+                length = 1
         return Exchange(
             dialect=dialect,
             context=context,
@@ -278,7 +252,8 @@ class RemoteCursor(DraftCursor):
     def _sampling(self, ask: Ask) -> Sampling:
         if ask.sampling and ask.binding:
             return samplers.binding(ask.sampling, self._server.dialect, self.ledger)
-        samplers.note_server_side_shaping(self._server.dialect, self._context.prompt.extra_body, self.ledger)
+        samplers.note_processed_windows(self._server.dialect, self.ledger)
+        self.ledger.record(self.drawn_notes)
         if self._route.drafts_greedily:
             return Sampling(temperature=0)
         return samplers.for_draft(ask.sampling or NEUTRAL, self._server.dialect, self._ranks(ask))
@@ -301,13 +276,6 @@ class RemoteCursor(DraftCursor):
             assert step.draft is not None
             node = node.child(step.draft.token)
             self._rest_of_character[node] = following
-
-
-def _model_changed(old_name: str) -> BackendError:
-    return BackendError(
-        f"The server's model is no longer {old_name:.200}, which this reply began with. "
-        "The error's `partial` has what it wrote. Call again for a whole reply of one model."
-    )
 
 
 async def _drain(groups: Groups, exchange: Exchange) -> list[list[Step]]:

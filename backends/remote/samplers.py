@@ -6,6 +6,7 @@ from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.fidelity import Note
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import Draft, Step
 
@@ -38,10 +39,10 @@ def binding(sampling: Sampling, dialect: Dialect, ledger: Ledger) -> Sampling:
             "The server's repetition_penalty leaves out the prompt, and any output from before a request.",
         )
     caps: dict[str, Any] = {"temperature": dialect.max_temperature, "top_k": dialect.max_top_k}
-    for name, most in caps.items():
-        if most is not None and getattr(sampling, name) > most:
-            ledger.note("ignored_setting", f"The endpoint caps {name} at {most:g}, so that was used.")
-            sampling = replace(sampling, **{name: most})
+    for name, cap in caps.items():
+        if cap is not None and getattr(sampling, name) > cap:
+            ledger.note("ignored_setting", f"The endpoint caps {name} at {cap:g}, so that was used.")
+            sampling = replace(sampling, **{name: cap})
     return sampling
 
 
@@ -62,12 +63,19 @@ def for_draft(hint: Sampling, dialect: Dialect, ranks: int) -> Sampling:
     return replace(draft, temperature=min(draft.temperature, dialect.max_temperature or draft.temperature))
 
 
-def note_server_side_shaping(dialect: Dialect, extra_body: Mapping[str, Any], ledger: Ledger) -> None:
-    """For a draft that is verified here, note what the server may do to it that verifying cannot undo."""
+def note_processed_windows(dialect: Dialect, ledger: Ledger) -> None:
+    """Where logprobs come after the samplers, a server's unknown defaults are in the windows too."""
     if dialect.logprobs == "processed" and not dialect.known_sampler:
-        ledger.note("unknown_sampler")  # its defaults are in the windows too
-    for name in sorted(_SHAPING_FIELDS & extra_body.keys()):
-        ledger.note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
+        ledger.note("unknown_sampler")
+
+
+def draft_only_shaping(extra_body: Mapping[str, Any]) -> tuple[Note, ...]:
+    """What the server does to its drafts that a draw from its window leaves out."""
+    names = sorted(_SHAPING_FIELDS & extra_body.keys())
+    return tuple(
+        Note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
+        for name in names
+    )
 
 
 def as_behavior(step: Step, sampling: Sampling, dialect: Dialect) -> Step:

@@ -23,7 +23,9 @@ _MLX_REFUSAL = "logprobs must be of type bool"
 
 class Server:
     def __init__(self, route: Route, dialect: Dialect, choice: Choice, listed: ListedModel | None) -> None:
-        self.route, self.dialect, self.endpoint = route, dialect, route.endpoint
+        self.route = route
+        self.dialect = dialect
+        self.endpoint = route.endpoint
         self._choice = choice
         self.listed_model = listed
         self.reported_model: str | None = None

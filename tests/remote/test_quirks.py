@@ -352,6 +352,15 @@ async def test_a_server_side_constraint_that_steering_would_undo_is_noted(serve)
     )
 
 
+async def test_a_server_side_bias_is_noted_once_a_greedy_ban_draws_from_the_window(serve):
+    _, llm = await serve(Simulated(constant({"a": 0.6, "b": 0.4})), **UNPROBED)
+    options = {"max_tokens": 1, "temperature": 0, "extra_body": {"logit_bias": {}}}
+    idle = await llm.generate("x", strategy={"name": "ban", "phrases": ["z"]}, **options)
+    assert (idle.text, idle.fidelity.exact) == ("a", True)
+    banned = await llm.generate("x", strategy={"name": "ban", "phrases": ["a"]}, **options)
+    assert (banned.text, banned.fidelity.codes) == ("b", ("ignored_setting",))
+
+
 @pytest.mark.parametrize("spelling", ["bytes", "replacement", "escape", "empty"])
 async def test_a_rule_can_undo_a_split_character(serve, spelling):
     rows = {b"": {b"\xc3": 0.9, "x": 0.1}, b"\xc3": {b"\xa9": 1}}

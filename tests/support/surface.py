@@ -49,8 +49,8 @@ _INTERNAL = {
     "Rng": "split",
     "Step": "estimated lacks with_draft",
     "Sampling": "changed",
-    "Cursor": "can_reuse forget forget_between ids min_window node remembered",
-    "DraftCursor": "can_reuse forget forget_between ids is_live min_window node remembered",
+    "Cursor": "can_reuse drawn_notes forget forget_between ids min_window node remembered",
+    "DraftCursor": "can_reuse drawn_notes forget forget_between ids is_live min_window node remembered",
     "Prompt": "format involves_tools leaves_thinking_open tools_in_messages",
     "Ledger": """billed_tokens cached_tokens deadline estimated fidelity lost_mass max_billed_tokens
     max_requests model outages produced_tokens prompt_length prompt_tokens record requests rewinds

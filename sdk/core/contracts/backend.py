@@ -10,6 +10,7 @@ from typing import Literal, Self
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.core.fidelity import Note
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
@@ -122,6 +123,8 @@ class Cursor(ABC):
     """How many tokens the prompt and the output may have together, if that is known."""
     weights: str | None = None
     """Their name, where a backend's weights can change."""
+    drawn_notes: tuple[Note, ...] = ()
+    """What a token misses if it is drawn from a window and not by the backend, such as a logit bias."""
 
     def __init__(self, prompt_text: str | None, prompt_ids: tuple[int, ...] | None) -> None:
         self.prompt_text = prompt_text

@@ -89,7 +89,9 @@ def _audit_token(emit: Emit, sequence: SequenceState) -> list[Note]:
         has_rules = plan.hooks - {"reshape"} if plan.is_native else plan.hooks
         return [_NOTES["unsteered_output"]] if is_prose and has_rules else []
 
-    notes = []
+    notes: list[Note] = []
+    if emit.source == "drawn":
+        notes += sequence.cursor.drawn_notes
     if emit.source == "fallback":
         notes.append(_NOTES["dead_end"])
     elif not _hooks_owed(emit, plan) <= sequence.rules.evidence.hooks_run:

@@ -1,0 +1,73 @@
+"""Carries a reply over a server's faults, and never over a change of its model."""
+
+from __future__ import annotations
+
+from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.server import Server
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.errors import BackendError
+
+_HEALTHY_STREAM = 256  # tokens; a proxy that cuts every long stream is no outage, and starts no count
+
+
+class Recovery:
+    """One cursor's faults. They count alike before a stream's first token and after it."""
+
+    def __init__(self, server: Server, ledger: Ledger, model: str | None = None) -> None:
+        self._server = server
+        self._ledger = ledger
+        self._backoff = server.endpoint.backoff()
+        self._is_resuming = False
+        """Whether a fault ended the last draft."""
+        self.model = model
+        """As the replies that wrote the output name it."""
+
+    def fork(self) -> Recovery:
+        return Recovery(self._server, self._ledger, self.model)
+
+    def begin_draft(self) -> None:
+        if not self._is_resuming:
+            self._backoff.failures = 0  # the draft before this one ended well
+        self._is_resuming = False
+
+    def begin_outage(self, fault: RetryableError) -> None:
+        """Should the call end before the outage does, it raises this fault."""
+        self._ledger.outages[self] = fault
+
+    def end_outage(self) -> None:
+        self._ledger.outages.pop(self, None)
+
+    async def back_off(self, fault: RetryableError, is_midway: bool, progress: int) -> None:
+        """Wait before the next request. The draft that broke off gave `progress` tokens."""
+        if progress >= _HEALTHY_STREAM:
+            self._backoff.failures = 0
+        await self._backoff.wait(fault)
+        self._is_resuming = is_midway
+
+    async def require_same_server(self) -> None:
+        """A server that has been down may be back with another model, and other tokens for these ids."""
+        server = self._server
+        if self._backoff.failures:
+            await server.check_model()
+        if server.is_outdated and server.listed_model:
+            raise _model_changed(server.route.model)
+
+    def require_same_model(self, name: str | None) -> None:
+        """One reply has one model. Between replies it may differ, as it does behind a router."""
+        if name is None or name == self.model:
+            return
+        server = self._server
+        server.reported_model = server.reported_model or name
+        if name != server.reported_model:
+            self._ledger.model = name
+            server.is_outdated |= server.endpoint.settings.model is None
+        if self.model is not None:
+            raise _model_changed(self.model)
+        self.model = name
+
+
+def _model_changed(old_name: str) -> BackendError:
+    return BackendError(
+        f"The server's model is no longer {old_name:.200}, which this reply began with. "
+        "The error's `partial` has what it wrote. Call again for a whole reply of one model."
+    )

@@ -39,7 +39,8 @@ def _last(pattern: re.Pattern[str], text: str) -> range | None:
 
 def _boxed(text: str) -> range | None:
     before, box, _ = text.rpartition(_BOX)
-    start, depth = len(before + box), 1
+    start = len(before + box)
+    depth = 1
     for at in range(start, len(text)) if box else ():
         depth += (text[at] == "{") - (text[at] == "}")
         if not depth:
@@ -86,10 +87,12 @@ def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:
     if isinstance(extractor, str):
         span = _FINDERS[extractor](text)
         return Answer(_normalised(text[span.start : span.stop]), span) if span else None
-    if (found := extractor(text)) is None:
+    found = extractor(text)
+    if found is None:
         return None
-    at = text.rfind(value := str(found))
-    return Answer(value, range(at, at + len(value)) if at >= 0 else range(len(text)))
+    value = str(found)
+    start = text.rfind(value)
+    return Answer(value, range(start, start + len(value)) if start >= 0 else range(len(text)))
 
 
 def is_number(text: str) -> bool:
@@ -119,15 +122,17 @@ def tally(votes: Iterable[tuple[str | None, float]]) -> dict[str, float]:
     for answer, weight in votes:
         if answer is not None:
             totals[answer] += weight
-    return dict(sorted(totals.items(), key=lambda it: -it[1]))
+    return dict(sorted(totals.items(), key=lambda total: -total[1]))
 
 
 def by_vote(branches: Iterable[Branch], votes: dict[str, float], n: int) -> list[Branch]:
     """The n best: by their answer's place in the vote, and then by their own score."""
     places: dict[str | None, int] = {answer: place for place, answer in enumerate(votes)}
-    ranked = sorted(
-        branches, key=lambda it: (places.get(it.answer, len(places)), it.was_cut_off, -(it.score or 0))
-    )
+
+    def rank(branch: Branch) -> tuple[int, bool, float]:
+        return places.get(branch.answer, len(places)), branch.was_cut_off, -(branch.score or 0)
+
+    ranked = sorted(branches, key=rank)
     if not votes:
         ranked[0].note("fallback", "No sample had an answer to vote on. Check the answer setting.")
     for branch in ranked:

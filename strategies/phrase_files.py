@@ -15,18 +15,19 @@ _FIX = "Put one bare phrase on each line, or use a .json list."
 
 def read_phrases(file: str) -> list[str]:
     """A phrase on each line, where # starts a comment. Or a JSON list, of phrases or of [phrase, weight]."""
-    text, suffix = _read(file), Path(file).suffix.lower()
+    text = _read(file)
+    suffix = Path(file).suffix.lower()
     if suffix == ".json":
         return _from_json(text, file)
     lines = [line.strip() for line in text.replace("\ufeff", "").split("\n")]
     lines = [line for line in lines if line and not line.startswith("#")]
     if suffix in (".csv", ".tsv"):
         lines = _only_column(lines, file)
-    if any(len(it) > _LONGEST_LINE for it in lines) or (
-        len(lines) == 1 and re.search("[,;].*[,;]", lines[0])
-    ):
+    has_long_line = any(len(line) > _LONGEST_LINE for line in lines)
+    is_one_listing = len(lines) == 1 and re.search("[,;].*[,;]", lines[0])
+    if has_long_line or is_one_listing:
         raise ConfigError(f"{file} seems to have several phrases on one line. {_FIX}")
-    if len(lines) > 2 and sum(bool(_DECORATED.fullmatch(it)) for it in lines) > 0.8 * len(lines):
+    if len(lines) > 2 and sum(bool(_DECORATED.fullmatch(line)) for line in lines) > 0.8 * len(lines):
         raise ConfigError(f"{file} has bullets, numbers, quotes or commas around its phrases. {_FIX}")
     return lines
 
@@ -45,7 +46,7 @@ def _read(file: str) -> str:
 
 
 def _only_column(lines: list[str], file: str) -> list[str]:
-    delimiter = next((it for it in "\t;" if lines and all(it in line for line in lines)), ",")
+    delimiter = next((mark for mark in "\t;" if lines and all(mark in line for line in lines)), ",")
     rows = [
         [cell for cell in next(csv.reader([line], delimiter=delimiter)) if cell.strip()] for line in lines
     ]
@@ -60,7 +61,7 @@ def _from_json(text: str, file: str) -> list[str]:
     except ValueError as error:
         raise ConfigError(f"{file} is not a valid JSON list: {error}.") from None
     if isinstance(entries, list):
-        phrases = [it[0] if it and isinstance(it, list) else it for it in entries]
-        if all(isinstance(it, str) for it in phrases):
+        phrases = [entry[0] if entry and isinstance(entry, list) else entry for entry in entries]
+        if all(isinstance(phrase, str) for phrase in phrases):
             return phrases
     raise ConfigError(f'{file} must be a JSON list of phrases, like ["a testament to", "delve"].')

@@ -22,15 +22,16 @@ class Matcher:
         import ahocorasick
         import regex
 
-        self._ignore_case, self._whole_words = ignore_case, whole_words
+        self._ignore_case = ignore_case
+        self._whole_words = whole_words
         self._phrases = ahocorasick.Automaton(ahocorasick.STORE_LENGTH)
         for phrase in phrases:
             self._phrases.add_word(self._fold(phrase.translate(_QUOTES))[0])
         self._phrases.make_automaton()
         try:
             self._patterns = [
-                regex.compile(it.translate(_QUOTES), regex.IGNORECASE if ignore_case else 0)
-                for it in patterns
+                regex.compile(pattern.translate(_QUOTES), regex.IGNORECASE if ignore_case else 0)
+                for pattern in patterns
             ]
         except regex.error as error:
             raise ConfigError(
@@ -45,7 +46,9 @@ class Matcher:
         text = text.translate(_QUOTES)
         folded, origins = self._fold(text)
         for at, length in self._phrases.iter(folded, start) if len(self._phrases) else ():
-            begin, last, end = origins[at + 1 - length], origins[at], origins[at] + 1
+            begin = origins[at + 1 - length]
+            last = origins[at]
+            end = origins[at] + 1
             may_grow = end == len(text) and not ended and self._whole_words and _is_in_word(text[last])
             if self._is_boundary(text, begin) and self._is_boundary(text, end) and not may_grow:
                 yield range(begin, end)
@@ -70,7 +73,8 @@ class Matcher:
     def _is_boundary(self, text: str, at: int) -> bool:
         if not (self._whole_words and 0 < at < len(text)):
             return True
-        before, after = text[at - 1], text[at]
+        before = text[at - 1]
+        after = text[at]
         # Denied " Paris", a model writes "Paris" without the space, as in "ofParis".
         return not (_is_in_word(before) and _is_in_word(after)) or (before.islower() and after.isupper())
 
@@ -79,7 +83,9 @@ class Matcher:
         text = _SPACE.sub(" ", text)
         if self._ignore_case:
             folded = text.casefold()
-            text = folded if len(folded) == len(text) else "".join(it.casefold()[0] for it in text)
+            text = (
+                folded if len(folded) == len(text) else "".join(character.casefold()[0] for character in text)
+            )
         if "  " not in text:
             return text, range(len(text))
         origins = [at for at in range(len(text)) if text[max(0, at - 1) : at + 1] != "  "]

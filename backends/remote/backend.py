@@ -77,7 +77,8 @@ class RemoteBackend(Backend):
         ledger.model = server.route.model
         if prompt.involves_tools and not await server.route.knows_tools():
             prompt = tools_into_messages(prompt, ledger)
-        dialect, messages = server.dialect, prompt.messages or ()
+        dialect = server.dialect
+        messages = prompt.messages or ()
         context = await server.route.prepare(prompt, dialect, ledger)
         text = context.text or "\n".join(message["content"] for message in messages) + prompt.prefill
         # From the prompt, so that separate calls which could share a prefix cache also share a replica.
@@ -89,11 +90,13 @@ class RemoteBackend(Backend):
             tools = str(prompt.shown_tools) if prompt.shown_tools and not context.text else ""
             context.tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
         else:
-            context.tokens, context.counted = len(context.ids), True
+            context.tokens = len(context.ids)
+            context.counted = True
         return RemoteCursor(server, context, ledger)
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
-        route, endpoint = (await self._server()).route, self._endpoint
+        route = (await self._server()).route
+        endpoint = self._endpoint
         if not isinstance(route, TokenIdRoute):
             return await super().score(token_ids)
         async with endpoint.slots:

@@ -50,12 +50,14 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
     models = await _list_models(endpoint, required=model is None)
     if model is None:
         if len(models) != 1:
-            names = ", ".join(it.id for it in models[:10]) + ", ..." * (len(models) > 10)
+            names = ", ".join(listed.id for listed in models[:10]) + ", ..." * (len(models) > 10)
             raise ConfigError(
                 f"{endpoint.address.base} serves {len(models)} models. Set model, or --model. {names}".strip()
             )
         model = models[0].id
-    entry = next((it for it in models if it.id == model), models[0] if models else ListedModel(model))
+    entry = next(
+        (listed for listed in models if listed.id == model), models[0] if models else ListedModel(model)
+    )
 
     if dialect is None and entry.owned_by in (*_TOKEN_ID_SERVERS, "koboldcpp"):
         dialect = DIALECTS[entry.owned_by]
@@ -79,7 +81,8 @@ async def still_serves(endpoint: Endpoint, model: ListedModel) -> bool:
 
 
 async def _list_models(endpoint: Endpoint, required: bool) -> list[ListedModel]:
-    address, failure = endpoint.address, None
+    address = endpoint.address
+    failure = None
     # People leave /v1 off, or give the /api of Ollama's own routes.
     bare = address.base.removesuffix("/v1")
     for base in dict.fromkeys([address.base, f"{bare}/v1", f"{bare.removesuffix('/api')}/v1"]):

@@ -62,7 +62,8 @@ class _Pool:
 
 class Endpoint:
     def __init__(self, address: Address, settings: RemoteSettings) -> None:
-        self.address, self.settings = address, settings
+        self.address = address
+        self.settings = settings
         self.rates = Rates(RateLimiter(settings.requests_per_minute), RateLimiter(settings.tokens_per_minute))
         self._pool: _Pool | None = None
         stall = settings.timeout
@@ -161,7 +162,8 @@ class Endpoint:
         return error_from_response(url, None, self._redact(payload.decode(errors="replace")), {})
 
     async def aclose(self) -> None:
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool and pool.loop is asyncio.get_running_loop():
             for client in pool.idle:
                 await client.aclose()
@@ -170,7 +172,8 @@ class Endpoint:
     async def _request(
         self, url: str, body: Mapping[str, Any] | None, extra_headers: Mapping[str, str]
     ) -> AsyncIterator[httpx.Response]:
-        address, pool = self.address, self._current_pool()
+        address = self.address
+        pool = self._current_pool()
         if address.fresh_headers:
             self._sent_headers = {**await address.fresh_headers(), **address.headers}
         headers = {
@@ -210,7 +213,8 @@ class Endpoint:
                     await client.aclose()
 
     async def _read(self, response: httpx.Response, limit: int, cut: bool = False) -> bytes:
-        body, started = bytearray(), time.monotonic()
+        body = bytearray()
+        started = time.monotonic()
         async for chunk in response.aiter_bytes():
             body += chunk
             if len(body) > limit:

@@ -143,7 +143,8 @@ async def _ask(
     route: Route, dialect: Dialect, sampling: Sampling, ranks: int, prefill: str = ""
 ) -> tuple[list[Step], Exchange]:
     async def attempt() -> tuple[list[Step], Exchange]:
-        exchange, steps = Exchange(dialect, context, Ledger(), sampling, ranks, _LENGTH, seed=1), []
+        exchange = Exchange(dialect, context, Ledger(), sampling, ranks, _LENGTH, seed=1)
+        steps = []
         await route.endpoint.rates.requests.acquire(1)
         async with route.endpoint.slots, aclosing(route.stream(exchange)) as groups:
             async for group in groups:

@@ -34,7 +34,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, (annotation, default) in _checked_fields(cast(Any, type(self))).items():
-            if (value := getattr(self, name)) is not default:
+            value = getattr(self, name)
+            if value is not default:
                 object.__setattr__(self, name, checked(f"{self.title()}: {name}", value, annotation))
 
     @classmethod
@@ -109,8 +110,8 @@ def _checked_fields(cls: type[Settings]) -> dict[str, tuple[Any, Any]]:
     except NameError:  # a user's class may name types that only a type checker imports
         annotations = {name: field.type for name, field in cls.fields().items()}
     return {
-        name: (annotations[name], it.default)
-        for name, it in cls.fields().items()
+        name: (annotations[name], field.default)
+        for name, field in cls.fields().items()
         if _is_data(annotations[name])
     }
 

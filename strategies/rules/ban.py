@@ -110,7 +110,8 @@ class Ban(Rule[BanState]):
         for first, last in self._matches(run, end, ended):
             # Where the first token is final or had no alternative, any other breaks the match too.
             for position in range(max(first, run.final), min(last + 1, run.position)):
-                token, tried = run.tokens[position].token, run.state.tried.setdefault(position, set())
+                token = run.tokens[position].token
+                tried = run.state.tried.setdefault(position, set())
                 if token not in tried:
                     tried.add(token)
                     return Rewind(position)
@@ -120,23 +121,27 @@ class Ban(Rule[BanState]):
     def _matches(self, run: Run[BanState], end: int, ended: bool) -> Iterator[tuple[int, int]]:
         """The position of each one's first character, and of the character after it."""
         open_from = run.offset_of(run.final)
-        for section in (it for it in run.sections if it and it.stop >= open_from):
+        for section in run.sections:
+            if not section or section.stop < open_from:
+                continue
             start, text = run.text_between(
                 max(section.start, open_from - self._matcher.context), min(section.stop, end)
             )
             found = self._matcher.matches(text, int(start > section.start), ended or section.stop < end)
-            for match in sorted(found, key=lambda it: it.start):
-                first, last = (start + len(text[:at].encode()) for at in (match.start, match.stop))
+            for match in sorted(found, key=lambda match: match.start):
+                first = start + len(text[: match.start].encode())
+                last = start + len(text[: match.stop].encode())
                 yield run.position_of(first), run.position_of(last)
 
     def _open_from(self, position: int, run: Run[BanState]) -> int:
         """Where a match might begin that goes on past `position`."""
-        open_from, end = run.offset_of(run.final), run.offset_of(position)
-        section = max((it.start for it in run.sections if it and it.start <= end), default=0)
+        open_from = run.offset_of(run.final)
+        end = run.offset_of(position)
+        section = max((span.start for span in run.sections if span and span.start <= end), default=0)
         start, text = run.text_between(max(section, open_from - self._matcher.context), end)
         settled = len(run.text_between(start, open_from)[1])
-        at = self._matcher.earliest_open(text, settled)
-        return min(position, run.position_of(start + len(text[:at].encode())))
+        index = self._matcher.earliest_open(text, settled)
+        return min(position, run.position_of(start + len(text[:index].encode())))
 
     @functools.cached_property
     def _phrases(self) -> tuple[str, ...]:

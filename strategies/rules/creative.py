@@ -77,9 +77,11 @@ class Creative(Rule[CreativeState]):
 
     def review(self, kept: Kept, run: Run[CreativeState]) -> Rewind | None:
         state = run.state
-        offer, state.offer = state.offer, None
+        offer = state.offer
+        state.offer = None
         if state.restoring:
-            state.restoring, state.checkpoint = False, None
+            state.restoring = False
+            state.checkpoint = None
             return None
         if offer is None:  # another rule forced this token, or the backend gave no choice
             return None
@@ -89,7 +91,8 @@ class Creative(Rule[CreativeState]):
 
     def rewound(self, position: int, own: bool, run: Run[CreativeState]) -> None:
         state = run.state
-        state.restoring, state.offer = own, None
+        state.restoring = own
+        state.offer = None
         if not own and state.checkpoint and state.checkpoint.position >= position:
             state.checkpoint = None
 

@@ -39,17 +39,17 @@ class Dry(Rule[None]):
             run.note("ignored_setting", "The backend gives no token ids, so dry did not look at the prompt.")
         output = [kept.token for kept in run.tokens]
         context = [*((self.include_prompt and run.prompt_ids) or ()), *map(_identity, output)]
-        unbroken = next(
-            (n for n, it in enumerate(output[: -_LONGEST - 1 : -1]) if self._breaks(it)), _LONGEST
-        )
+        newest_first = output[: -_LONGEST - 1 : -1]
+        unbroken = next((count for count, token in enumerate(newest_first) if self._breaks(token)), _LONGEST)
         lengths = _repeats(context, min(unbroken, len(output)))
         if max(lengths.values(), default=0) < self.allowed_length:
             return distribution
 
         weights = distribution.weights.copy()
         for rank, token in enumerate(step.tokens):
-            if (n := lengths.get(_identity(token), 0)) >= self.allowed_length and not self._breaks(token):
-                weights[rank] *= math.exp(-self.multiplier * self.base ** (n - self.allowed_length))
+            length = lengths.get(_identity(token), 0)
+            if length >= self.allowed_length and not self._breaks(token):
+                weights[rank] *= math.exp(-self.multiplier * self.base ** (length - self.allowed_length))
         return Distribution(distribution.tokens, weights)
 
     def _breaks(self, token: Token) -> bool:

@@ -82,7 +82,10 @@ class Entropy(Rule[None]):
 
     def sampling(self, regime: Regime, uncertainty: float, a: Attention) -> Sampling:
         """The settings of a regime. `uncertainty` is H + V."""
-        temperature, top_p, top_k, min_p = self.temperature, self.top_p, self.top_k, self.min_p
+        temperature = self.temperature
+        top_p = self.top_p
+        top_k = self.top_k
+        min_p = self.min_p
         match regime:
             case "confident":
                 temperature = 0

@@ -89,7 +89,8 @@ class Think(Rule[ThinkState]):
 
     def rewound(self, position: int, own: bool, run: Run[ThinkState]) -> None:
         self._look(run)
-        run.state.nudges = [at for at in run.state.nudges if at < position + own]
+        last_kept = position if own else position - 1  # its own rewind has just put a nudge there
+        run.state.nudges = [nudge for nudge in run.state.nudges if nudge <= last_kept]
 
     def reach(self, position: int, run: Run[ThinkState]) -> int:
         start = run.start_of(THINK_CLOSE, position)

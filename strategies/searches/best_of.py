@@ -39,15 +39,18 @@ class BestOf(Search):
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         branches = await together(self._draw(root.fork()) for _ in range(self.breadth(n)))
-        branches.sort(key=lambda it: (it.was_cut_off, math.inf if it.score is None else -it.score))
+        branches.sort(
+            key=lambda branch: (branch.was_cut_off, math.inf if branch.score is None else -branch.score)
+        )
         return branches[:n]
 
     async def _draw(self, branch: Branch) -> Branch:
         await branch.extend()
         branch.selected = True
+        logprobs = [kept.logprob for kept in branch.tokens if kept.logprob is not None]
         if self.score and branch.tokens:
             branch.score = await scoring.apply(self.score, branch.text)
-        elif logprobs := [kept.logprob for kept in branch.tokens if kept.logprob is not None]:
+        elif logprobs:
             branch.score = sum(logprobs) / (len(logprobs) if self.per_token else 1)
         elif branch.tokens:
             branch.note("no_logprobs", "A sample came without logprobs, so it could not be ranked.")

@@ -52,7 +52,9 @@ class Cot(Poll):
 
         votes = tally((path.answer, path.score or 0) for path in paths)
         if not self.aggregate:
-            best = {it: max(path.score or 0 for path in paths if path.answer == it) for it in votes}
+            best = {
+                answer: max(path.score or 0 for path in paths if path.answer == answer) for answer in votes
+            }
             votes = tally(best.items())
         root.details["votes"] = votes
         ranked = by_vote(paths, votes, n)
@@ -63,15 +65,22 @@ class Cot(Poll):
 
     def _margin(self, path: Branch) -> float | None:
         """Δ: the mean of p1 − p2 over the tokens that spell the answer."""
-        sample, margins, end = path.sample(), [], 0
+        sample = path.sample()
         found = find_answer(sample.text, self.answer)
-        for token in (it for it in sample.tokens if it.channel == "answer" and found):
-            start, end = end, end + len(token.text)
-            if found and start < found.span.stop and end > found.span.start and token.top_logprobs:
+        if found is None:
+            return None
+        margins = []
+        start = 0
+        for token in sample.tokens:
+            if token.channel != "answer":
+                continue
+            end = start + len(token.text)
+            if start < found.span.stop and end > found.span.start and token.top_logprobs:
                 margins.append(_lead(token))
+            start = end
         return statistics.fmean(margins) if margins else None
 
 
 def _lead(token: SampleToken) -> float:
-    first, second, *_ = *(math.exp(logprob) for _, logprob in token.top_logprobs[:2]), 0.0
-    return first - second
+    likeliest, *runners_up = [math.exp(logprob) for _, logprob in token.top_logprobs[:2]]
+    return likeliest - max(runners_up, default=0.0)

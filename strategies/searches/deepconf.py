@@ -58,12 +58,15 @@ class DeepConf(Poll):
         read_answers(whole, self.answer)
         scores = [trace.score for trace in whole if trace.score is not None and not trace.was_cut_off]
         watch = _Watch(float(np.quantile(scores or [0], 1 - self.keep)), self.window, self.ranks)
-        voters, drawn = [trace for trace in whole if (trace.score or 0) >= watch.threshold], len(whole)
+        voters = [trace for trace in whole if (trace.score or 0) >= watch.threshold]
+        drawn = len(whole)
 
         while drawn < width and not self._agree(voters) and not whole[-1].was_cut_off:
             wave = await self._traces(root, [*root.rules, watch], min(self.warmup, width - drawn))
             survivors = [trace for trace in wave if not watch.drops(trace)]
-            whole, voters, drawn = whole + survivors, voters + survivors, drawn + len(wave)
+            whole = whole + survivors
+            voters = voters + survivors
+            drawn = drawn + len(wave)
             read_answers(whole, self.answer)
 
         votes = _weighed(voters)

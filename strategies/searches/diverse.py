@@ -76,7 +76,8 @@ class Diverse(Search):
 
     def openings(self, branch: Branch, step: Step, n: int) -> list[Branch]:
         """Up to n forks, each with a different next token."""
-        position, forks = len(branch.tokens), list[Branch]()
+        position = len(branch.tokens)
+        forks = list[Branch]()
         for token in self._candidates(branch, step):
             fork = branch.fork()
             fork.choose(token, step)
@@ -84,10 +85,12 @@ class Diverse(Search):
                 forks.append(fork)
             if len(forks) == n:
                 break
+
+        def openings() -> list[Token]:
+            return [fork.tokens[position].token for fork in forks if len(fork.tokens) > position]
+
         for fork in forks:  # should a rule rewind this far later on, it must not borrow a sibling's opening
-            fork.forbid(
-                position, lambda: [kept.token for it in forks for kept in it.tokens[position : position + 1]]
-            )
+            fork.forbid(position, openings)
         return forks
 
     def _candidates(self, branch: Branch, step: Step) -> Iterator[Token]:

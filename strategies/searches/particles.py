@@ -46,7 +46,8 @@ class Particles(Search):
                 break
             if 1 / (weights @ weights) < self.resample_below * self.width:
                 picks = [root.rng.pick(weights) for _ in particles]
-                particles, totals = [particles[pick].fork() for pick in picks], totals[picks]
+                particles = [particles[pick].fork() for pick in picks]
+                totals = totals[picks]
                 spent = totals - log_mean
 
         root.details["log_normalizer"] = log_mean if log_mean > -math.inf else None
@@ -57,7 +58,8 @@ class Particles(Search):
         picks = [root.rng.pick(whole if whole.any() else weights) for _ in range(n)]
         samples = await together(particles[pick].fork().extend() for pick in picks)
         for sample, pick in zip(samples, picks, strict=True):
-            sample.selected, sample.score = True, float(weights[pick])
+            sample.selected = True
+            sample.score = float(weights[pick])
         return samples
 
 

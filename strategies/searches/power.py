@@ -54,8 +54,9 @@ class Power(Particles):
         if not (kept.top_logprobs and self._tempered in particle.rules):
             particle.note("no_logprobs", "power left out tokens whose chance a rule or the server hid.")
             return 0.0
-        top, p = kept.top_logprobs[0][1], [math.exp(logprob) for _, logprob in kept.top_logprobs]
-        z = sum((it / p[0]) ** self.alpha for it in p)  # over p1^α, which can underflow
+        top = kept.top_logprobs[0][1]
+        p = [math.exp(logprob) for _, logprob in kept.top_logprobs]
+        z = sum((p_i / p[0]) ** self.alpha for p_i in p)  # over p1^α, which can underflow
         if (1 - sum(p)) / p[0] * (p[-1] / p[0]) ** (self.alpha - 1) > _NEGLIGIBLE * z:
             particle.note("partial_window", "power's weights leave out the unlisted tokens.")
         return self.alpha * top + math.log(z)

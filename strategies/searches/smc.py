@@ -82,8 +82,10 @@ class _Mask(Rule[None]):
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         if run.is_thinking:
             return distribution
-        p, refused = distribution.probabilities[: len(step.tokens)], []
-        allowed, untested = 0.0, float(p.sum())
+        p = distribution.probabilities[: len(step.tokens)]
+        refused = []
+        allowed = 0.0
+        untested = float(p.sum())
         for rank in (rank for rank in distribution.order[: self.candidates].tolist() if rank < len(p)):
             if untested <= _UNTESTED * allowed or not p[rank]:
                 break

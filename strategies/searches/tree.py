@@ -8,13 +8,24 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import Search, together
 from forkpoint.core.settings import Count
 
-ForkPoint = tuple[Branch, int]
+
+class ForkPoint(NamedTuple):
+    branch: Branch
+    position: int
+
+
+class _Candidate(NamedTuple):
+    rank: int
+    """Its place among the most surprising points of its tree."""
+    tree: list[Branch]
+    point: ForkPoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,33 +48,42 @@ class Tree(Search):
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         roots = min(n, self.roots or math.ceil(n / (1 + self.forks * self.children)))
-        trees, leaves, used = [[root.fork()] for _ in range(roots)], list[Branch](), set[ForkPoint]()
-        sprouts = [tree[0] for tree in trees]
-        while sprouts:
-            for index, sprout in enumerate(sprouts, len(leaves)):
-                sprout.publish(index)
-            leaves += await together(sprout.extend() for sprout in sprouts)
+        trees = [[root.fork()] for _ in range(roots)]
+        leaves = list[Branch]()
+        used = set[ForkPoint]()
+        frontier = [tree[0] for tree in trees]
+        while frontier:
+            for index, branch in enumerate(frontier, len(leaves)):
+                branch.publish(index)
+            leaves += await together(branch.extend() for branch in frontier)
 
-            # Every tree's best position comes first, should there be room for only some.
-            points = [(rank, tree, it) for tree in trees for rank, it in enumerate(self._points(tree, used))]
-            wanted = (it for it in sorted(points, key=lambda it: it[0]) for _ in range(self.children))
-            sprouts = []
-            for _, tree, (branch, position) in itertools.islice(wanted, n - len(leaves)):
-                used.add((branch, position))
-                sprouts.append(branch.fork(at=position))
-                tree.append(sprouts[-1])
-            if not points:  # the outputs are too short to branch any further
-                sprouts = [root.fork() for _ in range(n - len(leaves))]
+            candidates = self._candidates(trees, used)
+            wanted = (candidate for candidate in candidates for _ in range(self.children))
+            frontier = []
+            for _, tree, point in itertools.islice(wanted, n - len(leaves)):
+                used.add(point)
+                fork = point.branch.fork(at=point.position)
+                tree.append(fork)
+                frontier.append(fork)
+            if not candidates:  # the outputs are too short to branch any further
+                frontier = [root.fork() for _ in range(n - len(leaves))]
         return leaves
 
-    def _points(self, tree: list[Branch], used: set[ForkPoint]) -> list[ForkPoint]:
-        scored = [
-            (it, (branch, at))
-            for branch in tree
-            for at, it in _surprisals(branch)
-            if (branch, at) not in used
-        ]
-        return [point for _, point in heapq.nlargest(self.forks, scored, key=lambda it: it[0])]
+    def _candidates(self, trees: list[list[Branch]], used: set[ForkPoint]) -> list[_Candidate]:
+        """Every tree's best point comes first, should there be room for only some."""
+        candidates = []
+        for tree in trees:
+            for rank, point in enumerate(self._most_surprising(tree, used)):
+                candidates.append(_Candidate(rank, tree, point))
+        return sorted(candidates, key=lambda candidate: candidate.rank)
+
+    def _most_surprising(self, tree: list[Branch], used: set[ForkPoint]) -> list[ForkPoint]:
+        surprisals = {}
+        for branch in tree:
+            for position, surprisal in _surprisals(branch):
+                surprisals[ForkPoint(branch, position)] = surprisal
+        unused = [point for point in surprisals if point not in used]
+        return heapq.nlargest(self.forks, unused, key=surprisals.__getitem__)
 
 
 def _surprisals(branch: Branch) -> Iterator[tuple[int, float]]:

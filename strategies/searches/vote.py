@@ -22,15 +22,18 @@ class Vote(Poll):
     width: Count = 9
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
-        branches, votes = list[Branch](), dict[str, float]()
-        lead, left = 0, self.breadth(n)
+        branches = list[Branch]()
+        votes = dict[str, float]()
+        lead = 0
+        left = self.breadth(n)
         while left and lead <= left and not any(branch.was_cut_off for branch in branches[n:]):
             # The fewest that would settle it, if all of them went to the leader.
             wave = min(left, max((left - lead) // 2 + 1, n - len(branches)))
             branches += await together(root.fork().extend() for _ in range(wave))
             read_answers(branches, self.answer)
             votes = tally((branch.answer, 1) for branch in branches)
-            first, second, *_ = *votes.values(), 0, 0
-            lead, left = int(first - second), left - wave
+            counts = [*votes.values(), 0, 0]  # there may be fewer than two answers
+            lead = int(counts[0] - counts[1])
+            left -= wave
         root.details["votes"] = votes
         return by_vote(branches, votes, n)

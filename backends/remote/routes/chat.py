@@ -34,8 +34,10 @@ class ChatRoute(OpenAIRoute):
         return prompt.leaves_thinking_open(None)
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
-        dialect, prompt = exchange.dialect, exchange.context.prompt
-        url, messages = f"{self.base}/chat/completions", list(prompt.messages or ())
+        dialect = exchange.dialect
+        prompt = exchange.context.prompt
+        url = f"{self.base}/chat/completions"
+        messages = list(prompt.messages or ())
         body = template_fields(prompt) | choice_fields(prompt, dialect, required=False)
 
         final = _final_message(exchange)
@@ -70,7 +72,8 @@ class _EchoStripper:
         # A model that is asked for an opening cannot be held to the spaces before it.
         repeated = self.sent.lstrip() if not dialect.prefill else self.sent if dialect.echoes_prefill else ""
         self.required = repeated.encode()
-        self._started, self._thinking = False, exchange.context.prompt.leaves_thinking_open(None)
+        self._started = False
+        self._thinking = exchange.context.prompt.leaves_thinking_open(None)
 
     async def stripped(self, groups: AsyncGenerator[list[Step], None]) -> AsyncGenerator[list[Step], None]:
         async with aclosing(groups):
@@ -90,10 +93,12 @@ class _EchoStripper:
             shared = min(len(data), len(self.required))
             if data[:shared] != self.required[:shared] or (group[-1].draft and group[-1].draft.token.is_end):
                 raise self._missing()
-            data, self.required = data[shared:], self.required[shared:]
+            data = data[shared:]
+            self.required = self.required[shared:]
         # The model writes the trimmed whitespace again. Keeping it would add more at every request.
         while data and data[:1] == self.trimmed[:1]:
-            data, self.trimmed = data[1:], self.trimmed[1:]
+            data = data[1:]
+            self.trimmed = self.trimmed[1:]
         if data or not drafted:
             self.trimmed = b""
         if data == drafted:
@@ -112,7 +117,8 @@ class _EchoStripper:
 def _final_message(exchange: Exchange) -> dict[str, str] | None:
     """The assistant message that holds the output so far."""
     prompt = exchange.context.prompt
-    reasoning, answer = exchange.output_text("reasoning"), exchange.output_text("answer")
+    reasoning = exchange.output_text("reasoning")
+    answer = exchange.output_text("answer")
     if prompt.leaves_thinking_open(None):  # the block that the prefill opened goes on in the same text
         closing = THINK_CLOSE if reasoning and answer and THINK_CLOSE not in answer else ""
         return {"role": "assistant", "content": prompt.prefill + reasoning + closing + answer}

@@ -65,7 +65,8 @@ def to_step(entry: Entry, token: Token, exchange: Exchange, channel: Channel = "
     if entry.token.resumable or entry.token.id is not None:
         rank = tokens.index(entry.token) if entry.token in tokens else None
     elif logprob is not None:  # parts of characters can look alike, so their logprob tells them apart
-        rank = next((i for i, it in enumerate(tokens) if it == entry.token and listed[i] == logprob), None)
+        alike = (index for index, candidate in enumerate(tokens) if candidate == entry.token)
+        rank = next((index for index in alike if listed[index] == logprob), None)
     if rank is None and logprob is not None and len(tokens) and logprob > listed[-1] + 1e-3:
         # Likely enough to be listed, yet not: llama.cpp gives a whole character its last token's window.
         return text_only_step(token, "split_character", exchange, channel)
@@ -128,7 +129,9 @@ class Aligner:
         thought = reasoning.encode(errors="ignore")
         data = thought + text.encode(errors="ignore")
         if self._held:
-            thought, data, self._held = thought and self._held + thought, self._held + data, b""
+            thought = thought and self._held + thought
+            data = self._held + data
+            self._held = b""
         self._channel = "answer" if text else "reasoning"
 
         spelled = b"".join(entry.token.bytes for entry in self._entries)
@@ -138,25 +141,29 @@ class Aligner:
                 return []
             data = spelled if is_whole(spelled) else data
 
-        groups, offset = [], 0
+        groups = []
+        offset = 0
         for run, covered in self._cut(data):
             if offset < len(thought) < offset + len(covered):  # no entry marks where the reasoning ends
                 inside = len(thought) - offset
                 groups.append(self._group([], covered[:inside], "reasoning"))
-                covered, offset = covered[inside:], len(thought)
+                covered = covered[inside:]
+                offset = len(thought)
             groups.append(self._group(run, covered, "reasoning" if offset < len(thought) else "answer"))
             offset += len(covered)
         return groups
 
     def feed_calls(self, parts: Sequence[ToolCall]) -> list[Step]:
         """Entries that still wait for their text were the call's own markup."""
-        self._entries, self._held = [], b""
+        self._entries = []
+        self._held = b""
         self._exchange.drafted += 1
         return [call_step("".join(part.arguments for part in parts).encode(errors="ignore"), parts)]
 
     def close(self) -> list[list[Step]]:
         """What is left once the reply has finished."""
-        exchange, left = self._exchange, self._entries
+        exchange = self._exchange
+        left = self._entries
         if exchange.window_only and left:
             return [[to_step(left[0], left[0].token, exchange)]]
         if exchange.finish != "stop":
@@ -170,7 +177,8 @@ class Aligner:
 
     def _cut(self, data: bytes) -> list[tuple[list[Entry], bytes]]:
         """Split the waiting entries into runs, each with the bytes of `data` that it stands for."""
-        entries, at = self._entries, 0
+        entries = self._entries
+        at = 0
         runs: list[tuple[list[Entry], bytes]] = []
         start = 0
         while start < len(entries) and at < len(data):
@@ -184,10 +192,12 @@ class Aligner:
             else:
                 end, stop = _character_run(entries, start, data, at)
                 if end == len(entries) and token.kind == "text" and data[at:].isascii():
-                    self._entries, self._held = entries[start:], data[at:]
+                    self._entries = entries[start:]
+                    self._held = data[at:]
                     return runs
             runs.append((entries[start:end], data[at:stop]))
-            start, at = end, stop
+            start = end
+            at = stop
         self._entries = entries[start:]
         return [*runs, ([], data[at:])] if at < len(data) else runs
 
@@ -228,7 +238,8 @@ def _any_found(entries: Sequence[Entry], data: bytes, at: int) -> bool:
 
 def _character_run(entries: Sequence[Entry], start: int, data: bytes, at: int) -> tuple[int, int]:
     """Where the run of partial tokens at `start` ends, in `entries` and in `data`."""
-    spelled, end = b"", start
+    spelled = b""
+    end = start
     while end < len(entries) and not entries[end].token.resumable:
         spelled += entries[end].token.bytes
         end += 1

@@ -97,9 +97,9 @@ class LlamaCppRoute(OpenAIRoute):
     async def _learn_about_tools(self) -> bool:
         # The server shows no text for a control token, and some models open a call with one.
         body = {"content": b"\n".join(OPENERS).decode(), "with_pieces": True}
-        for it in (await self._post("tokenize", _Pieces, body)).tokens:
-            if isinstance(it.piece, str) and it.piece.encode() in OPENERS:
-                self._tokens[it.id] = Token(it.piece.encode(), it.id)
+        for token in (await self._post("tokenize", _Pieces, body)).tokens:
+            if isinstance(token.piece, str) and token.piece.encode() in OPENERS:
+                self._tokens[token.id] = Token(token.piece.encode(), token.id)
         # It drops tools without a word where the template has no place for them.
         trial = {"messages": [{"role": "user", "content": "Hello"}], "tools": [TRIAL_TOOL]}
         return TRIAL_NAME in (await self._post("apply-template", dict[str, str], trial))["prompt"]
@@ -120,7 +120,10 @@ class LlamaCppRoute(OpenAIRoute):
     async def tokenize(self, text: str) -> list[Token]:
         async def encode(text: str) -> list[Token]:
             pieces = (await self._post("tokenize", _Pieces, {"content": text, "with_pieces": True})).tokens
-            data = [it.piece.encode() if isinstance(it.piece, str) else bytes(it.piece) for it in pieces]
+            data = [
+                token.piece.encode() if isinstance(token.piece, str) else bytes(token.piece)
+                for token in pieces
+            ]
             return [self._new_token(it.id, piece) for it, piece in zip(pieces, data, strict=True)]
 
         return await continuation(text, encode)
@@ -158,7 +161,8 @@ class LlamaCppRoute(OpenAIRoute):
                     )
 
     def _step(self, drafted: _Drafted, exchange: Exchange, token: Token | None = None) -> Step:
-        known, top = self._tokens, drafted.top_logprobs
+        known = self._tokens
+        top = drafted.top_logprobs
         token = token or known.get(drafted.id) or self._learn(drafted)
         if not top:  # a token from the server's own speculative decoding, whose logprob of 0 is made up
             return text_only_step(token, "no_logprobs", exchange)
@@ -168,7 +172,8 @@ class LlamaCppRoute(OpenAIRoute):
 
     async def _spell(self, drafted: _Drafted, hidden: int, exchange: Exchange) -> list[Step]:
         """Recover the tokens of a character, which comes as one entry: the last id and all the bytes."""
-        data, partial = bytes(_BYTES.decode(drafted.bytes)), await self._partial_tokens()
+        data = bytes(_BYTES.decode(drafted.bytes))
+        partial = await self._partial_tokens()
         last = self._tokens[drafted.id]
         spellings = list(_spellings(data.removesuffix(last.bytes), hidden, partial))
         if not spellings:

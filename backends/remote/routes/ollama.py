@@ -104,7 +104,8 @@ class OllamaRoute(Route):
     async def _stream(
         self, url: str, asked: dict[str, Any], exchange: Exchange
     ) -> AsyncGenerator[list[Step], None]:
-        dialect, extra = exchange.dialect, exchange.context.prompt.extra_body
+        dialect = exchange.dialect
+        extra = exchange.context.prompt.extra_body
         if lacking := [name for name in ("logit_bias", "reasoning_effort", "verbosity") if name in extra]:
             raise CapabilityError(f"Ollama's own routes take no {' or '.join(lacking)}. Leave that out.")
         options = {
@@ -122,11 +123,13 @@ class OllamaRoute(Route):
             "logprobs": bool(exchange.ranks),
             "top_logprobs": exchange.ranks,
         }
-        aligner, calls = Aligner(exchange), CallParts()
+        aligner = Aligner(exchange)
+        calls = CallParts()
         async with aclosing(self.events(url, body, exchange)) as events:
             async for event in events:
                 chunk = self.endpoint.chunk(url, _CHUNK, event)
-                message, entries = chunk.message, listed_entries(chunk.logprobs or (), dialect.end_tokens)
+                message = chunk.message
+                entries = listed_entries(chunk.logprobs or (), dialect.end_tokens)
                 for group in aligner.feed(chunk.response or message.content, entries, message.thinking):
                     yield group
                 if message.tool_calls:

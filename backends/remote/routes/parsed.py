@@ -16,10 +16,12 @@ from forkpoint.core.sampling.step import Step
 
 
 async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
-    prompt, required = exchange.context.prompt, exchange.form == "call"
+    prompt = exchange.context.prompt
+    required = exchange.form == "call"
     by_schema = required and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
     reader = ToolCallParser(prompt.format.parameters, HERMES.between)
-    text, called = bytearray(), list[str]()
+    text = bytearray()
+    called = list[str]()
     async with aclosing(route.chat(_request(exchange, by_schema), exchange)) as groups:
         async for group in groups:
             draft = group[-1].draft
@@ -35,7 +37,8 @@ async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step],
 
 
 def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str, Any]:
-    reply, fields = prompt.format, dict[str, Any]()
+    reply = prompt.format
+    fields = dict[str, Any]()
     if not prompt.shown_tools:
         return fields
     if reply.parallel is not None:
@@ -48,10 +51,13 @@ def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str,
 
 
 def _request(exchange: Exchange, by_schema: bool) -> ChatTurn:
-    prompt, dialect, required = exchange.context.prompt, exchange.dialect, exchange.form == "call"
+    prompt = exchange.context.prompt
+    dialect = exchange.dialect
+    required = exchange.form == "call"
     fields = template_fields(prompt) | choice_fields(prompt, dialect, required and not by_schema)
     typed = prompt.format.schema if exchange.form == "typed" else None
-    if (schema := _call_schema(prompt.format) if by_schema else typed) is not None:
+    schema = _call_schema(prompt.format) if by_schema else typed
+    if schema is not None:
         has_schema = "json_schema" in (prompt.format.response_format or ())
         as_given = not by_schema and (dialect.json_object or has_schema)
         spelled = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
@@ -62,7 +68,8 @@ def _request(exchange: Exchange, by_schema: bool) -> ChatTurn:
 def _messages(exchange: Exchange) -> Sequence[Message]:
     """No server parses a call that follows a prefill, so prose before one goes back as a turn of its own."""
     prompt = exchange.context.prompt
-    messages, written = prompt.messages or (), prompt.prefill + exchange.output_text()
+    messages = prompt.messages or ()
+    written = prompt.prefill + exchange.output_text()
     if written.strip():
         exchange.ledger.note("resumed_call")
     if not (prose := written.rpartition(THINK_CLOSE)[2].strip()):
@@ -73,7 +80,8 @@ def _messages(exchange: Exchange) -> Sequence[Message]:
 
 def _call_schema(reply: ReplyFormat) -> Json:
     """One call to any callable tool. Each schema lies under $defs, with its references moved along."""
-    calls, definitions = [], {}
+    calls = []
+    definitions = {}
     for index, (name, parameters) in enumerate(reply.parameters.items()):
         home = f"#/$defs/tool{index}"
         definitions[f"tool{index}"] = _moved(parameters, home)
@@ -91,7 +99,7 @@ def _call_schema(reply: ReplyFormat) -> Json:
 
 def _moved(schema: Any, home: str) -> Any:
     if isinstance(schema, list):
-        return [_moved(it, home) for it in schema]
+        return [_moved(part, home) for part in schema]
     if not isinstance(schema, Mapping):
         return schema
     moved = {key: _moved(value, home) for key, value in schema.items()}

@@ -103,8 +103,10 @@ class Route(ABC):
     """Whether it has windows only beside a greedy draft."""
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
-        self.endpoint, self.model = endpoint, model
-        self.base, self.root = endpoint.address.base, endpoint.address.root
+        self.endpoint = endpoint
+        self.model = model
+        self.base = endpoint.address.base
+        self.root = endpoint.address.root
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         """Ask the server about itself, once. Returns the dialect fields that this settles."""
@@ -135,7 +137,8 @@ class Route(ABC):
 
     def events(self, url: str, body: Mapping[str, Any], exchange: Exchange) -> AsyncGenerator[bytes, None]:
         """Send `body` with the dialect's fields, the user's, and the key that keeps forks on one replica."""
-        dialect, context = exchange.dialect, exchange.context
+        dialect = exchange.dialect
+        context = exchange.context
         extra = merged(dialect.body, context.prompt.extra_body)
         _refuse_overlap(body, extra)
         keyed = {dialect.cache_key_field: context.cache_key} if dialect.cache_key_field else {}

@@ -51,7 +51,9 @@ class SGLangRoute(TokenIdRoute):
             "top_logprobs_num": exchange.ranks,
             "stream": True,
         }
-        aligner, seen, shown = Aligner(exchange), 0, ""
+        aligner = Aligner(exchange)
+        seen = 0
+        shown = ""
         async with aclosing(self.events(url, body, exchange)) as events:
             async for event in events:
                 chunk = self.endpoint.chunk(url, _CHUNK, event)
@@ -61,7 +63,8 @@ class SGLangRoute(TokenIdRoute):
                 repeats = len(meta.output_token_logprobs) == meta.completion_tokens
                 text = chunk.text.removeprefix(shown) if repeats else chunk.text
                 entries = [self._entry(meta, index) for index in range(seen - meta.completion_tokens, 0)]
-                seen, shown = meta.completion_tokens, shown + text
+                seen = meta.completion_tokens
+                shown = shown + text
                 for group in aligner.feed(text, entries):
                     yield group
                 if meta.finish_reason:

@@ -107,7 +107,8 @@ class TokenIdRoute(OpenAIRoute):
                 elif start is not None:
                     whole = (await self._decode(ids[start:index])).encode()
                     tokens[start:index] = [Token(b"", id, resumable=False) for id in ids[start:index]]
-                    tokens[index - 1], start = Token(whole, ids[index - 1], resumable=is_whole(whole)), None
+                    tokens[index - 1] = Token(whole, ids[index - 1], resumable=is_whole(whole))
+                    start = None
             return tokens
 
         return await continuation(text, encode)

@@ -143,9 +143,12 @@ async def openai_stream(
     token_of: Callable[[str], Token] | None = None,
 ) -> AsyncGenerator[list[Step], None]:
     """`token_of` reads a token's name, where that is not its text."""
-    aligner, end_tokens = Aligner(exchange), exchange.dialect.end_tokens
+    aligner = Aligner(exchange)
+    end_tokens = exchange.dialect.end_tokens
     token_of = token_of or (lambda text: read_token(text, end_tokens))
-    billed, calls, refused = 0, CallParts(), False
+    billed = 0
+    calls = CallParts()
+    refused = False
     async with aclosing(route.events(url, body, exchange)) as events:
         async for event in events:
             chunk = route.endpoint.chunk(url, _CHUNK, event)
@@ -154,7 +157,8 @@ async def openai_stream(
             exchange.model = chunk.model or exchange.model
             if usage := chunk.usage:
                 details = usage.prompt_tokens_details
-                exchange.prompt_tokens, billed = usage.prompt_tokens, usage.completion_tokens or 0
+                exchange.prompt_tokens = usage.prompt_tokens
+                billed = usage.completion_tokens or 0
                 exchange.cached_tokens = (
                     (details and details.cached_tokens) or usage.prompt_cache_hit_tokens or 0
                 )
@@ -164,7 +168,8 @@ async def openai_stream(
             if choice.error:
                 raise route.endpoint.error(url, msgspec.json.encode(choice.error))
             text, reasoning = _texts(choice)
-            deltas = delta.tool_calls if (delta := choice.delta or choice.message) else None
+            delta = choice.delta or choice.message
+            deltas = delta.tool_calls if delta else None
             refused |= bool(delta and delta.refusal)
             if text or reasoning or not deltas:
                 entries = _entries(choice, text or reasoning, end_tokens, token_of)
@@ -191,7 +196,8 @@ class CallParts:
         return [self._part(delta) for delta in deltas]
 
     def _part(self, delta: CallDelta) -> ToolCall:
-        name, arguments = delta.function.name or "", delta.function.arguments
+        name = delta.function.name or ""
+        arguments = delta.function.arguments
         if not isinstance(arguments, str | None):
             arguments = msgspec.json.encode(arguments).decode()
         index = self._latest.get(delta.index)
@@ -261,7 +267,9 @@ def _entries(
         top = (maps[index] if len(maps) == len(names) else None) or {}
         ranked = sorted(top, key=top.__getitem__, reverse=True)
         entries.append(
-            Entry(token_of(name), logprob, [token_of(it) for it in ranked], [top[it] for it in ranked])
+            Entry(
+                token_of(name), logprob, [token_of(text) for text in ranked], [top[text] for text in ranked]
+            )
         )
     return entries
 
@@ -273,6 +281,7 @@ def _texts(choice: _Choice) -> tuple[str, str]:
         return choice.text or "", ""
     if isinstance(delta.content, list):  # Mistral's reasoning models
         thoughts = (thought for part in delta.content for thought in part.get("thinking", ()))
-        text, reasoning = ("".join(it.get("text", "") for it in parts) for parts in (delta.content, thoughts))
+        text = "".join(part.get("text", "") for part in delta.content)
+        reasoning = "".join(thought.get("text", "") for thought in thoughts)
         return text, reasoning
     return delta.content or delta.refusal or "", delta.reasoning_content or delta.reasoning or ""

@@ -80,7 +80,8 @@ class Ledger:
 
     async def open_request(self, prompt_tokens: int, length: int) -> int:
         """Book a request for up to `length` tokens, and return how many the budget allows."""
-        if (cap := self.max_billed_tokens) is not None:
+        cap = self.max_billed_tokens
+        if cap is not None:
             # Open requests are booked at their full length, and most give much of it back.
             while self._open_requests and self.billed_tokens + prompt_tokens + length > cap:
                 self._request_closed.clear()

@@ -11,7 +11,8 @@ from forkpoint.core.request.tools import Json, ReplyFormat
 
 Message = Mapping[str, Any]
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -37,8 +38,9 @@ class Prompt:
 
     @property
     def involves_tools(self) -> bool:
-        earlier = any(it["role"] == "tool" or it.get("tool_calls") for it in self.messages or ())
-        return earlier or self.format.choice != "none"
+        messages = self.messages or ()
+        has_used_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
+        return has_used_tools or self.format.choice != "none"
 
     def leaves_thinking_open(self, rendered: str | None) -> bool:
         """Whether the output starts inside a thinking block, opened by the prefill or the template."""
@@ -75,8 +77,8 @@ def require_unicode(text: str, what: str) -> str:
 
 
 def _checked(message: object, where: str) -> Message:
-    if dump := getattr(message, "model_dump", None):  # a reply of the openai package, passed back
-        message = dump(exclude_none=True)
+    if hasattr(message, "model_dump"):  # a reply of the openai package, passed back
+        message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or "role" not in message:
         raise ConfigError(f'{where} must be a mapping like {{"role": "user", "content": "Hello"}}.')
     if message["role"] not in _ROLES:

@@ -38,7 +38,8 @@ class ReplyFormat:
         choice: Any = "auto" if tool_choice is None else tool_choice
         named = None
         if choice not in ("auto", "none", "required"):
-            choice, named = "required", _chosen_name(choice)
+            named = _chosen_name(choice)
+            choice = "required"
             if named not in names:
                 raise unknown_name_error("tool_choice", named, ["auto", "none", "required", *names])
         if choice == "required" and not tools:
@@ -55,11 +56,14 @@ class ReplyFormat:
     @property
     def parameters(self) -> dict[str, Json]:
         """The schema of each callable tool. A function fails on an argument that it does not name."""
-        schemas = {it["function"]["name"]: it["function"].get("parameters") or {} for it in self.callable}
         closed = {"type": "object", "additionalProperties": False}
         # Beside these, the properties are named elsewhere, and closing the object would forbid them all.
         indirect = {"$ref", "allOf", "anyOf", "oneOf"}
-        return {name: it if indirect & it.keys() else {**closed, **it} for name, it in schemas.items()}
+        schemas = {}
+        for tool in self.callable:
+            schema = tool["function"].get("parameters") or {}
+            schemas[tool["function"]["name"]] = schema if indirect & schema.keys() else {**closed, **schema}
+        return schemas
 
     @property
     def schema(self) -> Json | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.core.errors import CapabilityError, missing_extra
-from forkpoint.core.results.sample import Sample
+from forkpoint.core.results.sample import Sample, SampleToken
 from forkpoint.core.results.usage import FinishReason
 
 PER_TOKEN: Mapping[str, type[np.generic]] = {
@@ -24,6 +24,19 @@ PER_TOKEN: Mapping[str, type[np.generic]] = {
 """The arrays that cover the response."""
 
 _ARRAYS: Mapping[str, type[np.generic]] = {"tokens": np.int32, **PER_TOKEN}
+_PLACEHOLDER = SampleToken(
+    text="",
+    bytes=b"",
+    id=None,
+    logprob=None,
+    behavior_logprob=None,
+    origin="inserted",
+    channel="answer",
+    labels={},
+    top_logprobs=(),
+)
+
+TruncateStatus = Literal["prompt_truncated", "response_truncated"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,7 +65,7 @@ class Experience:
     prompt_text: str | None
     response_text: str
     finish_reason: FinishReason
-    truncate_status: Literal["prompt_truncated", "response_truncated"] | None
+    truncate_status: TruncateStatus | None
     parent: int | None
     fork_position: int
     weights: str
@@ -66,7 +79,8 @@ class Experience:
         """The keyword arguments of Trinity-RFT's `Experience`. What it has no field for goes in `info`."""
         info = self.to_json()
         names = ("tokens", "logprobs", "prompt_length", "prompt_text", "response_text", "truncate_status")
-        keywords, mask = {name: info.pop(name) for name in names}, info.pop("action_mask")
+        keywords = {name: info.pop(name) for name in names}
+        mask = info.pop("action_mask")
         if self.truncate_status == "prompt_truncated":
             keywords["reward"] = 0.0
         elif not (mask and all(mask)):  # given a mask, it takes the record for a multi-turn one
@@ -92,7 +106,10 @@ def as_tensors(values: Mapping[str, Any]) -> dict[str, Any]:
         import torch
     except ImportError as error:
         raise missing_extra("local", "Converting to tensors", error) from None
-    return {name: torch.tensor(it) if isinstance(it, np.ndarray) else it for name, it in values.items()}
+    return {
+        name: torch.tensor(value) if isinstance(value, np.ndarray) else value
+        for name, value in values.items()
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,15 +137,13 @@ def _record(sample: Sample, source: Source) -> Experience:
     prompt_ids, response_ids = sampled_ids(source.prompt_ids, sample)
     # A placeholder's response is the prompt's next token, as a trainer cannot take an empty one.
     is_placeholder = sample.finish_reason == "prompt_truncated"
-    rows = [(it.logprob, it.behavior_logprob, it.origin) for it in sample.tokens]
-    rows += [(None, None, "inserted")] * is_placeholder
-    logprobs, logprob_mask = _masked([row[0] for row in rows])
-    behavior_logprobs, behavior_mask = _masked([row[1] for row in rows])
-    origins = np.array([row[2] for row in rows], dtype=str)
-    is_whole = sample.finish_reason in ("stop", "tool_calls")
+    tokens = [_PLACEHOLDER] if is_placeholder else sample.tokens
+    logprobs, logprob_mask = _masked([token.logprob for token in tokens])
+    behavior_logprobs, behavior_mask = _masked([token.behavior_logprob for token in tokens])
+    origins = np.array([token.origin for token in tokens], dtype=str)
     return Experience(
         tokens=np.array(prompt_ids + response_ids, dtype=np.int32),
-        prompt_length=len(prompt_ids) - is_placeholder,
+        prompt_length=len(prompt_ids) - 1 if is_placeholder else len(prompt_ids),
         logprobs=logprobs,
         logprob_mask=logprob_mask,
         behavior_logprobs=behavior_logprobs,
@@ -139,11 +154,17 @@ def _record(sample: Sample, source: Source) -> Experience:
         prompt_text=source.prompt_text,
         response_text=b"".join(token.bytes for token in sample.tokens).decode(errors="ignore"),
         finish_reason=sample.finish_reason,
-        truncate_status="prompt_truncated" if is_placeholder else None if is_whole else "response_truncated",
+        truncate_status=_truncate_status(sample.finish_reason),
         parent=sample.parent,
         fork_position=sample.fork_position,
         weights=source.weights,
     )
+
+
+def _truncate_status(reason: FinishReason) -> TruncateStatus | None:
+    if reason in ("stop", "tool_calls"):
+        return None
+    return "prompt_truncated" if reason == "prompt_truncated" else "response_truncated"
 
 
 def sampled_ids(prompt_ids: Sequence[int] | None, sample: Sample) -> tuple[list[int], list[int]]:

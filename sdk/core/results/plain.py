@@ -27,14 +27,17 @@ def sample_fields(sample: Sample) -> dict[str, Any]:
 
 
 def result_fields(result: Result) -> dict[str, Any]:
-    samples = [{**sample_fields(it), "tokens": list(map(_token_fields, it.tokens))} for it in result.samples]
+    samples = []
+    for sample in result.samples:
+        tokens = [_token_fields(token) for token in sample.tokens]
+        samples.append({**sample_fields(sample), "tokens": tokens})
     return {"text": result.text, "samples": samples, **{name: getattr(result, name) for name in _RESULT}}
 
 
 def _token_fields(token: SampleToken) -> dict[str, Any]:
     listed = [
-        {"text": it.text, "bytes": list(it.bytes), "id": it.id, "logprob": logprob}
-        for it, logprob in token.top_logprobs
+        {"text": candidate.text, "bytes": list(candidate.bytes), "id": candidate.id, "logprob": logprob}
+        for candidate, logprob in token.top_logprobs
     ]
     fields = {name: getattr(token, name) for name in _TOKEN}
     return {**fields, "bytes": list(token.bytes), "top_logprobs": listed}

@@ -66,7 +66,9 @@ class Sample:
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message.update(content=self.text or None, tool_calls=[it.to_openai() for it in self.tool_calls])
+            message.update(
+                content=self.text or None, tool_calls=[call.to_openai() for call in self.tool_calls]
+            )
         return message
 
 

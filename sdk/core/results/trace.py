@@ -77,7 +77,8 @@ def _alternatives(kept: Kept, step: Step, target: Floats | None) -> list[Alterna
     ranks = set(range(min(_SHOWN, len(step.tokens))))
     if target is not None:
         ranks.update(rank for rank in (-target).argsort()[:_SHOWN].tolist() if target[rank] > 0.001)
-    if is_listed := kept.token in step.tokens:
+    is_listed = kept.token in step.tokens
+    if is_listed:
         ranks.add(step.tokens.index(kept.token))
     listed = [
         Alternative(
@@ -88,5 +89,10 @@ def _alternatives(kept: Kept, step: Step, target: Floats | None) -> list[Alterna
         )
         for rank in sorted(ranks)
     ]
-    model, own = (None if it is None else math.exp(it) for it in (kept.logprob, kept.behavior_logprob))
-    return listed if is_listed else [*listed, Alternative(kept.token, model, own, True)]
+    if not is_listed:
+        listed.append(Alternative(kept.token, _exp(kept.logprob), _exp(kept.behavior_logprob), taken=True))
+    return listed
+
+
+def _exp(logprob: float | None) -> float | None:
+    return None if logprob is None else math.exp(logprob)

@@ -32,7 +32,8 @@ def collate(
     }
     for row, record in enumerate(records):
         end = len(record.tokens)
-        batch["tokens"][row, :end], batch["attention_mask"][row, :end] = record.tokens, True
+        batch["tokens"][row, :end] = record.tokens
+        batch["attention_mask"][row, :end] = True
         for name, values in columns.items():
             batch[name][row, record.prompt_length : end] = values[row]
     return as_tensors(batch) if tensors else batch
@@ -52,12 +53,18 @@ def tree_advantages(records: Sequence[Experience], rewards: Sequence[float]) -> 
         for node in enumerate(path):
             under[node].append(reward)
 
-    root, advantages = sum(rewards) / max(len(rewards), 1), []
+    root = sum(rewards) / max(len(rewards), 1)
+    advantages = []
     for path in paths:
-        value, parent, leaves, row = root, root, 0, []
+        value = root
+        parent = root
+        leaves = 0
+        row = []
         for node in enumerate(path):
             if len(under[node]) != leaves:  # a new segment
-                parent, value, leaves = value, statistics.fmean(under[node]), len(under[node])
+                parent = value
+                value = statistics.fmean(under[node])
+                leaves = len(under[node])
             row.append((2 * value - root - parent) / math.sqrt(leaves))
         advantages.append(np.array(row, dtype=np.float32))
     return advantages

@@ -32,10 +32,15 @@ def new_call_id() -> str:
 
 
 def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    calls: dict[int, list[ToolCall]] = {}
+    """Whole calls from their streamed parts. The first part of each has its name and id."""
+    parts_by_index: dict[int, list[ToolCall]] = {}
     for part in parts:
-        calls.setdefault(part.index, []).append(part)
-    return tuple(replace(call[0], arguments="".join(it.arguments for it in call)) for call in calls.values())
+        parts_by_index.setdefault(part.index, []).append(part)
+    calls = []
+    for call_parts in parts_by_index.values():
+        arguments = "".join(part.arguments for part in call_parts)
+        calls.append(replace(call_parts[0], arguments=arguments))
+    return tuple(calls)
 
 
 def argument_texts(call: ToolCall) -> list[str]:

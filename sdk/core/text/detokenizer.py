@@ -31,17 +31,19 @@ class Detokenizer:
         self._position = final
         chunks = []
         for kept in newly_final:
-            if kept.channel == "reasoning" and (text := self._apart_decoder.decode(kept.token.bytes)):
+            text = self._apart_decoder.decode(kept.token.bytes) if kept.channel == "reasoning" else ""
+            if text:
                 chunks.append(Chunk(self._index, reasoning=text))
 
         spans = transcript.visible(finished)
-        if spans["reasoning"] and (text := self._new_text(transcript, "reasoning", spans["reasoning"])):
-            chunks.append(Chunk(self._index, reasoning=text))
-        if text := self._new_text(transcript, "answer", spans["answer"]):
-            chunks.append(Chunk(self._index, text, tokens=self._whole_tokens(transcript, spans, finished)))
-        # The last of them may have been shown only in part, up to a stop string.
-        if finished and (tokens := self._whole_tokens(transcript, spans, finished)):
-            chunks.append(Chunk(self._index, tokens=tokens))
+        reasoning = self._new_text(transcript, "reasoning", spans["reasoning"]) if spans["reasoning"] else ""
+        if reasoning:
+            chunks.append(Chunk(self._index, reasoning=reasoning))
+        answer = self._new_text(transcript, "answer", spans["answer"])
+        # At the end, tokens can come without text: the last may have been shown up to a stop string.
+        tokens = self._whole_tokens(transcript, spans, finished) if answer or finished else ()
+        if answer or tokens:
+            chunks.append(Chunk(self._index, answer, tokens=tokens))
 
         for kept in newly_final:
             if kept.tool_calls:
@@ -64,7 +66,7 @@ class Detokenizer:
             return ()
         shown = transcript.position_of(spans["answer"].stop)
         until = self._position if finished else min(self._position, shown)
-        tokens = [it for it in self._tokens.read(transcript, spans, until) if it.channel == "answer"]
+        tokens = [token for token in self._tokens.read(transcript, spans, until) if token.channel == "answer"]
         return tuple(answer_tokens(tokens) if finished else tokens)
 
 

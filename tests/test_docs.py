@@ -1,5 +1,7 @@
 """The docs say what the code does."""
 
+import doctest
+import importlib
 import os
 import re
 import shlex
@@ -26,6 +28,10 @@ from forkpoint.openai_api.request import ChatRequest
 _UNLISTED_FIELDS = {"modalities", "continue_final_message", "add_generation_prompt"}  # only ever no-ops
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted(
+    path for folder in ("sdk", "backends", "strategies") for path in (ROOT / folder).rglob("*.py")
+)
+WITH_EXAMPLES = [path for path in SOURCES if ">>> " in path.read_text()]
 INPUTS = {
     "slop.txt": "once upon a time\ntapestry\n",
     "prompts.txt": "Name a river.\nName a tree.\n",
@@ -76,6 +82,15 @@ def test_code_blocks_run(page, llama_url, ollama_url, monkeypatch):
         else:
             for line in code.replace("llama3.2:1b", "closing").replace("\\\n", "").splitlines():
                 run_line(line)
+
+
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)
+def test_docstring_examples_run(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    module = importlib.import_module(".".join(["forkpoint", *(part for part in parts if part != "sdk")]))
+    outcome = doctest.testmod(module)
+    assert outcome.attempted > 0
+    assert outcome.failed == 0
 
 
 def test_toml_blocks_are_profiles_that_load_or_part_of_the_plugin(monkeypatch):

@@ -34,7 +34,15 @@ def connect_blocking(
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> BlockingClient:
-    """As `connect`, for code that does not await."""
+    """As `connect`, for code that does not await.
+
+    Example:
+        >>> import forkpoint as fp
+        >>> from forkpoint.testing import ToyBackend, ToyModel
+        >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Hello", "!"))) as llm:
+        ...     llm.generate("Greet me.").text
+        'Hello!'
+    """
     settings |= {"model": model, "api_key": api_key, "dialect": dialect, "config": config}
     return BlockingClient(connect(target, strategy=strategy, **settings))
 
@@ -43,7 +51,8 @@ class BlockingClient:
     """The calls of `Client`, without `await`."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._thread = client, LoopThread()
+        self._client = client
+        self._thread = LoopThread()
 
     @property
     def backend(self) -> Backend:
@@ -108,7 +117,8 @@ class BlockingStream:
     """Iterate over it once. Leaving the loop early stops the generation."""
 
     def __init__(self, thread: LoopThread, stream: Stream) -> None:
-        self._thread, self._stream = thread, stream
+        self._thread = thread
+        self._stream = stream
 
     @property
     def result(self) -> Result:

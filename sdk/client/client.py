@@ -46,13 +46,24 @@ def connect(
     With no target it takes FORKPOINT_BACKEND, then the config's default, then a small local model.
     Nothing is sent or loaded until the first call. `settings` are the backend's, or defaults for the
     options of a call, such as `max_tokens`.
+
+    Raises:
+        ConfigError: If the target, the strategy or a setting is not understood.
+
+    Example:
+        >>> import forkpoint as fp
+        >>> llm = fp.connect("http://localhost:8080/v1", strategy="entropy", max_tokens=200)
+        >>> llm.strategy
+        'entropy'
     """
     given = merge_options({}, {"model": model, "dialect": dialect, **settings})
     defaults, settings = split_defaults(given)
     found = targets.resolve(target, api_key, config, settings, has_strategy=strategy is not None)
     client = Client(found.backend, strategy=found.profile.strategy if strategy is None else strategy)
-    client._defaults, client._config = merge_options(found.profile.defaults, defaults), config
-    client._recipe, client._owns_backend = found.recipe, found.backend is not target
+    client._defaults = merge_options(found.profile.defaults, defaults)
+    client._config = config
+    client._recipe = found.recipe
+    client._owns_backend = found.backend is not target
     client._origin = found.profile
     return client
 
@@ -61,7 +72,8 @@ class Client:
     """What `connect` returns. Any number of calls can run on it at once, each with its own options."""
 
     def __init__(self, backend: Backend, *, strategy: specs.StrategySpec | None = None) -> None:
-        self.backend, self.strategy = backend, strategy
+        self.backend = backend
+        self.strategy = strategy
         self._defaults: Mapping[str, Any] = {}
         self._config: str | os.PathLike[str] | None = None
         self._recipe: targets.Recipe | None = None
@@ -78,13 +90,32 @@ class Client:
 
     @strategy.setter
     def strategy(self, spec: specs.StrategySpec | None) -> None:
-        self._parts, self._spec = specs.build(spec), spec  # once, since it may read and index a file
+        self._parts = specs.build(spec)  # once, since it may read and index a file
+        self._spec = spec
 
     def __repr__(self) -> str:
         return f"Client({self.backend!r})"
 
     async def generate(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Result:
-        """Draw `n` samples for a user's text or a list of OpenAI-style messages."""
+        """Draw `n` samples for a user's text or a list of OpenAI-style messages.
+
+        The result's `fidelity` says where the samples do not follow the strategy exactly.
+
+        Raises:
+            ConfigError: If the prompt, the strategy or an option is wrong. Nothing has been sent.
+            CapabilityError: If the backend cannot run the strategy or, with `strict`, not exactly.
+            BackendError: If the backend fails. The error's `partial` has what was written until then.
+
+        Example:
+            >>> import asyncio
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> llm = fp.connect(ToyBackend(ToyModel(lambda text: {"a": 0.9, "b": 0.1})))
+            >>> ban = {"name": "ban", "phrases": ["a"], "whole_words": False}
+            >>> result = asyncio.run(llm.generate("x", strategy=ban, max_tokens=3))
+            >>> result.text, result.fidelity.exact
+            ('bbb', True)
+        """
         task = self._prepare(prompt, keywords)(None)
         try:
             return await task
@@ -95,7 +126,20 @@ class Client:
             raise
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Stream:
-        """As `generate`, but yields text as soon as no rewind can take it back."""
+        """As `generate`, but yields text as soon as no rewind can take it back.
+
+        Example:
+            >>> import asyncio
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> async def main():
+            ...     llm = fp.connect(ToyBackend(ToyModel.script("One", " two")))
+            ...     async with llm.stream("Count.") as stream:
+            ...         texts = [chunk.text async for chunk in stream]
+            ...     return texts, stream.result.samples[0].finish_reason
+            >>> asyncio.run(main())
+            (['One', ' two'], 'stop')
+        """
         return Stream(self._prepare(prompt, keywords))
 
     def batch(
@@ -105,7 +149,18 @@ class Client:
         concurrency: int = DEFAULT_CONCURRENCY,
         **keywords: Unpack[Keywords],
     ) -> AsyncGenerator[Outcome, None]:
-        """An outcome for each prompt, as they finish. A row that fails does not stop the others."""
+        """An outcome for each prompt, as they finish. A row that fails does not stop the others.
+
+        Example:
+            >>> import asyncio
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> async def main():
+            ...     llm = fp.connect(ToyBackend(ToyModel.script("Hi")))
+            ...     return {done.row: done.result.text async for done in llm.batch(["a", "b"])}
+            >>> asyncio.run(main()) == {0: "Hi", 1: "Hi"}
+            True
+        """
         return run_concurrently(self._attempts(prompts, keywords), checked("concurrency", concurrency, Count))
 
     async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
@@ -165,10 +220,13 @@ class Client:
     def _sibling(self, profile: Profile) -> Client:
         is_own = profile == self._origin  # and so keeps what arguments and variables have changed in it
         recipe = self._recipe if is_own and self._recipe else targets.Recipe.of(profile)
-        twin = next((it for it in (self, *self._siblings.values()) if it._recipe == recipe), None)
+        clients = (self, *self._siblings.values())
+        twin = next((client for client in clients if client._recipe == recipe), None)
         sibling = Client(twin.backend if twin else recipe.build(), strategy=profile.strategy)
-        sibling._defaults, sibling._closed = self._defaults if is_own else profile.defaults, self._closed
-        sibling._recipe, sibling._owns_backend = recipe, twin is None
+        sibling._defaults = self._defaults if is_own else profile.defaults
+        sibling._closed = self._closed
+        sibling._recipe = recipe
+        sibling._owns_backend = twin is None
         return sibling
 
     def _completed(self, keywords: Keywords) -> Keywords:
@@ -190,13 +248,16 @@ class Client:
         values = merge_options(self._defaults, keywords)
         spec = values.pop("strategy", self._parts)
         options = Options.parse(values)
-        prompt, strategy = options.prompt(given), specs.parse(spec, options.base_values)
+        prompt = options.prompt(given)
+        strategy = specs.parse(spec, options.base_values)
 
         async def run(emit: Emit | None) -> Result:
             try:
                 return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
             except UnsupportedStrategyError as error:
-                runnable = [name for name, it in specs.with_defaults() if it.runs_on(error.capabilities)]
+                runnable = [
+                    name for name, other in specs.with_defaults() if other.runs_on(error.capabilities)
+                ]
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise
 

@@ -61,8 +61,11 @@ async def run_concurrently(
     Requests that start together come back together, and each then waits for the CPU time of all the
     others, wave after wave. So starts are spaced at a little under the pace of the quickest recent work.
     """
-    waiting, running, finished = iter(work), dict[asyncio.Task[T], float](), asyncio.Queue[asyncio.Task[T]]()
-    durations, due = deque[float](maxlen=64), 0.0
+    waiting = iter(work)
+    running = dict[asyncio.Task[T], float]()
+    finished = asyncio.Queue[asyncio.Task[T]]()
+    durations = deque[float](maxlen=64)
+    due = 0.0
 
     def on_done(task: asyncio.Task[T]) -> None:
         durations.append(time.monotonic() - running[task])

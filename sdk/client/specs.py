@@ -126,7 +126,8 @@ def _check_shape(part: Part) -> None:
 
 def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str, float]) -> Strategy:
     """Give each value to the search and the first rule that have such a setting, else to a last `sample`."""
-    reshaped, left = any(rule.uses("reshape") for rule in rules), {}
+    reshaped = any(rule.uses("reshape") for rule in rules)
+    left = {}
     for name, value in values.items():
         if name in search.fields():
             search = _replace(search, name, value)

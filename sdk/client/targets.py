@@ -51,7 +51,9 @@ class Recipe:
         return _scheme(self.backend) == "local"
 
     def build(self) -> Backend:
-        scheme, settings, key = _scheme(self.backend), self.settings, self.api_key
+        scheme = _scheme(self.backend)
+        settings = self.settings
+        key = self.api_key
         if scheme == "local":
             from forkpoint.backends.local import LocalBackend
 
@@ -154,7 +156,8 @@ def _scheme(backend: str) -> str:
 
 
 def _named_model(profile: Profile) -> dict[str, str]:
-    scheme, name = _scheme(profile.backend), profile.backend.partition(":")[2].strip()
+    scheme = _scheme(profile.backend)
+    name = profile.backend.partition(":")[2].strip()
     if scheme == "tinker" and name.startswith("//"):  # the target is itself a path of weights
         name = f"tinker:{name}"
     return {"model": name} if scheme in ("local", "tinker") and name else {}

@@ -214,6 +214,27 @@ class Cursor(ABC):
 
 
 class Backend(ABC):
+    """A source of next-token windows and drafts. It knows nothing of strategies.
+
+    Example:
+        >>> import numpy as np
+        >>> import forkpoint as fp
+        >>> from forkpoint.backends import Backend, Cursor
+        >>> class CoinCursor(Cursor):
+        ...     async def fetch(self, ask):
+        ...         return fp.Step([fp.Token(b"H"), fp.Token(b"T")], np.log([0.6, 0.4]), vocabulary=2)
+        ...     async def tokenize(self, text):
+        ...         return [fp.Token(bytes([byte])) for byte in text.encode()]
+        >>> class Coin(Backend):
+        ...     async def capabilities(self, needs):
+        ...         return fp.Capabilities()
+        ...     async def open(self, prompt, ledger):
+        ...         return CoinCursor(prompt_text=None, prompt_ids=None)
+        >>> with fp.connect_blocking(Coin()) as llm:
+        ...     llm.generate("Toss.", strategy="greedy", max_tokens=3).text
+        'HHH'
+    """
+
     model: str = ""
     """The model's name; known at the latest once `capabilities` has answered."""
 

@@ -22,6 +22,18 @@ class Rule(Settings, Generic[State]):
 
     At each step the hooks run in the order in which they stand here. Whatever changes during a
     generation belongs in `run.state`, so that one rule serves any number of calls at once.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> import forkpoint as fp
+        >>> from forkpoint.testing import ToyBackend, ToyModel
+        >>> @dataclass(frozen=True)
+        ... class NoDigits(fp.Rule[None]):
+        ...     def exclude(self, step, run):
+        ...         return [token for token in step.tokens if token.text.isdigit()]
+        >>> with fp.connect_blocking(ToyBackend(ToyModel(lambda text: {"7": 0.9, "a": 0.1}))) as llm:
+        ...     llm.generate("x", strategy=NoDigits(), max_tokens=3).text
+        'aaa'
     """
 
     name: ClassVar[str] = ""

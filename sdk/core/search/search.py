@@ -18,7 +18,20 @@ T = TypeVar("T")
 
 
 class Search(Settings, ABC):
-    """Immutable configuration, like a rule. Subclass it as a frozen dataclass."""
+    """Decides which branches to grow and which to return. Subclass it as a frozen dataclass, like a rule.
+
+    Example:
+        >>> import forkpoint as fp
+        >>> from forkpoint.testing import ToyBackend, ToyModel
+        >>> class Shortest(fp.Search):
+        ...     async def run(self, root, n):
+        ...         branches = await fp.together(root.fork().extend() for _ in range(8 * n))
+        ...         return sorted(branches, key=lambda branch: len(branch.text))[:n]
+        >>> with fp.connect_blocking(ToyBackend(ToyModel.random())) as llm:
+        ...     first, second = llm.generate("x", strategy=Shortest(), n=2, max_tokens=8).samples
+        >>> len(first.text) <= len(second.text)
+        True
+    """
 
     name: ClassVar[str] = ""
     default_n: ClassVar[int] = 1

@@ -12,27 +12,21 @@ import forkpoint as fp
 from tests.support.http_server import Reply
 from tests.support.real_servers import MODEL
 from tests.support.record_vllm import CALLS, RECORDING, SCORED, is_vocabulary_page
-from tests.support.simulated import error
+from tests.support.recording import replayer
 from tests.support.tiny_models import fresh_logprobs
 
 
 @pytest.fixture
 async def llm(serve):
-    exchanges, tokenizer = json.loads(RECORDING.read_text()), AutoTokenizer.from_pretrained(MODEL)
+    recorded = replayer(RECORDING)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
     def replay(request):
         if is_vocabulary_page(request):
             return Reply({"prompt": tokenizer.decode(request.body["tokens"])})
-        for it in exchanges:
-            if (it["path"], without_seed(it["body"])) == (request.path, without_seed(request.body)):
-                return Reply(it["reply"].encode(), it["status"], {"content-type": it["type"]})
-        return error(418, f"not recorded: {request.body}")
+        return recorded(request)
 
     return (await serve(replay))[1]
-
-
-def without_seed(body):
-    return {**(body or {}), "seed": None}
 
 
 async def test_greedy_with_ids(llm):

@@ -6,17 +6,15 @@ python -m tests.support.record_vllm http://127.0.0.1:8000/v1
 """
 
 import asyncio
-import json
 import sys
 from pathlib import Path
-
-import httpx
 
 import forkpoint as fp
 from forkpoint.testing import check_backend
 from tests.support.agents import CITY_FORMAT, PRIMED, QUESTION, WEATHER
 from tests.support.helpers import Avoid
-from tests.support.http_server import HttpServer, Reply
+from tests.support.http_server import HttpServer
+from tests.support.recording import Recorder
 
 RECORDING = Path(__file__).parents[1] / "servers" / "vllm_replies.json"
 
@@ -58,31 +56,8 @@ async def main(url):
             await check_backend(llm.backend)
             print(f"conforms: {await llm.backend.describe()}")
 
-    exchanges = []
-
-    def forward(request):
-        reply = httpx.request(
-            request.method, url.removesuffix("/v1") + request.path, json=request.body, timeout=120
-        )
-        kind = reply.headers["content-type"]
-        if not is_vocabulary_page(request):
-            text = reply.text
-            if request.path.endswith("/models"):  # the rest names the folder that the model lies in
-                text = json.dumps(
-                    {"data": [{k: it[k] for k in ("id", "owned_by")} for it in reply.json()["data"]]}
-                )
-            exchanges.append(
-                {
-                    "path": request.path,
-                    "body": request.body,
-                    "status": reply.status_code,
-                    "type": kind,
-                    "reply": text,
-                }
-            )
-        return Reply(reply.content, reply.status_code, {"content-type": kind})
-
-    async with HttpServer(forward) as proxy, fp.connect(proxy.url) as llm:
+    recorder = Recorder(url, is_left_out=is_vocabulary_page)
+    async with HttpServer(recorder) as proxy, fp.connect(proxy.url) as llm:
         for name, call in CALLS.items():
             result = await llm.generate(seed=0, **call)
             print(name, [it.to_message() for it in result.samples], result.fidelity)
@@ -91,7 +66,7 @@ async def main(url):
             await llm.generate(token_ids=[60_000])
         except fp.BackendError as error:
             print(error)
-    RECORDING.write_text("[\n" + ",\n".join(json.dumps(it, ensure_ascii=False) for it in exchanges) + "\n]\n")
+    recorder.save(RECORDING)
 
 
 if __name__ == "__main__":

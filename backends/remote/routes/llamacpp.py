@@ -124,7 +124,7 @@ class LlamaCppRoute(OpenAIRoute):
                 token.piece.encode() if isinstance(token.piece, str) else bytes(token.piece)
                 for token in pieces
             ]
-            return [self._new_token(it.id, piece) for it, piece in zip(pieces, data, strict=True)]
+            return [self._new_token(token.id, piece) for token, piece in zip(pieces, data, strict=True)]
 
         return await continuation(text, encode)
 

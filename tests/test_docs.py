@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import json
 import os
 import re
 import shlex
@@ -27,7 +28,9 @@ from forkpoint.openai_api.request import ChatRequest
 
 _UNLISTED_FIELDS = {"modalities", "continue_final_message", "add_generation_prompt"}  # only ever no-ops
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL]
 SOURCES = sorted(
     path for folder in ("sdk", "backends", "strategies") for path in (ROOT / folder).rglob("*.py")
 )
@@ -68,20 +71,55 @@ def run_line(line):
         run("sh", "-c", line)
 
 
-@pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, "python", "sh")], ids=lambda it: it.name)
-def test_code_blocks_run(page, llama_url, ollama_url, monkeypatch):
-    monkeypatch.setenv("FORKPOINT_BACKEND", llama_url)
+def run_block(language, code):
+    if language == "python":
+        run(sys.executable, "-c", code)
+    else:
+        for line in code.replace("\\\n", "").splitlines():
+            run_line(line)
+
+
+@pytest.fixture
+def _user_files(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for name, text in INPUTS.items():
         Path(name).write_text(text)
+
+
+@pytest.mark.usefixtures("_user_files")
+@pytest.mark.parametrize(
+    "page", [page for page in MANUAL if blocks(page, "python", "sh")], ids=lambda page: page.name
+)
+def test_code_blocks_run(page, llama_url, ollama_url, monkeypatch):
+    monkeypatch.setenv("FORKPOINT_BACKEND", llama_url)
     for language, code in blocks(page, "python", "sh"):
+        code = code.replace("http://localhost:8080/v1", llama_url).replace("llama3.2:1b", "closing")
         code = code.replace("http://localhost:8080", llama_url.removesuffix("/v1"))
-        code = code.replace("http://localhost:11434", ollama_url.removesuffix("/v1"))
-        if language == "python":
-            run(sys.executable, "-c", code)
-        else:
-            for line in code.replace("llama3.2:1b", "closing").replace("\\\n", "").splitlines():
-                run_line(line)
+        run_block(language, code.replace("http://localhost:11434", ollama_url.removesuffix("/v1")))
+
+
+@pytest.mark.usefixtures("_user_files")
+@pytest.mark.parametrize("server", ["llama_url", "ollama_url"])
+def test_the_readme_runs_on(server, request, monkeypatch):
+    """Its agent is run on both in test_examples.py."""
+    monkeypatch.setenv("FORKPOINT_BACKEND", request.getfixturevalue(server))
+    monkeypatch.setenv("FORKPOINT_MODEL", "continuing")
+    for language, code in blocks(README, "python", "sh"):
+        code = re.sub(r"http://localhost:\d+(/v1)?", request.getfixturevalue(server), code)
+        code = code.replace("llama3.2:1b", "continuing")
+        if server == "ollama_url":  # it names no token ids, which records are made of
+            if "read_experiences" in code:
+                continue
+            if "--experiences" in code:
+                refused = subprocess.run(["sh", "-c", code], capture_output=True, text=True)
+                assert refused.returncode != 0
+                assert "no token ids" in refused.stderr
+            code = code.replace(" --experiences", "")
+        run_block(language, code)
+
+    (first, _) = map(json.loads, Path("groups.jsonl").read_text().splitlines()[-2:])
+    assert len({sample["text"] for sample in first["samples"]}) == 8
+    assert "harbour" in Path("harbour.html").read_text()
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)

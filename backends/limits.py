@@ -12,34 +12,47 @@ _BURST_SECONDS = 1.0  # some APIs enforce a minute's limit over windows this sho
 _RECHECK_SECONDS = 0.1
 
 
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    due: float
+
+
 class RateLimiter:
     """Spaces out work to an average rate, first come first served."""
 
     def __init__(self, per_minute: float | None = None) -> None:
         self._seconds_each = 60 / per_minute if per_minute else 0.0
-        self._paid_until = self._refunded = 0.0
+        self._paid_until = 0.0
+        self._waiters: list[_Waiter] = []
 
     async def acquire(self, amount: int) -> None:
         if not self._seconds_each:
             return
-        now = time.monotonic()
-        start = max(self._paid_until, now - _BURST_SECONDS)
-        self._paid_until = start + amount * self._seconds_each
+        waiter = _Waiter(due=max(self._paid_until, time.monotonic() - _BURST_SECONDS))
+        self._paid_until = waiter.due + amount * self._seconds_each
+        self._waiters.append(waiter)
         try:
-            await self._wait(start - now)
+            await self._wait(waiter)
         except asyncio.CancelledError:
-            self.refund(amount)
+            behind = self._waiters[self._waiters.index(waiter) :]
+            self._move_up(behind, amount)
             raise
+        finally:
+            self._waiters.remove(waiter)
 
     def refund(self, amount: int) -> None:
-        self._paid_until -= amount * self._seconds_each
-        self._refunded += amount * self._seconds_each
+        """Give back what was acquired and not used: most replies are far shorter than their limit."""
+        self._move_up(self._waiters, amount)
 
-    async def _wait(self, seconds: float) -> None:
-        """Less whatever those ahead give back meanwhile: most replies are far shorter than their limit."""
-        due = time.monotonic() + seconds + self._refunded
-        while (left := due - self._refunded - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, _RECHECK_SECONDS))
+    def _move_up(self, waiters: list[_Waiter], amount: int) -> None:
+        seconds = amount * self._seconds_each
+        self._paid_until -= seconds
+        for waiter in waiters:
+            waiter.due -= seconds
+
+    async def _wait(self, waiter: _Waiter) -> None:
+        while (seconds_left := waiter.due - time.monotonic()) > 0:
+            await asyncio.sleep(min(seconds_left, _RECHECK_SECONDS))
 
 
 @dataclass(slots=True)
@@ -73,7 +86,8 @@ class Rates:
         try:
             yield booking
         finally:
-            self.tokens.refund(max(0, length - booking.drafted))
+            unused_prompt = 0 if booking.prompt_tokens else prompt_tokens  # the request was refused
+            self.tokens.refund(unused_prompt + max(0, length - booking.drafted))
             ledger.close_request(
                 booked, booking.prompt_tokens, booking.cached_tokens, booking.drafted, booking.unseen
             )

@@ -60,11 +60,13 @@ class RemoteBackend(Backend):
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         server = await self._server()
-        if server.listed_model is None:
+        if not server.takes_ids:
             return await self._open(server, prompt, ledger)
-        # Side by side, so that the check costs no round trip. Should it fail, the drafts will meet the fault.
+        # Side by side, so that the check costs no round trip.
         opened, _ = await asyncio.gather(
-            self._open(server, prompt, ledger), server.check_model(), return_exceptions=True
+            self._open(server, prompt, ledger),
+            self._endpoint.retrying(server.check_model),
+            return_exceptions=True,
         )
         if server.is_outdated:
             await self.capabilities(Needs(ranks=1))
@@ -95,6 +97,9 @@ class RemoteBackend(Backend):
         return RemoteCursor(server, context, ledger)
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+        server = await self._server()
+        if server.may_have_restarted:
+            await self._endpoint.retrying(server.check_model)
         route = (await self._server()).route
         endpoint = self._endpoint
         if not isinstance(route, TokenIdRoute):

@@ -10,7 +10,7 @@ from typing import Self
 from forkpoint.backends.calls import OPENERS
 from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.faults import NotReceivedError, RetryableError
 from forkpoint.backends.remote.recovery import Recovery
 from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import without_logprobs
@@ -76,7 +76,6 @@ class RemoteCursor(DraftCursor):
             exchange = self._exchange(ask, length)
             has_begun = False
             try:
-                await recovery.require_same_server()
                 async with aclosing(self._request(exchange)) as groups:
                     async for group in groups:
                         recovery.require_same_model(exchange.model)
@@ -109,6 +108,10 @@ class RemoteCursor(DraftCursor):
         if isinstance(error, ContextLengthError):
             if self.position and not ask.binding:
                 raise Halt("length") from None
+        elif error.status == 404:
+            await self._server.endpoint.retrying(
+                lambda: self._recovery.require_same_server(was_not_found=True)
+            )
         elif error.status in (400, 403, 422):
             await self._learn_from(error, ask, dialect)
             if self._server.dialect != dialect:
@@ -154,6 +157,8 @@ class RemoteCursor(DraftCursor):
             endpoint.rates.book(self.ledger, prompt_tokens, exchange.length) as booking,
         ):
             exchange.length = booking.length
+            booking.prompt_tokens = 0
+            await self._recovery.require_same_server()  # only now, since the wait may have been long
             was_refused = False
             try:
                 is_prose = exchange.form == "prose"
@@ -168,8 +173,8 @@ class RemoteCursor(DraftCursor):
                         yield group
                 exchange.require_finish(self._route.base)
             except BackendError as error:
-                is_stale_connection = isinstance(error, RetryableError) and error.wait == 0
-                was_refused = (is_stale_connection or error.status is not None) and not exchange.drafted
+                has_status = error.status is not None
+                was_refused = (has_status or isinstance(error, NotReceivedError)) and not exchange.drafted
                 raise
             finally:
                 booking.prompt_tokens = 0 if was_refused else self._prompt_tokens(exchange)

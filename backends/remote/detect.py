@@ -1,7 +1,10 @@
 """Which server is this, and which model does it serve?"""
 
+from __future__ import annotations
+
 import logging
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -25,7 +28,15 @@ class ListedModel(msgspec.Struct):
     id: str
     owned_by: str | None = None
     root: str | None = None  # vLLM: where the weights came from
-    meta: _Sizes | None = None  # llama.cpp
+    meta: _Sizes | None = None  # llama.cpp, while the model is loaded
+
+    def is_same(self, other: ListedModel) -> bool:
+        """Going by what both entries say. Replicas may keep one model's folder in different places."""
+        if self.meta and other.meta and self.meta != other.meta:
+            return False
+        if self.root and other.root and PurePath(self.root).name != PurePath(other.root).name:
+            return False
+        return self.id == other.id
 
 
 class _Models(msgspec.Struct):
@@ -39,7 +50,7 @@ class Identity:
     fields: dict[str, Any] = field(default_factory=dict)
     """Of the dialect, where the server stated them."""
     listed: ListedModel | None = None
-    """The server's entry for the model, where its token ids would mean something else under another."""
+    """The server's entry for the model, unless a change of model would show in its replies or its errors."""
 
 
 async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -> Identity:
@@ -48,6 +59,7 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
         return Identity(dialect, model)
 
     models = await _list_models(endpoint, required=model is None)
+    is_named = model is not None
     if model is None:
         if len(models) != 1:
             names = ", ".join(listed.id for listed in models[:10]) + ", ..." * (len(models) > 10)
@@ -70,14 +82,14 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
         model = entry.id
     sizes = {"vocabulary": entry.meta.n_vocab, "context": entry.meta.n_ctx} if entry.meta else {}
     fields = {name: size for name, size in sizes.items() if size}
-    is_watched = dialect.name in _TOKEN_ID_SERVERS and entry in models
+    is_watched = entry in models and (dialect.name in _TOKEN_ID_SERVERS or not is_named)
     return Identity(dialect, model, fields, entry if is_watched else None)
 
 
 async def still_serves(endpoint: Endpoint, model: ListedModel) -> bool:
     """Whether the server lists the model as it did. A fault is not retried."""
     listing = await endpoint.call_once(f"{endpoint.address.base}/models", _Models)
-    return model in (listing.data or [])
+    return any(model.is_same(listed) for listed in listing.data or [])
 
 
 async def _list_models(endpoint: Endpoint, required: bool) -> list[ListedModel]:

@@ -19,7 +19,7 @@ import msgspec
 from forkpoint.backends.limits import RateLimiter, Rates
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.events import MAX_EVENT_BYTES, EventParser
-from forkpoint.backends.remote.faults import Backoff, RetryableError, error_from_response
+from forkpoint.backends.remote.faults import Backoff, NotReceivedError, RetryableError, error_from_response
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.core.errors import BackendError, ConfigError
 
@@ -45,6 +45,7 @@ Chunk = TypeVar("Chunk", bound=_MayFail)
 _MAX_BODY_BYTES = 64 << 20  # a whole vocabulary with logprobs fits
 _MAX_ERROR_BYTES = 64 << 10
 _CONNECT_SECONDS = 10.0
+_QUICKEST_RESTART = 0.2  # seconds
 
 
 @dataclass(slots=True)
@@ -70,7 +71,13 @@ class Endpoint:
         self._timeouts = {"connect": min(stall, _CONNECT_SECONDS), "read": stall, "write": stall}
         self.reached = False
         self.fault: RetryableError | None = None
-        """The last failure that `retrying` met, unless a request has been answered since."""
+        """The last failure that was retried, unless a request has been answered since."""
+        self.faults = 0
+        """How many there have been."""
+        self.pauses = 0
+        """How often it has had no request open for so long that the server could have restarted unseen."""
+        self._open_requests = 0
+        self._idle_since = time.monotonic()
         self._sent_headers: Mapping[str, str] = address.headers
 
     @property
@@ -81,13 +88,24 @@ class Endpoint:
     def backoff(self) -> Backoff:
         return Backoff(self.settings.max_retries, self.settings.retry_wait)
 
+    def record_fault(self, fault: RetryableError) -> None:
+        self.fault = fault
+        self.faults += 1
+
+    def count_pause(self) -> None:
+        """Bring `pauses` up to date."""
+        now = time.monotonic()
+        if not self._open_requests and now - self._idle_since > _QUICKEST_RESTART:
+            self.pauses += 1
+            self._idle_since = now
+
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         backoff = self.backoff()
         while True:
             try:
                 return await attempt()
             except RetryableError as error:
-                self.fault = error
+                self.record_fault(error)
                 await backoff.wait(error)
 
     async def call(self, url: str, reply: type[T], body: Mapping[str, Any] | None = None) -> T:
@@ -108,7 +126,9 @@ class Endpoint:
         try:
             async with self._request(url, body, headers) as response:
                 if response.headers.get("content-type", "").startswith("application/json"):
-                    yield await self._read(response, MAX_EVENT_BYTES)  # it did not stream
+                    whole_reply = await self._read(response, MAX_EVENT_BYTES)  # it did not stream
+                    if whole_reply:
+                        yield whole_reply
                     return
                 parser = EventParser()
                 drafted = progress.drafted
@@ -195,6 +215,8 @@ class Endpoint:
             extensions={"timeout": self._timeouts},
         )
         has_answered = False
+        self.count_pause()
+        self._open_requests += 1
         try:
             async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as response:
                 self.reached = has_answered = True
@@ -206,6 +228,8 @@ class Endpoint:
         except _library_errors("RequestError") as error:
             raise self._translate(url, error, has_answered) from None
         finally:
+            self._open_requests -= 1
+            self._idle_since = time.monotonic()
             if client is not address.http_client:
                 if pool is self._pool:
                     pool.idle.append(client)
@@ -232,11 +256,12 @@ class Endpoint:
         if isinstance(error, _library_errors("ConnectError", "ConnectTimeout", "ProxyError")):
             message = f"Cannot reach {self.address.base} ({cause}). Check the URL, and that the server is up."
             # An address that never answered is more likely wrong than busy.
-            return RetryableError(message) if self.reached else BackendError(message)
+            return NotReceivedError(message) if self.reached else BackendError(message)
         if isinstance(error, _library_errors("TimeoutException")):
             return self._stalled(url)
+        message = f"The connection to {url} broke ({cause})."
         # Before any answer, it is usually a kept-alive connection that the server had closed.
-        return RetryableError(f"The connection to {url} broke ({cause}).", wait=None if has_answered else 0)
+        return RetryableError(message) if has_answered else NotReceivedError(message, wait=0)
 
     def _stalled(self, url: str) -> RetryableError:
         return RetryableError(

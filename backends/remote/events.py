@@ -1,5 +1,7 @@
 """Bytes in, JSON payloads out: server-sent events and JSON lines, wherever the bytes are split."""
 
+import json
+
 from forkpoint.core.errors import BackendError
 
 MAX_EVENT_BYTES = 8 << 20
@@ -41,4 +43,11 @@ class EventParser:
 
     def close(self) -> list[bytes]:
         """A last event that lacks its line end. Half of one is dropped, as part of a broken stream."""
-        return [event for event in self.feed(b"\n\n") if event.endswith(b"}")]
+        return [event for event in self.feed(b"\n\n") if _is_whole_json(event)]
+
+
+def _is_whole_json(event: bytes) -> bool:
+    try:
+        return isinstance(json.loads(event.decode(errors="replace")), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -19,7 +19,9 @@ _OVERFLOW = re.compile(
 )
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
 _DAILY_QUOTA = re.compile(r"per[ _]?day", re.IGNORECASE)
-_STATED_WAIT = re.compile(r'(?:"retryDelay":\s*"|(?:retry|try again) in )(\d+(?:\.\d+)?) ?s', re.IGNORECASE)
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|h|m|s)")  # as in 800ms, 1m30.5s or 20 seconds
+_UNIT_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_STATED_WAIT = re.compile(rf'(?:"retrydelay":\s*"|(?:retry|try again) in )((?:{_DURATION_PART.pattern})+)')
 _RETRYABLE_TEXT = re.compile(r"server_error|overloaded|rate_limit|unavailable", re.IGNORECASE)
 
 
@@ -29,6 +31,10 @@ class RetryableError(BackendError):
     def __init__(self, message: str, status: int | None = None, wait: float | None = None) -> None:
         super().__init__(message, status)
         self.wait = wait
+
+
+class NotReceivedError(RetryableError):
+    """The request did not get to the server, and so cost nothing."""
 
 
 def error_from_response(
@@ -43,7 +49,8 @@ def error_from_response(
 
     if status in (401, 403):
         return BackendError(f"{said} Check the key (api_key=, or FORKPOINT_API_KEY) and its rights.", status)
-    if status != 429 and _OVERFLOW.search(body):
+    # A full cache or a queue of "too many tokens" is worded like a long prompt, and passes.
+    if _OVERFLOW.search(body) and not _is_retryable(status, body):
         return ContextLengthError(f"{said} Shorten the prompt, or lower max_tokens.", status)
     # Some APIs word a minute's limit like a spent account. Only the former says when to come back.
     comes_back = wait is not None and not _DAILY_QUOTA.search(body)
@@ -118,5 +125,8 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
     date = email.utils.parsedate_tz(headers.get("retry-after", ""))
     if date:
         return max(0.0, email.utils.mktime_tz(date) - time.time())
-    stated = _STATED_WAIT.search(body)  # Gemini says it only there, and an error in a stream has no headers
-    return float(stated[1]) if stated else None
+    # Gemini says it only in the body, and an error in a stream has no headers.
+    stated = _STATED_WAIT.search(body.lower())
+    if stated is None:
+        return None
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(stated[1]))

@@ -31,7 +31,10 @@ class Server:
         self.reported_model: str | None = None
         """The name that its first reply gave, which may be longer than the one that was asked for."""
         self.is_outdated = False
-        """Whether it has been seen to have another model, so that nothing known here can be trusted."""
+        """Whether it may have another model, so that the next call must find out about it anew."""
+        self.is_swapped = False
+        """Whether it no longer lists the model, so that no call under way may go on."""
+        self._checked_after = self._interruptions
         self._logprobs = Once(lambda: self._probe(probe_logprobs))
         self._prefill = Once(lambda: self._probe(probe_prefill))
 
@@ -59,10 +62,28 @@ class Server:
         if needs.prefill and self.dialect.prefill and self.dialect.route == "chat":
             await self._prefill()
 
+    @property
+    def takes_ids(self) -> bool:
+        """Such a server's replies do not name their model, and another would read its ids differently."""
+        return self.route.prefill == "ids"
+
+    @property
+    def may_have_restarted(self) -> bool:
+        """Whether there has been a fault, or a pause that could hide one, since its model was checked."""
+        return self.listed_model is not None and self._checked_after != self._interruptions
+
     async def check_model(self) -> None:
-        """Ask whether it still has the same model. Its token ids do not say."""
+        """Ask whether it still lists the same model."""
+        interruptions = self._interruptions
         if self.listed_model and not await still_serves(self.endpoint, self.listed_model):
+            self.is_swapped = True
             self.is_outdated = True
+        self._checked_after = interruptions
+
+    @property
+    def _interruptions(self) -> int:
+        self.endpoint.count_pause()
+        return self.endpoint.faults + (self.endpoint.pauses if self.takes_ids else 0)
 
     def drop_refused_fields(self, refusal: BackendError, sampling: Sampling) -> None:
         """Leave out of later requests the neutral fields that the server has just refused."""

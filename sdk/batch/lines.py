@@ -31,6 +31,8 @@ class Stamp(msgspec.Struct, gc=False):
 def result_line(row: Row, run: Mapping[str, Any], result: Result) -> bytes:
     samples = [sample_fields(sample) for sample in result.samples]
     body = {"text": result.text, "samples": samples, "usage": result.usage, "fidelity": result.fidelity}
+    if result.model != run["model"]:  # the server has changed its model during the run
+        body["model"] = result.model
     if result.details:
         body["details"] = result.details
     if run.get("experiences"):

@@ -27,6 +27,7 @@ Code = Literal[
     "step_limit",
     "unsteered_output",
     "skewed_call",
+    "mixed_models",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -53,6 +54,7 @@ EXPLANATIONS: dict[Code, str] = {
     "step_limit": "The rules kept rewinding, so the generation was stopped.",
     "unsteered_output": "Text that came with a tool call or to a schema was taken without the rules.",
     "skewed_call": "A reply that had opened as prose kept opening with a tool call when it was steered.",
+    "mixed_models": "The server named more than one model for the samples of this call.",
 }
 
 

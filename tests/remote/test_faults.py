@@ -17,7 +17,7 @@ from forkpoint.backends.remote import faults
 from forkpoint.batch import job
 from forkpoint.batch.rows import Source
 from forkpoint.testing import ToyModel
-from tests.support.agents import QUESTION
+from tests.support.agents import QUESTION, WEATHER
 from tests.support.helpers import constant
 from tests.support.http_server import HangUp, HttpServer, Reply, event, eventually, streamed
 from tests.support.real_servers import free_port
@@ -254,6 +254,61 @@ async def test_a_deadline_that_passes_without_a_token_is_an_error(serve):
     _, llm = await serve(Simulated(WORDS, first_token_seconds=60), **UNPROBED)
     with pytest.raises(fp.BackendError, match="deadline passed before the backend sent a token"):
         await llm.generate("x", deadline=0.1)
+
+
+@pytest.mark.parametrize("strategy", ["vote", "best_of"])
+async def test_a_search_that_loses_branches_to_an_outage_does_not_hide_it(serve, strategy):
+    replies = [Simulated(WORDS)]
+    _, llm = await serve(
+        lambda request: replies.pop()(request) if replies else error(503, "busy"), **UNPROBED
+    )
+    with pytest.raises(fp.BackendError, match="503: busy"):
+        await llm.generate("x", strategy=strategy, max_requests=12)
+
+
+async def test_retries_that_leave_room_only_for_a_dropped_first_try_are_an_error(serve):
+    replies = [error(503, "busy")] * 4
+    _, llm = await serve(lambda request: replies.pop() if replies else Simulated(WORDS)(request), **UNPROBED)
+    with pytest.raises(fp.BackendError, match="503: busy"):
+        await llm.generate("x", strategy="entropy", tools=[WEATHER], max_requests=5)
+
+
+async def test_a_call_that_waits_for_its_turn_during_an_outage_names_the_fault(serve):
+    _, llm = await serve(lambda _: error(503, "busy"), requests_per_minute=1, max_retries=0, **UNPROBED)
+    with pytest.raises(fp.BackendError, match="Gave up"):
+        await llm.generate("x")
+    with pytest.raises(fp.BackendError, match=r"deadline passed.*503: busy"):
+        await llm.generate("x", deadline=0.05)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        error(500, "Context size has been exceeded."),  # llama.cpp, while its shared cache is full
+        error(503, "Too many tokens in flight"),
+        Reply(b"", headers={"content-type": "application/json"}),
+        Reply(
+            b'data: {"choices": [{"delta": {"content": "x"}', headers={"content-type": "text/event-stream"}
+        ),
+    ],
+    ids=["full cache", "busy", "empty body", "cut at a brace"],
+)
+async def test_a_passing_fault_that_looks_like_a_lasting_one_is_retried(serve, fault):
+    replies = [fault, None]
+    simulated = Simulated(WORDS)
+    _, llm = await serve(
+        lambda request: (replies and replies.pop()) or simulated(request), draft_length=1, **UNPROBED
+    )
+    (sample,) = (await llm.generate("x", strategy="entropy")).samples
+    assert (sample.text, sample.finish_reason, replies) == ("One two three four", "stop", [])
+
+
+@pytest.mark.parametrize(
+    ("stated", "seconds"), [("800ms", 0.8), ("1m30.5s", 90.5), ("20 seconds", 20), ("2 minutes", 120)]
+)
+def test_a_wait_that_is_stated_in_the_body(stated, seconds):
+    body = f"You exceeded your current quota. Please retry in {stated}."
+    assert faults.error_from_response("url", 429, body, {}).wait == seconds
 
 
 async def test_a_deadline_that_passes_while_connecting_names_the_fault(serve):

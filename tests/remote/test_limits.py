@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import threading
 from types import SimpleNamespace
@@ -10,7 +11,8 @@ from forkpoint.backends import limits
 from forkpoint.backends.remote import token_counts
 from forkpoint.testing import ToyModel
 from tests.support.helpers import constant
-from tests.support.simulated import UNPROBED, Simulated
+from tests.support.http_server import HttpServer
+from tests.support.simulated import UNPROBED, Simulated, error
 
 MODEL = ToyModel.random(pieces="abcdefghij")
 
@@ -69,8 +71,8 @@ def waits(monkeypatch):
     """What the rate limits would have slept for, on a clock that stands still."""
     asked = []
 
-    async def record(rate, seconds):
-        asked.append(max(0, seconds))
+    async def record(rate, waiter):
+        asked.append(max(0, waiter.due - 1000))
 
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1000.0))
     monkeypatch.setattr(limits.RateLimiter, "_wait", record)
@@ -88,6 +90,45 @@ async def test_a_request_that_its_budget_refuses_uses_up_no_rate(serve, waits):
     refused = await llm.generate("x", max_tokens=1000, max_billed_tokens=1)
     await llm.generate("x", max_tokens=4)
     assert (refused.samples[0].finish_reason, len(server.requests), waits) == ("budget", 1, [0] * 4)
+
+
+async def test_a_request_that_the_server_refuses_uses_up_no_tokens(serve, waits):
+    replies = [error(503, "busy")] * 3
+    simulated = Simulated(MODEL)
+    _, llm = await serve(
+        lambda request: replies.pop() if replies else simulated(request), tokens_per_minute=600, **UNPROBED
+    )
+    await llm.generate("word " * 800, max_tokens=1)
+    assert waits == [0] * 4
+
+
+async def test_one_who_gives_up_moves_up_only_those_behind(monkeypatch):
+    waiters = []
+
+    async def wait_for_ever(rate, waiter):
+        waiters.append(waiter)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1.0))
+    monkeypatch.setattr(limits.RateLimiter, "_wait", wait_for_ever)
+    rate = limits.RateLimiter(per_minute=6)
+    tasks = [asyncio.create_task(rate.acquire(1)) for _ in range(4)]
+    await asyncio.sleep(0)
+    tasks[2].cancel()
+    await asyncio.sleep(0)
+    assert [waiters[index].due for index in (0, 1, 3)] == [0, 10, 20]
+    for task in tasks:
+        task.cancel()
+
+
+async def test_a_connection_that_is_refused_is_not_billed():
+    async with HttpServer(Simulated(MODEL)) as server:
+        llm = fp.connect(server.url, retry_wait=0.001, max_retries=3, **UNPROBED)
+        await llm.generate("x", max_tokens=1)
+    with pytest.raises(fp.BackendError, match="Cannot reach") as caught:
+        await llm.generate("x")
+    await llm.aclose()
+    assert caught.value.partial.usage.prompt_tokens == 0
 
 
 async def test_tokens_a_minute_are_counted_with_tiktoken_for_openai(serve, waits, monkeypatch):

@@ -52,9 +52,9 @@ _INTERNAL = {
     "Cursor": "can_reuse drawn_notes forget forget_between ids min_window node remembered",
     "DraftCursor": "can_reuse drawn_notes forget forget_between ids is_live min_window node remembered",
     "Prompt": "format involves_tools leaves_thinking_open tools_in_messages",
-    "Ledger": """billed_tokens cached_tokens deadline estimated fidelity lost_mass max_billed_tokens
-    max_requests model outages produced_tokens prompt_length prompt_tokens record requests rewinds
-    seeded steered_steps strict unseen_tokens usage""",
+    "Ledger": """billed_tokens cached_tokens deadline estimated fidelity last_fault lost_mass
+    max_billed_tokens max_requests model outages produced_tokens prompt_length prompt_tokens record
+    requests rewinds seeded steered_steps strict unseen_tokens usage""",
 }
 
 # Set in __init__, where no class shows them.

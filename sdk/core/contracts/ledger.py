@@ -51,6 +51,7 @@ class Ledger:
     lost_mass: float = 0.0
     outages: dict[object, BackendError] = field(default_factory=dict)
     """For each cursor that is waiting to try again, the fault that it met."""
+    last_fault: BackendError | None = None
     _open_requests: int = 0
     _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
     _notes: dict[tuple[Code, str], Note] = field(default_factory=dict)
@@ -67,7 +68,7 @@ class Ledger:
 
     def record(self, notes: Iterable[Note]) -> None:
         for note in notes:
-            if (note.code, note.message) in self._notes:
+            if (note.code, note.message) in self._notes and not self.strict:
                 continue
             self._notes[note.code, note.message] = note
             if self.strict:

@@ -196,6 +196,12 @@ def audit_interrupted(search_title: str) -> list[Note]:
     return [Note("fallback", message)]
 
 
+def audit_narrowed(search_title: str, limit: str) -> list[Note]:
+    """A search that has seen some of its branches cut off, and has not returned those."""
+    message = f"The {limit} cut off some branches, so {search_title} had fewer to choose from."
+    return [Note("fallback", message)]
+
+
 def _ignored(settings: Iterable[str]) -> list[Note]:
     return [
         Note("ignored_setting", f"The backend cannot apply {name}, so it was left out.") for name in settings

@@ -33,8 +33,12 @@ class BranchRegistry:
     traced: list[tuple[Branch, Trace]] = field(default_factory=list)
     peeked: list[Step] = field(default_factory=list)
     """Partial windows that the search has been handed."""
+    cut_off: dict[Branch, FinishReason] = field(default_factory=dict)
+    """Those that a budget or the deadline has ended."""
 
     def record_progress(self, branch: Branch) -> None:
+        if branch.finish_reason and branch.was_cut_off:
+            self.cut_off[branch] = branch.finish_reason
         if branch not in self.furthest:
             self.furthest.append(branch)
         if len(self.furthest) > self.n:

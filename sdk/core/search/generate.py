@@ -84,7 +84,10 @@ async def generate(
     root = Branch(SequenceState(context, cursor, transcript, plan, rng, gate), registry)
     try:
         branches = await _search(search, root, registry, ledger)
-        _raise_if_down(backend, ledger, branches)
+        _raise_if_down(backend, ledger, registry)
+        dropped = [limit for branch, limit in registry.cut_off.items() if branch not in branches]
+        if dropped and not all(branch.was_cut_off for branch in branches):
+            ledger.record(audit.audit_narrowed(search.title(), dropped[0]))
         ledger.record(audit.audit_estimates(registry.peeked))
     except ForkpointError as error:
         error.partial = _result(backend, cursor, context, registry, registry.best_so_far() or [root])
@@ -112,17 +115,17 @@ async def _search(search: Search, root: Branch, registry: BranchRegistry, ledger
     return branches
 
 
-def _raise_if_down(backend: Backend, ledger: Ledger, branches: Sequence[Branch]) -> None:
+def _raise_if_down(backend: Backend, ledger: Ledger, registry: BranchRegistry) -> None:
     """A budget or a deadline that ran out while the backend was down must not pass for a sample's end."""
-    limits = [branch.finish_reason for branch in branches if branch.was_cut_off]
-    if not limits:
+    limit = next(iter(registry.cut_off.values()), None)
+    if limit is None:
         return
-    if ledger.outages:
-        fault = next(iter(ledger.outages.values()))
-        raise BackendError(f"{fault} The call's {limits[0]} ran out while it was retried.", fault.status)
+    has_tokens = any(branch.tokens for branch in registry.furthest)
+    fault = next(iter(ledger.outages.values()), None if has_tokens else ledger.last_fault)
+    if fault:
+        raise BackendError(f"{fault} The call's {limit} ran out while it was retried.", fault.status)
     has_asked = ledger.requests > 0 or backend.fault is not None
-    has_tokens = ledger.produced_tokens > 0 or any(branch.tokens for branch in branches)
-    if "deadline" in limits and has_asked and not has_tokens:
+    if limit == "deadline" and has_asked and not has_tokens:
         raise _timed_out(backend, "sent a token")
 
 

@@ -87,7 +87,10 @@ class Creative(Rule[CreativeState]):
             return None
         if kept.token != offer.likeliest:
             state.checkpoint = Checkpoint(run.position - 1, offer.to_restore)
-        return Rewind(state.checkpoint.position) if offer.flat and state.checkpoint else None
+        checkpoint = state.checkpoint
+        if offer.flat and checkpoint and checkpoint.position >= run.final:  # a fork makes its start final
+            return Rewind(checkpoint.position)
+        return None
 
     def rewound(self, position: int, own: bool, run: Run[CreativeState]) -> None:
         state = run.state

@@ -17,6 +17,8 @@ class Swap(NamedTuple):
     position: int
     end: int
     """The offset past the new text, which is not searched again."""
+    is_made: bool = False
+    """False while another rule's rewind may yet win over it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,20 +39,34 @@ class Replace(Rule[list[Swap]]):
 
     def review(self, kept: Kept, run: Run[list[Swap]]) -> Rewind | None:
         swaps = run.state
-        at = run.text.find(self.find.encode(), max(run.offset_of(run.final), swaps[-1].end if swaps else 0))
-        # Two such rules could otherwise replace each other's text for ever.
-        if at < 0 or len(swaps) == self.count or run.tokens[run.position_of(at)].origin == "inserted":
+        offset = None if len(swaps) == self.count else self._next_match(run)
+        if offset is None:
             return None
-        rewind = run.cut(at, then=self.text)
-        swaps.append(Swap(rewind.position, at + len(self.text.encode())))
+        rewind = run.cut(offset, then=self.text)
+        swaps.append(Swap(rewind.position, offset + len(self.text.encode())))
         return rewind
+
+    def _next_match(self, run: Run[list[Swap]]) -> int | None:
+        wanted = self.find.encode()
+        open_from = run.offset_of(run.final)
+        start = max(open_from - len(wanted) + 1, run.state[-1].end if run.state else 0)
+        while (offset := run.text.find(wanted, start)) >= 0:
+            start = offset + 1
+            if run.tokens[run.position_of(offset)].origin == "inserted":
+                continue  # two such rules could otherwise replace each other's text for ever
+            if offset >= open_from:
+                return offset
+            run.note("dead_end", "Text that replace looks for stands, since a fork had made its start final.")
+        return None
 
     def objects_to(self, text: str) -> bool:
         return self.find in text
 
     def rewound(self, position: int, own: bool, run: Run[list[Swap]]) -> None:
-        if not own:
-            kept = [swap for swap in run.state if swap.position < position]
+        if own:
+            run.state[-1] = run.state[-1]._replace(is_made=True)
+        else:
+            kept = [swap for swap in run.state if swap.is_made and swap.position < position]
             run.state = [swap._replace(end=min(swap.end, len(run.text))) for swap in kept]
 
     def reach(self, position: int, run: Run[list[Swap]]) -> int:

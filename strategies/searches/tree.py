@@ -90,5 +90,7 @@ def _surprisals(branch: Branch) -> Iterator[tuple[int, float]]:
     """A branch's first token is left out, since a fork there would only be another sibling."""
     for position in range(branch.fork_position + 1, len(branch.tokens)):
         kept = branch.tokens[position]
+        if kept.channel == "reasoning":
+            branch.note("unsteered_reasoning", "The server sends reasoning apart, so tree cannot fork in it.")
         if kept.origin == "sampled" and kept.logprob is not None and branch.can_fork_at(position):
             yield position, -kept.logprob

@@ -1,8 +1,9 @@
 """The ways in which a rule or a search could be passed over, each with its right result or its note."""
 
 import asyncio
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -10,7 +11,7 @@ import forkpoint as fp
 from forkpoint.backends import Backend, Cursor
 from forkpoint.strategies import Ban, BestOf, Replace
 from forkpoint.testing import ToyBackend, ToyModel, distance, outcomes, text_distribution
-from tests.support.helpers import Insert, constant, table, toy
+from tests.support.helpers import Insert, constant, search, table, toy
 from tests.support.http_server import streamed
 from tests.support.quirky import QuirkyBackend
 from tests.support.simulated import FAITHFUL, UNPROBED, Simulated, chunk, entry
@@ -27,10 +28,6 @@ class NoDigits(fp.Rule):
 
 def quirky(model, **quirks):
     return fp.connect(QuirkyBackend(model, **quirks))
-
-
-def search(run, needs=fp.Needs()):  # noqa: B008
-    return type("Mine", (fp.Search,), {"run": lambda _, root, n: run(root), "needs": needs})()
 
 
 # Steps without logprobs, and narrow windows.
@@ -330,6 +327,7 @@ class WindowsOnly(Backend):
         class Least(Cursor):
             async def fetch(self, ask):
                 backend.fetches += 1
+                backend.ask = ask
                 return backend.step_after(b"".join(token.bytes for token in self.tokens))
 
             async def tokenize(self, text):
@@ -349,6 +347,120 @@ async def test_a_cursor_that_never_drafts_has_its_tokens_drawn_here():
     assert result.samples[0].tokens[0].logprob == pytest.approx(math.log(0.75))
 
 
+async def test_one_that_is_asked_for_no_ranks_and_gives_none_is_asked_again():
+    backend = WindowsOnly(lambda text: constant({"a": 1}).step() if backend.ask.ranks else fp.Step())
+    result = await fp.connect(backend).generate("x", max_tokens=2)
+    assert (result.text, result.fidelity.exact) == ("aa", True)
+
+
 async def test_a_cursor_that_gives_nothing_is_told_what_to_add():
     with pytest.raises(fp.BackendError, match="`fetch` must return a `Step` with"):
         await fp.connect(WindowsOnly(lambda text: fp.Step())).generate("x")
+
+
+# What a hook reads, whenever it reads it.
+
+
+@dataclass(frozen=True)
+class NoRunnerUp(fp.Rule):
+    needs = fp.Needs(ranks=2, prefill=True)
+
+    def exclude(self, step, run):
+        return [step.tokens[1]]
+
+
+@pytest.mark.parametrize("rule", [NoRunnerUp(), NoDigits()])
+async def test_an_exclusion_is_shown_the_real_window_of_each_inserted_token(rule):
+    @dataclass(frozen=True)
+    class Opens(fp.Rule):
+        def force(self, step, run):
+            return None if run.tokens else fp.Force("cc")
+
+    llm = quirky(constant({"a": 0.5, "b": 0.3, "c": 0.2}), window=20)
+    result = await llm.generate("x", strategy=[rule, Opens()], max_tokens=2)
+    assert (result.text, result.fidelity.exact) == ("cc", True)
+
+
+@dataclass(frozen=True)
+class StopsIfUnsure(fp.Rule):
+    def force(self, step, run):
+        return fp.Stop() if step.entropy > 5 else None
+
+
+@dataclass(frozen=True)
+class StopsIfUnlikely(fp.Rule):
+    def review(self, kept, run):
+        return fp.Stop() if (kept.logprob or 0) < -5 else None
+
+
+@pytest.mark.parametrize("rule", [NoRunnerUp(), StopsIfUnsure(), StopsIfUnlikely()])
+async def test_a_hook_that_reads_what_a_step_without_logprobs_lacks_is_noted(rule):
+    result = await quirky(FIVE, unlisted_positions=(1,)).generate("x", strategy=rule, max_tokens=2)
+    assert (len(result.text), result.fidelity.codes) == (2, ("no_logprobs",))
+
+
+async def test_a_rule_that_reads_logprobs_gets_them_though_none_are_recorded():
+    model = ToyModel(lambda text: {"a": 0.999, "b": 0.001} if not text else {"c": 1})
+    found = await text_distribution(QuirkyBackend(model), StopsIfUnlikely(), max_tokens=2, logprobs=False)
+    assert found == pytest.approx({("ac",): 0.999, ("b",): 0.001})
+
+
+@pytest.mark.parametrize(
+    ("reading", "code"), [("entropy", "estimated_entropy"), ("tokens", "partial_window")]
+)
+async def test_a_step_that_a_rule_keeps_and_reads_later(reading, code):
+    @dataclass(frozen=True)
+    class Keeps(fp.Rule):
+        def force(self, step, run):
+            assert isinstance(step, fp.Step)
+            run.state = step
+
+        def review(self, kept, run):
+            getattr(run.state, reading)
+
+    result = await toy(FIVE, window=2).generate("x", strategy=[Keeps(), "greedy"], max_tokens=2)
+    assert result.fidelity.codes == (code,)
+
+
+async def test_a_partial_window_can_be_copied_like_any_step():
+    @dataclass(frozen=True)
+    class Copies(fp.Rule):
+        def exclude(self, step, run):
+            copies = copy.deepcopy(step), replace(step, draft=None)
+            return [copied.tokens[0] for copied in copies]
+
+    assert (await toy(FIVE, window=3).generate("x", strategy=[Copies(), "greedy"], max_tokens=1)).text == "b"
+
+
+# Text that stands.
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_replace_acts_after_another_rules_rewind_has_won_over_its_own(order):
+    model = table({"": {"the": 1}, "the": {" cats": 0.6, " cat": 0.4}, "the cat": {".": 1}})
+    rules = [Ban(phrases="cats", whole_words=False), Replace(find="the cat", text="a dog")]
+    assert await text_distribution(ToyBackend(model), rules[::order]) == pytest.approx({("a dog",): 1})
+
+
+async def test_replace_looks_past_a_match_that_was_inserted():
+    rules = [Replace(find="x", text="cat"), Replace(find="cat", text="dog"), Ban(phrases="zzz")]
+    assert (
+        await toy(table({"": {"x": 1}, "cat": {" cat": 1}})).generate("x", strategy=rules)
+    ).text == "cat dog"
+
+
+async def test_strict_stops_every_sample_before_its_inexact_token():
+    with pytest.raises(fp.CapabilityError) as caught:
+        await quirky(FIVE, unlisted_positions=(0,)).generate("x", strategy="xtc", n=3, strict=True)
+    assert [sample.text for sample in caught.value.partial.samples] == [""] * 3
+
+
+async def test_an_errors_partial_result_has_no_banned_phrase():
+    def fails_after_the_phrase(text):
+        if text == b"I delve":
+            raise fp.BackendError("It is down.")
+        return {" delve": 1} if text else {"I": 1}
+
+    with pytest.raises(fp.BackendError) as caught:
+        await toy(ToyModel(fails_after_the_phrase)).generate("x", strategy=Ban(phrases="delve"))
+    assert (caught.value.partial.text, caught.value.partial.samples[0].finish_reason) == ("I", "error")

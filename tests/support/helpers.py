@@ -19,6 +19,11 @@ def constant(probabilities):
     return ToyModel(lambda text: probabilities)
 
 
+def search(run, needs=fp.Needs()):  # noqa: B008
+    """A search from an async function of the root."""
+    return type("Mine", (fp.Search,), {"run": lambda _, root, n: run(root), "needs": needs})()
+
+
 async def read(stream):
     """The text of each chunk, and the result."""
     return [chunk.text async for chunk in stream if chunk.text], stream.result

@@ -41,7 +41,7 @@ Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page"""
 
 # Shared between the package's own modules, and so without an underscore.
 _INTERNAL = {
-    "Rule": "changed fields intervenes parse ranks_read title",
+    "Rule": "changed fields intervenes parse ranks_read reads_logprobs title",
     "Search": "changed fields parse reads_logprobs title",
     "Limits": "changed example fields name parse plain_text require title",
     "Result": "has_logprobs",

@@ -44,7 +44,7 @@ class Rule(Settings, Generic[State]):
     def needs(self) -> Needs:
         """The safe guess, from the hooks in use. Naming fewer ranks makes a rule cheaper and exact."""
         reads_window = self.uses("reshape") or self.uses("exclude")
-        steps_in = self.uses("force") or self.uses("reach") or _may_rewind(cast(Any, type(self)))
+        steps_in = self.uses("force") or self.uses("reach") or self._may_rewind
         return Needs(ranks=ALL if reads_window else 0, prefill=reads_window or steps_in)
 
     @property
@@ -106,6 +106,19 @@ class Rule(Settings, Generic[State]):
         return ALL if is_guess and self.uses("force") else self.needs.ranks
 
     @property
+    def reads_logprobs(self) -> bool:
+        """Whether its methods name a kept token's `logprob`, which must then be known."""
+        return "logprob" in _names_used(cast(Any, type(self)))
+
+    @property
+    def _may_rewind(self) -> bool:
+        """Whether its methods name a rewind. A rule that only watches or stops must run without prefill.
+
+        One that hides its rewind elsewhere meets the same error later, when it first rewinds.
+        """
+        return not _names_used(cast(Any, type(self))).isdisjoint({"Rewind", "cut"})
+
+    @property
     def intervenes(self) -> bool:
         """Whether it can overrule a draw that the backend made."""
         return any(self.uses(hook) for hook in ("exclude", "force", "review", "ending"))
@@ -119,11 +132,12 @@ AnyRule = Rule[Any]
 
 
 @functools.cache
-def _may_rewind(rule: type[AnyRule]) -> bool:
-    """Whether its methods name a rewind. A rule that only watches or stops must still run without prefill.
-
-    One that hides its rewind elsewhere meets the same error later, when it first rewinds.
-    """
+def _names_used(rule: type[AnyRule]) -> frozenset[str]:
+    """The globals and attributes that its own methods name."""
     own_classes = [cls for cls in rule.__mro__ if cls not in Rule.__mro__]
-    methods = [member for cls in own_classes for member in vars(cls).values() if inspect.isfunction(member)]
-    return any({"Rewind", "cut"}.intersection(method.__code__.co_names) for method in methods)
+    code = [
+        member.__code__ for cls in own_classes for member in vars(cls).values() if inspect.isfunction(member)
+    ]
+    for block in code:  # it grows by the comprehensions and lambdas within
+        code += [constant for constant in block.co_consts if inspect.iscode(constant)]
+    return frozenset(name for block in code for name in block.co_names)

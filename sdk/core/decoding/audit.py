@@ -78,17 +78,22 @@ def _audit_evidence(evidence: Evidence, plan: Plan) -> list[Note]:
 def _audit_token(emit: Emit, sequence: SequenceState) -> list[Note]:
     """What the token is owed, and did not get."""
     step = emit.step
-    plan = sequence.plan
-    if step.channel == "tool":
-        return []  # rules steer prose
-    if sequence.is_in(Phase.FIRST_TRY):
+    if sequence.is_in(Phase.FIRST_TRY) and step.channel != "tool":
         # It is taken back unless it leads to a call. Reasoning has swayed that choice either way.
         return [_REASONED_FIRST] if step.channel == "reasoning" and _is_steered_later(sequence) else []
-    if not sequence.is_steered:
-        is_prose = bool(emit.token.bytes.strip())
-        has_rules = plan.hooks - {"reshape"} if plan.is_native else plan.hooks
-        return [_NOTES["unsteered_output"]] if is_prose and has_rules else []
+    notes = _audit_record(emit, sequence) if sequence.context.reads_records else []
+    if step.channel == "tool":
+        return notes  # rules steer prose
+    if sequence.is_steered:
+        return notes + _audit_steered(emit, sequence)
+    if emit.token.bytes.strip() and not sequence.plan.only_samples(sequence.context.unsteered):
+        notes.append(_NOTES["unsteered_output"])
+    return notes
 
+
+def _audit_steered(emit: Emit, sequence: SequenceState) -> list[Note]:
+    step = emit.step
+    plan = sequence.plan
     notes: list[Note] = []
     if emit.source == "drawn":
         notes += sequence.cursor.drawn_notes
@@ -98,8 +103,8 @@ def _audit_token(emit: Emit, sequence: SequenceState) -> list[Note]:
         notes.append(_NOTES["unsteered_output"])
     if step.channel == "reasoning" and _reads_text(plan.rules):
         notes.append(_UNSEEN_REASONING if step.tokens else _NOTES["unsteered_reasoning"])
-    if emit.source != "inserted" and sequence.context.reads_records:
-        notes += _audit_record(emit, sequence)
+    if plan.reads_logprobs and _lacks_logprob(emit):
+        notes.append(_short_window(step))
     return notes
 
 
@@ -115,11 +120,20 @@ def _audit_record(emit: Emit, sequence: SequenceState) -> list[Note]:
     """What the search and the caller will read of the token."""
     context = sequence.context
     step = emit.step
-    if step.lacks(context.search_ranks) or (context.search_reads_logprobs and emit.logprob is None):
+    is_in_call = step.channel == "tool" or sequence.is_in(Phase.CALL)
+    is_drawn_text = emit.source != "inserted" and not is_in_call
+    # A search that watches alternatives scores every token. Any other looks for drawn text to fork at.
+    search_reads_logprob = context.search_ranks > 0 or (context.search_reads_logprobs and is_drawn_text)
+    if step.lacks(context.search_ranks) or (search_reads_logprob and _lacks_logprob(emit)):
         return [_short_window(step)]
-    if context.top_logprobs and not step.tokens and step.withheld == "no_logprobs":
+    if context.top_logprobs and is_drawn_text and not step.tokens and step.withheld == "no_logprobs":
         return [_NOTES["no_logprobs"]]
     return []
+
+
+def _lacks_logprob(emit: Emit) -> bool:
+    """Whether full logits would have given one."""
+    return emit.logprob is None and emit.step.unlisted_mass > 0
 
 
 def _was_not_reviewed(commit: Commit, sequence: SequenceState) -> bool:
@@ -174,7 +188,7 @@ def audit_set_aside(rules: Sequence[AnyRule], search_title: str | None) -> list[
     if search_title:
         notes.append(Note("fallback", f"{search_title} works on prose, so plain samples were drawn instead."))
     plan = Plan.ideal(rules)
-    if not plan.is_native or plan.hooks - {"reshape"}:
+    if plan.native is None or not plan.only_samples(plan.native):
         names = " + ".join(rule.title() for rule in rules)
         message = f"Rules steer prose, so {names} was not applied to a required call or typed output."
         notes.append(Note("unsteered_output", message))

@@ -12,9 +12,18 @@ import numpy as np
 
 from forkpoint.core.contracts.run import Rewind, Stop
 from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds, refused_markers
-from forkpoint.core.decoding.decision import Backtrack, Commit, Decision, Emit, Finish, Insert, Refetch
+from forkpoint.core.decoding.decision import (
+    NOT_FETCHED,
+    Backtrack,
+    Commit,
+    Decision,
+    Emit,
+    Finish,
+    Insert,
+    Refetch,
+)
 from forkpoint.core.decoding.ending import backtrack_for, try_finish
-from forkpoint.core.decoding.evidence import Event
+from forkpoint.core.decoding.evidence import Event, WindowMissing
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.target import rules_target
 from forkpoint.core.decoding.tool_gate import Phase, Switch, ToolGate
@@ -43,8 +52,11 @@ def forced_decision(step: Step, sequence: SequenceState) -> Decision | None:
         decision = _take_pending(sequence.pending, step, sequence)
         if decision is not None:
             return decision
-    if not step.tokens and step.draft is None:
-        return _fresh_draft(sequence)  # the loop asked for none, since a pending token was to come
+    if step is NOT_FETCHED:
+        return _fresh_draft(sequence)
+    if not step.tokens and step.draft is None:  # a backend of windows alone, which was asked for no ranks
+        can_widen = sequence.is_steered and _can_ask_for_window(sequence)
+        return _wider_window(sequence.plan.target_ranks, sequence) if can_widen else _fresh_draft(sequence)
     if step.channel == "tool" or not sequence.is_steered:
         return _accept_draft(step, sequence)
 
@@ -63,7 +75,7 @@ def forced_decision(step: Step, sequence: SequenceState) -> Decision | None:
 
 
 def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit | Refetch | None:
-    """None if an exclusion overrules it."""
+    """The pending token. None if an exclusion overrules it, so that the step goes on without it."""
     token = pending.tokens[0]
     evidence = sequence.rules.evidence
     if pending.source == "chosen":
@@ -72,14 +84,20 @@ def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit
             evidence.events.add(Event.OVERRULED)
         return decision
 
-    has_all_logits = sequence.context.capabilities.ranks == ALL
-    is_unlisted = step.unlisted_mass > 0 and token not in step.tokens
-    if has_all_logits and is_unlisted and Event.WIDENED not in evidence.events:
-        return _wider_window(ALL, sequence)  # for its logprob
-    if token in sequence.rules.exclude(step, token):
+    can_fetch = _can_ask_for_window(sequence) and not sequence.transcript.is_inside_character(
+        sequence.position
+    )
+    if can_fetch and _wants_window(token, step, sequence):
+        return _wider_window(ALL if _has_all_logits(sequence) else max(sequence.ranks, 1), sequence)
+    try:
+        excluded = sequence.rules.exclude(step, token, can_fetch=can_fetch and step is NOT_FETCHED)
+    except WindowMissing:
+        return _wider_window(max(sequence.ranks, 1), sequence)
+    if token in excluded:
         # That an exclusion beats a force is how rules compose. Text that is broken off, or that was to
         # stand in for what a rewind took back, is a loss.
-        if "force" not in evidence.hooks_run:
+        was_forced_here = "force" in evidence.hooks_run
+        if not was_forced_here:
             evidence.events.add(Event.OVERRULED)
         return None
 
@@ -88,6 +106,13 @@ def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit
     if b"".join(token.bytes for token in pending.tokens).startswith(THINK_CLOSE.encode()):
         channel = "answer"
     return Emit(token, "inserted", replace(step, channel=channel), step.logprob_of(token), 0.0)
+
+
+def _wants_window(token: Token, step: Step, sequence: SequenceState) -> bool:
+    """Whether to ask for the window of an inserted token: if that is cheap, or its record will be read."""
+    if _has_all_logits(sequence):
+        return step.unlisted_mass > 0 and token not in step.tokens
+    return step is NOT_FETCHED and (sequence.context.search_ranks > 0 or sequence.plan.reads_logprobs)
 
 
 def _take(token: Token, step: Step, sequence: SequenceState) -> Emit | None:
@@ -129,6 +154,14 @@ def _fresh_draft(sequence: SequenceState) -> Refetch:
     return Refetch()
 
 
+def _has_all_logits(sequence: SequenceState) -> bool:
+    return sequence.context.capabilities.ranks == ALL
+
+
+def _can_ask_for_window(sequence: SequenceState) -> bool:
+    return sequence.context.capabilities.ranks > 0 and Event.WIDENED not in sequence.rules.evidence.events
+
+
 def _wider_window(ranks: int, sequence: SequenceState) -> Refetch:
     sequence.rules.evidence.events.add(Event.WIDENED)
     return Refetch(ranks)
@@ -147,7 +180,10 @@ def _draw(step: Step, sequence: SequenceState) -> Decision:
     if plan.binding and not excluded:
         if step.draft and step.draft.token not in refused:
             return _accept_draft(step, sequence)
-        if not step.draft and sequence.cursor.remembered(step) and not sequence.rules.evidence.redrafts:
+        evidence = sequence.rules.evidence
+        is_from_memory = step.draft is None and sequence.cursor.remembered(step)
+        has_asked_again = evidence.redrafts > 0 or Event.WIDENED in evidence.events
+        if is_from_memory and not has_asked_again:
             return _fresh_draft(sequence)
 
     if not step.tokens:
@@ -165,8 +201,8 @@ def _without_window(step: Step, excluded: frozenset[Token], sequence: SequenceSt
     """The backend sent only a draft. It stands if it may, and otherwise a window is asked for."""
     evidence = sequence.rules.evidence
     is_allowed = step.draft is not None and step.draft.token not in excluded
-    has_windows = sequence.context.capabilities.ranks > 0 and step.channel == "answer"
-    if (sequence.plan.binding or not is_allowed) and has_windows and Event.WIDENED not in evidence.events:
+    was_asked_for = is_allowed and not sequence.plan.binding  # and would be withheld again
+    if not was_asked_for and step.channel == "answer" and _can_ask_for_window(sequence):
         return _wider_window(min(sequence.plan.target_ranks + len(excluded), ALL), sequence)
     evidence.short_windows["reshape"] = step
     return _accept_draft(step, sequence) if is_allowed else _dead_end(step, sequence)
@@ -196,7 +232,9 @@ def _can_widen(step: Step, ranks: int, sequence: SequenceState) -> bool:
     """Whether a draw that reads `ranks` ranks lacks some that the backend would list, were it asked."""
     if not step.lacks(ranks) or Event.WIDENED in sequence.rules.evidence.events:
         return False
-    return sequence.ranks < min(ranks, step.vocabulary) <= sequence.context.capabilities.ranks
+    wanted = min(ranks, step.vocabulary)
+    was_asked_for = wanted <= sequence.ranks
+    return not was_asked_for and wanted <= sequence.context.capabilities.ranks
 
 
 def _sample(target: Target | None, step: Step, logprob_so_far: float, sequence: SequenceState) -> Decision:
@@ -265,6 +303,7 @@ def review(sequence: SequenceState) -> Backtrack | Commit | Finish:
             return Backtrack(switch.position, switch.gate, then=switch.text_before_call)
         gate = switch.gate
 
+    # `sequence` still has the gate under which the token came, and `gate` is the one that follows it.
     is_prose = sequence.is_steered and kept.channel != "tool"
     verdict = sequence.rules.review(kept) if is_prose else None
     if verdict and isinstance(verdict.action, Rewind):

@@ -23,6 +23,10 @@ Source = Literal[
 ]
 
 
+NOT_FETCHED = Step(withheld="partial_window")
+"""Stands for the step of a pending token, for which the backend is asked only if something reads it."""
+
+
 class Emit(msgspec.Struct, frozen=True):
     """Add a token."""
 

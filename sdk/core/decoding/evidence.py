@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum, auto
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -42,8 +43,11 @@ class Evidence(Marks):
     """The step that they were asked about."""
     unlisted_candidate: Token | None = None
     """The token that they were shown beside its window."""
+    declined_to_force: frozenset[int] = frozenset()
+    """The ids of rules that were asked before a fork with other rules, in the midst of this step."""
     events: set[Event] = field(default_factory=set)
     redrafts: int = 0
+    """How many fresh drafts have been asked for, for whatever reason."""
     target: Target | None = None
     """π over the window, if the token was drawn here."""
     lost_mass: float | None = None
@@ -57,6 +61,7 @@ class Evidence(Marks):
         self.excluded = frozenset()
         self.excluded_in = None
         self.unlisted_candidate = None
+        self.declined_to_force = frozenset()
         self.events.clear()
         self.redrafts = 0
         self.target = None
@@ -69,7 +74,7 @@ class Evidence(Marks):
 
 
 class WindowMissing(Exception):
-    """A hook that was promised a window has read one where there is none."""
+    """A hook has read a window where there is none."""
 
 
 class WatchedStep:
@@ -78,30 +83,58 @@ class WatchedStep:
     Most hooks do not, and are exact whatever the backend lists.
     """
 
-    __slots__ = ("_candidate", "_is_required", "_listed", "_step", "was_read")
+    __slots__ = ("_candidate", "_is_required", "_listed", "_on_read", "_step")
+    __dataclass_fields__ = Step.__dataclass_fields__  # for dataclasses.replace
 
     _BESIDE_THE_WINDOW = frozenset({"draft", "channel", "attention", "vocabulary", "withheld", "tool_calls"})
 
-    def __init__(self, step: Step, candidate: Token | None = None, is_required: bool = False) -> None:
-        """`candidate` is an unlisted token to show at the window's end, so that it can be excluded."""
+    def __init__(
+        self,
+        step: Step,
+        on_read: Callable[[], None],
+        candidate: Token | None = None,
+        is_required: bool = False,
+    ) -> None:
+        """
+        Args:
+            on_read: Called at each reading, even one after the hook has returned.
+            candidate: An unlisted token to show at the window's end, so that it can be excluded.
+            is_required: Whether to raise `WindowMissing`, and not show a window that is empty.
+        """
         self._step = step
+        self._on_read = on_read
         self._candidate = candidate
         self._is_required = is_required
         self._listed: Step | None = None
-        self.was_read = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Step  # for isinstance
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy, such as a fork makes of a rule's state, is a plain step."""
+        self._on_read()
+        return self._step.__reduce_ex__(protocol)
 
     def __getattr__(self, name: str) -> Any:
         step = self._step
-        # An entropy says for itself whether it was estimated.
-        is_entropy = name in ("entropy", "varentropy") and (len(step.tokens) > 0 or step.moments is not None)
-        if is_entropy or name in self._BESIDE_THE_WINDOW:
+        if name in self._BESIDE_THE_WINDOW:
             return getattr(step, name)
-        self.was_read = True
+        if name not in ("entropy", "varentropy"):
+            return getattr(self._read(), name)
+        if step.tokens or step.moments:
+            return getattr(step, name)  # an entropy says for itself whether it was estimated
+        self._on_read()
+        raise WindowMissing
+
+    def _read(self) -> Step:
+        step = self._step
+        self._on_read()
         if self._is_required and not step.tokens:
             raise WindowMissing
         if self._listed is None:
             self._listed = step if self._candidate is None else _with_candidate(step, self._candidate)
-        return getattr(self._listed, name)
+        return self._listed
 
 
 def _with_candidate(step: Step, candidate: Token) -> Step:

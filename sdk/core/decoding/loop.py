@@ -11,14 +11,14 @@ from forkpoint.core.contracts.backend import Ask, Form
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.decoding.audit import audit
 from forkpoint.core.decoding.decide import decide, forced_decision, review
-from forkpoint.core.decoding.decision import Decision, Emit, Insert, Refetch
+from forkpoint.core.decoding.decision import NOT_FETCHED, Decision, Emit, Insert, Refetch
 from forkpoint.core.decoding.ending import end_prose, try_finish
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.plan import applicable
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.tool_gate import Phase
 from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever
@@ -39,6 +39,8 @@ class DecodeLoop:
         """Decode until the sequence ends, or reaches that position."""
         sequence = self._sequence
         plan = sequence.plan
+        if until != ALL:
+            sequence.require_steering()
         ask = Ask(
             ranks=sequence.ranks,
             limit=min(until + _CHARACTER_ROOM, self._context.max_tokens),
@@ -55,6 +57,7 @@ class DecodeLoop:
     async def next_window(self, ranks: int) -> Step | None:
         """Go on to the next step that the rules leave to a draw. None if the sequence ends first."""
         sequence = self._sequence
+        sequence.require_steering()
         ranks = max(ranks, sequence.plan.ranks)
         async with self._within_budget():
             while sequence.finish_reason is None:
@@ -77,7 +80,7 @@ class DecodeLoop:
             self._apply(try_finish(reason, self._sequence.gate, self._sequence))
 
     async def _step(self, ask: Ask, decider: Decider) -> Step | None:
-        """Settle one position. Returns its step if the decider leaves that open."""
+        """Settle one position, and return None. If the decider leaves it open, return its step instead."""
         sequence = self._sequence
         self._steps_left -= 1
         if self._steps_left < 0:
@@ -124,7 +127,7 @@ class DecodeLoop:
         if sequence.pending:
             # It needs no draft, and so no request. A window that has been seen here will do.
             remembered = self._cursor.node.step
-            return remembered.without_draft() if remembered else Step(withheld="partial_window")
+            return remembered.without_draft() if remembered else NOT_FETCHED
         if sequence.gate and not sequence.is_steered:
             return await self._cursor.fetch(self._unsteered_ask(sequence.gate.form))
         return await self._cursor.peek(ask)
@@ -165,7 +168,10 @@ class DecodeLoop:
 
     @property
     def _can_pause(self) -> bool:
-        """A server cannot resume what it parses itself, and inserted text is not broken off."""
+        """Whether `run` may stop short of the end. Otherwise it goes on past `until`.
+
+        A server cannot resume what it parses itself, and inserted text is not broken off.
+        """
         sequence = self._sequence
         return sequence.pending is None and (sequence.gate is None or sequence.is_in(Phase.PROSE))
 

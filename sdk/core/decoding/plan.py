@@ -31,8 +31,10 @@ class Plan:
     """How the backend is to draft."""
     binding: bool
     """True if the backend's own draws follow the rules, so that none has to be verified."""
-    is_native: bool
-    """Whether they would on a backend that can apply every setting."""
+    native: Sampling | None
+    """The settings under which they would, on a backend that can apply them all."""
+    reads_logprobs: bool
+    """Whether a rule reads the logprobs of the tokens that are kept."""
     needs: Needs
     """What the backend must have."""
     ranks: int
@@ -41,6 +43,10 @@ class Plan:
     """The window that a draw made here reads, before exclusions."""
     ignored_settings: tuple[str, ...] = ()
 
+    def only_samples(self, sampling: Sampling) -> bool:
+        """Whether the rules do no more than the backend does under `sampling`."""
+        return self.native in (NEUTRAL, sampling) and self.hooks <= {"reshape"}
+
     @classmethod
     def ideal(cls, rules: Sequence[AnyRule]) -> Plan:
         """The plan for a backend that can apply every setting itself."""
@@ -48,18 +54,20 @@ class Plan:
         native = _native_sampling(reshaping)
         needs = _needs(rule for rule in rules if not rule.uses("reshape"))
         reads_window = [rule.ranks_read for rule in rules if rule.uses("exclude") or rule.uses("force")]
+        reads_logprobs = any(rule.reads_logprobs for rule in rules)
         plan = cls(
             rules=rules,
             hooks=frozenset(hook for hook in HOOKS for rule in rules if rule.uses(hook)),
             sampling=native or NEUTRAL,
             binding=True,
-            is_native=native is not None,
+            native=native,
+            reads_logprobs=reads_logprobs,
             needs=needs,
-            ranks=max([needs.ranks, *reads_window]),
+            ranks=max([needs.ranks, *reads_window, 1 if reads_logprobs else 0]),
             # With no rule to reshape, the target is the model's whole distribution.
             target_ranks=max(_needs(reshaping).ranks, 1) if reshaping else ALL,
         )
-        return plan if plan.is_native else plan._verified()
+        return plan if native else plan._verified()
 
     @classmethod
     def fit(cls, rules: Sequence[AnyRule], capabilities: Capabilities) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,9 @@ from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
+
+_READS_NO_WINDOW = (WindowMissing, IndexError)
+"""How a hook fails at a step without logprobs. It is then left out there, which is noted."""
 
 
 class Verdict(NamedTuple):
@@ -52,8 +56,9 @@ class RuleSet:
         self._rules = rules
         self._transcript = transcript
         self._forbidden: list[_Forbidden] = parent._forbidden.copy() if parent else []
-        # A fork in the midst of a step must not run the same hooks again, and toss their coins twice.
-        self.evidence: Evidence = parent.evidence.copy() if parent and parent._rules is rules else Evidence()
+        self.evidence: Evidence = parent._evidence_for(rules) if parent else Evidence()
+        self._last_shown: Step | None = parent._last_shown if parent else None
+        """The latest step that a hook was given, and that a rule may have kept."""
 
         inherited = parent._members.copy() if parent else []
         self._members: list[_Member] = []
@@ -62,45 +67,72 @@ class RuleSet:
             self._members.append(_Member(rule, run, rule.needs.ranks))
         self._using = {hook: [member for member in self._members if member.rule.uses(hook)] for hook in HOOKS}
 
-    def exclude(self, step: Step, candidate: Token | None = None) -> frozenset[Token]:
+    def _evidence_for(self, rules: Sequence[AnyRule]) -> Evidence:
+        """A fork in the midst of a step must not ask the same rule again, which would toss its coin twice."""
+        evidence = self.evidence.copy()
+        if rules is not self._rules:
+            if "force" in evidence.hooks_run:
+                evidence.declined_to_force = frozenset(map(id, self._rules))
+            evidence.hooks_run -= {"exclude", "force"}
+            evidence.excluded = frozenset()
+        return evidence
+
+    def exclude(
+        self, step: Step, candidate: Token | None = None, can_fetch: bool = False
+    ) -> frozenset[Token]:
         """The tokens that must not come next.
 
         The rules are shown the candidate, which by default is the draft, whether it is listed or not. They
         are asked again within a step only if there is something new to show them.
+
+        Raises:
+            WindowMissing: If a rule reads a window that is empty, and the caller `can_fetch` one.
         """
         if self._using["exclude"]:
             unlisted = _unlisted(step, candidate)
-            asked = self.evidence.excluded_in
+            asked = self.evidence.excluded_in if "exclude" in self.evidence.hooks_run else None
             is_new_window = asked is None or asked.tokens is not step.tokens
             if is_new_window or unlisted not in (None, self.evidence.unlisted_candidate):
-                self._ask_to_exclude(step, unlisted)
+                self._ask_to_exclude(step, unlisted, can_fetch)
         excluded = self.evidence.excluded
         for position, tokens in self._forbidden:
             if position == len(self._transcript.kept):
                 excluded = excluded.union(tokens())
         return excluded
 
-    def _ask_to_exclude(self, step: Step, unlisted: Token | None) -> None:
+    def _ask_to_exclude(self, step: Step, unlisted: Token | None, can_fetch: bool) -> None:
         evidence = self.evidence
         evidence.short_windows.pop("exclude", None)
         evidence.events.discard(Event.READ_PARTIAL_WINDOW)
         if evidence.excluded_in is not None and evidence.used_rng:
             evidence.short_windows["exclude"] = evidence.excluded_in  # its coin is about to be tossed again
+        evidence.excluded_in = step
+        evidence.hooks_run.discard("exclude")
 
         excluded = set()
         for rule, run, ranks in self._using["exclude"]:
-            watched = WatchedStep(step, unlisted) if step.unlisted_mass or unlisted else None
-            for token in rule.exclude(cast(Step, watched or step), run):
+            shown = step
+            if step.unlisted_mass or unlisted:
+                on_read = functools.partial(self._read_to_exclude, step, ranks or ALL)
+                shown = cast(Step, WatchedStep(step, on_read, unlisted, is_required=can_fetch))
+            try:
+                tokens = list(rule.exclude(shown, run))
+            except _READS_NO_WINDOW:
+                if can_fetch or step.tokens or "exclude" not in evidence.short_windows:
+                    raise
+                continue
+            for token in tokens:
                 if not isinstance(token, Token):
                     raise _wrong_return(rule, "exclude", "some of step.tokens", token)
                 excluded.add(token)
-            if watched and watched.was_read and step.unlisted_mass:
-                evidence.events.add(Event.READ_PARTIAL_WINDOW)
-                self._check_window("exclude", step, ranks or ALL)
         evidence.excluded = frozenset(excluded)
-        evidence.excluded_in = step
         evidence.unlisted_candidate = unlisted
         self._record("exclude", step)
+
+    def _read_to_exclude(self, step: Step, ranks: int) -> None:
+        if step.unlisted_mass:
+            self.evidence.events.add(Event.READ_PARTIAL_WINDOW)
+            self._check_window("exclude", step, ranks)
 
     def force(self, step: Step) -> Force | Stop | None:
         """What the first rule that wants to settles the step with. The rules are asked once a step."""
@@ -108,6 +140,8 @@ class RuleSet:
             return None
         action = None
         for member in self._using["force"]:
+            if id(member.rule) in self.evidence.declined_to_force:
+                continue
             action = self._ask_to_force(member, step)
             if action:
                 if not isinstance(action, Force | Stop):
@@ -122,14 +156,13 @@ class RuleSet:
             self._check_window("force", step, ranks)
             return rule.force(step, run)
         # Either the rule did not ask for a window or there is none. That matters only if it looks.
-        watched = WatchedStep(step, is_required=ranks > 0)
+        on_read = functools.partial(self._check_window, "force", step, ALL)
         try:
-            return rule.force(cast(Step, watched), run)
-        except WindowMissing:
+            return rule.force(cast(Step, WatchedStep(step, on_read, is_required=ranks > 0)), run)
+        except _READS_NO_WINDOW:
+            if step.tokens or "force" not in self.evidence.short_windows:
+                raise
             return None
-        finally:
-            if watched.was_read:
-                self._check_window("force", step, ALL)
 
     def reshape(self, distribution: Distribution, step: Step) -> Distribution:
         for rule, run, _ in self._using["reshape"]:
@@ -157,14 +190,14 @@ class RuleSet:
                 raise _wrong_return(rule, "review", "Rewind(...), Stop() or None", action)
             if action and not verdict:
                 verdict = Verdict(rule, action)
-        self.evidence.hooks_run.add("review")
+        self._record("review", self._last_shown)
         return verdict
 
     def ending(self) -> Verdict | None:
         """The first objection to the prose ending here."""
-        self.evidence.hooks_run.add("ending")
         for rule, run, _ in self._using["ending"]:
             rewind = rule.ending(run)
+            self._record("ending", self._last_shown)
             if rewind and not isinstance(rewind, Rewind):
                 raise _wrong_return(rule, "ending", "Rewind(...) or None", rewind)
             if rewind:
@@ -203,9 +236,10 @@ class RuleSet:
         if step.lacks(ranks):
             self.evidence.short_windows[hook] = step
 
-    def _record(self, hook: str, step: Step) -> None:
+    def _record(self, hook: str, step: Step | None) -> None:
         self.evidence.hooks_run.add(hook)
-        if step.estimated:
+        self._last_shown = step
+        if step and step.estimated:
             self.evidence.events.add(Event.READ_ESTIMATE)
 
 

@@ -1,4 +1,4 @@
-"""One sequence being generated. Only `apply` moves it, and it never waits."""
+"""One sequence being generated. Only `apply` adds a token to it or takes one back, and it never waits."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ class SequenceState:
         self.rng = rng
         self.gate = gate
         """None where the reply can only be prose."""
+        self._first_gate = gate
         self.rules = RuleSet(plan.rules, rng, transcript, context.ledger, parent_rules)
         self.pending_text = ""
         """What a rule has inserted, until it is tokenized."""
@@ -74,11 +75,11 @@ class SequenceState:
     @property
     def keeps_call_odds(self) -> bool:
         """Whether the rules reshape in a way that must be kept from the chance of a tool call."""
-        return self.gate is not None and len(self.gate.openers) > 0 and not self.plan.is_native
+        return self.gate is not None and len(self.gate.openers) > 0 and self.plan.native is None
 
     @property
     def ranks(self) -> int:
-        """The window to ask for at a steered step."""
+        """The window to ask for at a steered step: the widest that the rules, the gate or the record read."""
         for_rules = self.plan.ranks if self.context.capabilities.ranks else 0
         for_markers = MARKER_RANKS if self.keeps_call_odds else 0
         return max(for_rules, for_markers, self.context.recorded_ranks)
@@ -89,6 +90,11 @@ class SequenceState:
     def gate_at(self, position: int) -> ToolGate | None:
         """The tool gate as it would be after a rewind to `position`."""
         return self.gate.rewound(position) if self.gate else None
+
+    def require_steering(self) -> None:
+        """A reply beside tools was to be taken as it comes, but a search now pauses it or gives it rules."""
+        if self.gate and self.gate.phase is Phase.PLAIN and self.position == 0:
+            self.gate = replace(self.gate, phase=Phase.FIRST_TRY)
 
     def apply(self, decision: Decision, audit: Audit) -> None:
         """Carry out a decision. Its notes come first, so that `strict` raises before a token is kept."""
@@ -118,6 +124,7 @@ class SequenceState:
         cursor = self.cursor.fork()
         transcript = self.transcript.fork()
         fork = SequenceState(self.context, cursor, transcript, plan, self.rng.split(), self.gate, self.rules)
+        fork._first_gate = self._first_gate
         fork.rewinds = self.rewinds
         if at is None:
             fork.finish_reason = self.finish_reason
@@ -126,9 +133,12 @@ class SequenceState:
         else:
             cursor.rewind(at)
             transcript.restart_at(at)
-            fork.gate = self.gate_at(at)
+            if self.gate:
+                fork.gate = self.gate.forked(transcript) if at else self._first_gate
             fork.rules.rewound(at, by=None)
             fork.rules.evidence.clear()
+        if plan is not self.plan:
+            fork.require_steering()
         fork.trace = self.trace.fork(fork.position) if self.trace else None
         return fork
 
@@ -166,8 +176,8 @@ class SequenceState:
         self.transcript.append(kept)
 
         if self.pending:
-            # If an exclusion has overruled a pending token, the rest go with it.
-            rest = self.pending.tokens[1:] if emit.token == self.pending.tokens[0] else ()
+            was_overruled = emit.token != self.pending.tokens[0]
+            rest = () if was_overruled else self.pending.tokens[1:]
             self.pending = replace(self.pending, tokens=rest) if rest else None
 
     def _commit(self, commit: Commit) -> None:

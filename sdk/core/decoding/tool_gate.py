@@ -166,6 +166,24 @@ class ToolGate:
             Phase.PROSE, "prose", self.openers, prose_openings=openings, redraws_left=self.redraws_left
         )
 
+    def forked(self, transcript: Transcript) -> ToolGate:
+        """The gate of a fork from an earlier position, with which `transcript` now ends.
+
+        Unlike a rewind, a fork is a new draw. So where the answer has not begun, a call may come again.
+        """
+        position = len(transcript.kept)
+        gate = self.rewound(position)
+        openings = [*self.prose_openings, self.opening] if self.opening else self.prose_openings
+        latest = max((opening for opening in openings if opening <= position), default=None)
+        if (
+            gate.phase is Phase.TYPED
+            or latest is None
+            or transcript.text[transcript.offsets[latest] :].strip()
+        ):
+            return gate
+        earlier = tuple(opening for opening in gate.prose_openings if opening < latest)
+        return replace(gate, phase=Phase.FIRST_TRY, opening=position, prose_openings=earlier)
+
     def reach(self, transcript: Transcript, position: int) -> int:
         """How far back from `position` a switch might go."""
         if self.phase is Phase.FIRST_TRY or self._is_second_try(transcript):
@@ -209,6 +227,8 @@ class ToolGate:
         if self.phase is Phase.CALL and self.marker_length:
             written = transcript.kept[self.call_start : self.call_start + self.marker_length]
             return sum(len(kept.token.bytes) for kept in written) < self.marker_length
+        if self.phase is Phase.PROSE_ENDING:
+            return True  # text that shared a token with the marker is being put back
         if self.phase is Phase.TYPED:
             return self.opens_as_prose(len(transcript.kept))
         return self._is_second_try(transcript)

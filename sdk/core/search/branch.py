@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from forkpoint.core.decoding.audit import audit_peek, audit_plan
 from forkpoint.core.decoding.loop import DecodeLoop
 from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.decoding.sequence import SequenceState
+from forkpoint.core.errors import ForkpointError
 from forkpoint.core.fidelity import Code
 from forkpoint.core.results.sample import Sample
 from forkpoint.core.results.trace import Trace
@@ -148,9 +150,13 @@ class Branch:
         return fork
 
     def can_fork_at(self, position: int) -> bool:
-        """Whether a backend can take up the output there: in prose, and between whole characters."""
+        """Whether a backend can take up the output there: in prose, and in no character or call's marker."""
+        transcript = self._sequence.transcript
+        gate = self._sequence.gate
+        if gate and transcript.start_of(gate.openers, position) < position:
+            return False
         is_prose = self.tokens[position - 1].channel == self.tokens[position].channel == "answer"
-        return is_prose and not self._sequence.transcript.is_inside_character(position)
+        return is_prose and not transcript.is_inside_character(position)
 
     async def extend(self, tokens: int | None = None) -> Branch:
         """Decode until the branch ends, or has grown by `tokens`. Returns the branch."""
@@ -194,6 +200,11 @@ class Branch:
         if self._registry.published.get(index) is not self:
             self._registry.published[index] = self
             self._sequence.publish(index)
+
+    def _end_at_error(self) -> None:
+        """Cut off what the rules were holding back and object to, as at any other end."""
+        with suppress(ForkpointError):  # the first error is the one to report
+            self._loop.halt("error")
 
     def _end_at_deadline(self) -> None:
         """For a search that the deadline has interrupted. Even a whole reply is not yet its result."""

@@ -77,7 +77,7 @@ async def generate(
         trace=Trace() if options.trace else None,
         emit=emit,
     )
-    is_steered = not strategy.only_samples or options.top_logprobs > 0
+    is_steered = not strategy.only_samples or plan.native != unsteered or options.top_logprobs > 0
     gate = None if prompt.format.is_prose else ToolGate.begin(prompt, cursor, is_steered)
     transcript = Transcript(options.stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
     registry = BranchRegistry(n)
@@ -90,7 +90,11 @@ async def generate(
             ledger.record(audit.audit_narrowed(search.title(), dropped[0]))
         ledger.record(audit.audit_estimates(registry.peeked))
     except ForkpointError as error:
-        error.partial = _result(backend, cursor, context, registry, registry.best_so_far() or [root])
+        context.emit = None  # the error ends the stream
+        unfinished = registry.best_so_far() or [root]
+        for branch in unfinished:
+            branch._end_at_error()
+        error.partial = _result(backend, cursor, context, registry, unfinished)
         raise
     for index, branch in enumerate(branches):
         branch.publish(index)
@@ -153,7 +157,8 @@ def _without_steering(strategy: Strategy, options: Options, ledger: Ledger) -> t
         return Strategy(Independent(), ()), _plain_sampling(strategy.rules, options)
     rules = search.rules_for(strategy.rules)
     ledger.record(audit.audit_set_aside(rules, None))
-    return Strategy(search, ()), _plain_sampling(rules, options)
+    samplers = [rule for rule in rules if rule.native and not rule.intervenes]
+    return Strategy(search, samplers[-1:]), _plain_sampling(rules, options)
 
 
 def _open_ledger(options: Options, n: int) -> Ledger:

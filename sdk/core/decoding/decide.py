@@ -84,9 +84,7 @@ def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit
             evidence.events.add(Event.OVERRULED)
         return decision
 
-    can_fetch = _can_ask_for_window(sequence) and not sequence.transcript.is_inside_character(
-        sequence.position
-    )
+    can_fetch = _can_ask_for_window(sequence) and _can_resume(sequence)
     if can_fetch and _wants_window(token, step, sequence):
         return _wider_window(ALL if _has_all_logits(sequence) else max(sequence.ranks, 1), sequence)
     try:
@@ -160,6 +158,12 @@ def _has_all_logits(sequence: SequenceState) -> bool:
 
 def _can_ask_for_window(sequence: SequenceState) -> bool:
     return sequence.context.capabilities.ranks > 0 and Event.WIDENED not in sequence.rules.evidence.events
+
+
+def _can_resume(sequence: SequenceState) -> bool:
+    """Whether a request can begin here. Only a backend of token ids can begin inside a character."""
+    transcript = sequence.transcript
+    return not transcript.is_inside_character(sequence.position) or transcript.kept[-1].token.resumable
 
 
 def _wider_window(ranks: int, sequence: SequenceState) -> Refetch:

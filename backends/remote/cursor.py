@@ -100,6 +100,7 @@ class RemoteCursor(DraftCursor):
                 if has_begun:
                     raise
                 await self._recover_from(error, ask, exchange.dialect)
+        self._previous = exchange  # even if it ended inside its first character, and so gave no step
         recovery.end_outage()
         await self._halt_if_over(exchange, ask, length)
 

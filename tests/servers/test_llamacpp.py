@@ -145,3 +145,10 @@ async def test_a_penalty_looks_at_the_whole_context(llm):
         strategy = {"name": "sample", "temperature": 0, "repetition_penalty": penalty}
         texts.append((await llm.generate(raw=raw, strategy=strategy, max_tokens=1)).text)
     assert [text == " Paris" for text in texts] == [True, False]
+
+
+async def test_a_steered_reply_may_open_with_part_of_a_character(llm):
+    # The first draft is a single token, for which the server then sends nothing.
+    strategy = ["greedy", {"name": "sample", "temperature": 0}]
+    result = await llm.generate(raw=" café 你好 🐉" * 6 + " café 你好", strategy=strategy, max_tokens=6)
+    assert result.text.startswith(" 🐉")

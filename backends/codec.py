@@ -1,35 +1,88 @@
-"""Text to token ids, for the backends that hold the model's tokenizer."""
+"""Prompts, token ids and grammars, for the backends that hold the model's tokenizer."""
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from forkpoint.backends.templates import continuation, render
-from forkpoint.core.errors import ConfigError
+import numpy as np
+from numpy.typing import NDArray
+
+from forkpoint.backends.formats.derive import FormatChoice
+from forkpoint.backends.formats.prompts import render_fitted, with_usable_tools
+from forkpoint.backends.templates import continuation, read_format, render, with_one_bos
+from forkpoint.backends.vocabulary import read_vocabulary
+from forkpoint.core.contracts.backend import Form
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.errors import ConfigError, missing_extra
+from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.tokens import Token, ids_of
+
+if TYPE_CHECKING:
+    from forkpoint.backends.formats.masks import Constraint, Grammars
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    """With the template and the prefill."""
+
+    text: str
+    ids: tuple[int, ...]
+    reply: ReplyFormat
+    format: ModelFormat
+    """The model's, with the form of calls that this prompt asks for."""
+
+
 class AsyncTokenizer:
-    def __init__(self, tokenizer: Any, tokens: Sequence[Token]) -> None:
-        self.tokenizer, self.tokens = tokenizer, tokens
+    def __init__(self, tokenizer: Any, model: Any, size: int, choice: FormatChoice) -> None:
+        """It blocks. `size` is the width of the logits, and `model` may be None."""
+        self.tokenizer = tokenizer
+        self.chat = read_format(tokenizer, model, choice)
+        self.tokens = read_vocabulary(tokenizer, size, self.chat.model.end_tokens, self.chat.markup)
+        self._grammars: Grammars | None = None
         self._thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")
 
     async def run(self, work: Callable[[], T]) -> T:
         """On a thread of its own: a tokenizer is not safe to share, and must not wait for a forward pass."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    async def encode(self, prompt: Prompt) -> tuple[str, tuple[int, ...]]:
-        """The text and the ids of the prompt with its prefill."""
-        if prompt.token_ids is None:
-            return await self.run(lambda: self._encode(prompt))
-        self.require_known(prompt.token_ids)
-        text = await self.run(lambda: self.tokenizer.decode(prompt.token_ids))
-        prefill = ids_of(await self.tokenize(prompt.prefill))
-        return text + prompt.prefill, (*prompt.token_ids, *prefill)
+    async def encode(self, prompt: Prompt, ledger: Ledger) -> EncodedPrompt:
+        prompt, format = with_usable_tools(prompt, self.chat, ledger)
+        if prompt.token_ids is not None:
+            self.require_known(prompt.token_ids)
+            given = await self.run(lambda: self.tokenizer.decode(prompt.token_ids))
+            prefill = ids_of(await self.tokenize(prompt.prefill))
+            return EncodedPrompt(given + prompt.prefill, (*prompt.token_ids, *prefill), prompt.format, format)
+
+        if prompt.raw is not None:
+            text = prompt.raw + prompt.prefill
+        else:
+            rendered = await render_fitted(prompt, self.chat, self._render)
+            text = "".join(format.thinking.join(rendered, prompt.prefill))
+        is_templated = prompt.raw is None and self.tokenizer.chat_template  # it writes its own special tokens
+        ids = await self.run(
+            lambda: self.tokenizer.encode(text, add_special_tokens=not is_templated, verbose=False)
+        )
+        return EncodedPrompt(text, with_one_bos(ids, self.tokenizer.bos_token_id), prompt.format, format)
+
+    async def constrain(self, prompt: EncodedPrompt, form: Form, ledger: Ledger) -> Constraint:
+        """Start to hold a reply to the grammar of its calls, or to its schema."""
+        calls = prompt.format.calls if form == "call" else None
+        constraint = await self.run(lambda: self._loaded_grammars().constrain(prompt.reply, calls))
+        is_promised = form == "typed" or prompt.reply.choice == "required"
+        if constraint.relaxed and is_promised:
+            ledger.note("ignored_setting", f"Part of the schema is not enforced: {constraint.relaxed}")
+        return constraint
+
+    async def allowed_after(self, constraint: Constraint, ids: Sequence[int]) -> NDArray[np.bool_]:
+        return await self.run(lambda: constraint.allowed_after(ids))
 
     async def tokenize(self, text: str) -> list[Token]:
         async def encode(text: str) -> list[Token]:
@@ -47,7 +100,14 @@ class AsyncTokenizer:
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
-    def _encode(self, prompt: Prompt) -> tuple[str, tuple[int, ...]]:
-        text = render(self.tokenizer, prompt) if prompt.raw is None else prompt.raw + prompt.prefill
-        templated = prompt.raw is None and self.tokenizer.chat_template  # it writes its own special tokens
-        return text, tuple(self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False))
+    async def _render(self, prompt: Prompt) -> str:
+        return await self.run(lambda: render(self.tokenizer, prompt))
+
+    def _loaded_grammars(self) -> Grammars:
+        if self._grammars is None:
+            try:
+                from forkpoint.backends.formats.masks import Grammars
+            except ImportError as error:
+                raise missing_extra("local", "A tool call or a response_format", error) from None
+            self._grammars = Grammars(self.tokenizer, self.tokens)
+        return self._grammars

@@ -1,6 +1,6 @@
 import os
 import signal
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, nullcontext
 
 import pytest
 from hypothesis import settings
@@ -60,3 +60,8 @@ def llama_url():
 @pytest.fixture(scope="session")
 def ollama_url():
     yield from _real(real_servers.ollama_server)
+
+
+@pytest.fixture(scope="session")
+def llama_program():
+    yield from _real(lambda: nullcontext(real_servers.program("llama-server")))

@@ -57,7 +57,7 @@ def test_there_is_no_circle():
 
 CORE = [
     *("errors", "escapes", "files", "once", "settings", "fidelity"),
-    *("sampling", "request", "results", "text", "contracts", "decoding", "search"),
+    *("sampling", "formats", "request", "results", "text", "contracts", "decoding", "search"),
 ]
 
 

@@ -5,7 +5,7 @@ engine      one forward pass for all of them
 cache       keys and values, as trees of tokens that forks share
 attention   the attention function that reads that cache
 signals     windows, entropy and drafts, computed on the device
-grammar     keeps tool calls and typed output valid, in the form that call_format reads off the template
+own_cache   for other architectures: the model's own cache, a sequence at a time
 
 Importing this package does not import torch; the first call does, off the loop.
 """

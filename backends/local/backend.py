@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from forkpoint.backends.calls import HERMES, CallFormat, tools_into_messages
+from forkpoint.backends.codec import EncodedPrompt
+from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.local.job import Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
 from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
@@ -24,8 +25,8 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 
 if TYPE_CHECKING:
+    from forkpoint.backends.formats.masks import Constraint
     from forkpoint.backends.local.engine import Engine
-    from forkpoint.backends.local.grammar import Constraint, Grammars
 
 _LEAST_RANKS = 128  # costs nothing here, and leaves room for exclusions before a top-k
 _SHARED_ROOT = -1
@@ -39,6 +40,7 @@ class LocalBackend(Backend):
 
     def __init__(self, model: Any = DEFAULT_MODEL, tokenizer: Any = None, **settings: Any) -> None:
         self.settings = LocalSettings.parse(settings)
+        self._format = FormatChoice.of(self.settings.format)
         for package in ("torch", "transformers"):
             if importlib.util.find_spec(package) is None:
                 raise missing_extra("local", "A local model", ImportError(f"{package} is not installed"))
@@ -63,18 +65,13 @@ class LocalBackend(Backend):
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         scheduler = await self._scheduler()
-        engine = scheduler.engine
-        call_format = engine.model.call_format
-        if call_format is None:
-            call_format = HERMES
-            prompt = tools_into_messages(prompt, ledger) if prompt.involves_tools else prompt
-        text, ids = await engine.model.codec.encode(prompt)
+        encoded = await scheduler.engine.model.codec.encode(prompt, ledger)
         if prompt.extra_body:
             ledger.note("ignored_setting", "A local model has no request for extra_body to go into.")
-        ledger.prompt_tokens += len(ids)
+        ledger.prompt_tokens += len(encoded.ids)
         # An owner may train the weights between calls, which would leave cached keys stale.
         seat = Seat(next(self._roots) if self._borrowed else _SHARED_ROOT)
-        return _LocalCursor(self._grammars, scheduler, prompt, text, ids, seat, call_format, ledger)
+        return _LocalCursor(scheduler, encoded, seat, ledger)
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
         scheduler = await self._scheduler()
@@ -89,7 +86,8 @@ class LocalBackend(Backend):
     async def describe(self) -> dict[str, str]:
         engine = (await self._scheduler()).engine
         cache = f"{engine.cache.limit} tokens" if engine.cache else "none; every step recomputes"
-        return {"device": str(engine.model.device), "context": f"{engine.context} tokens", "cache": cache}
+        facts = {"device": str(engine.model.device), "context": f"{engine.context} tokens", "cache": cache}
+        return facts | engine.model.codec.chat.describe()
 
     async def aclose(self) -> None:
         if scheduler := self._scheduler.value:
@@ -98,28 +96,17 @@ class LocalBackend(Backend):
         self._thread.shutdown(wait=False)
         self._reset()
 
-    async def _load_grammars(self) -> Grammars:
-        codec = (await self._scheduler()).engine.model.codec
-
-        def load() -> Grammars:
-            try:
-                from forkpoint.backends.local.grammar import Grammars
-            except ImportError as error:
-                raise missing_extra("local", "A local tool call or response_format", error) from None
-            return Grammars(codec.tokenizer, codec.tokens)
-
-        return await codec.run(load)
-
     def _reset(self) -> None:
         self._thread = ThreadPoolExecutor(1, "forkpoint-model")
         self._scheduler: Once[Scheduler] = Once(self._load)
-        self._grammars: Once[Grammars] = Once(self._load_grammars)
 
     async def _load(self) -> Scheduler:
         def load() -> Engine:
             from forkpoint.backends.local import engine, model
 
-            return engine.Engine(model.load(self._source, self._tokenizer, self.settings), self.settings)
+            return engine.Engine(
+                model.load(self._source, self._tokenizer, self.settings, self._format), self.settings
+            )
 
         return Scheduler(await asyncio.get_running_loop().run_in_executor(self._thread, load), self._thread)
 
@@ -133,29 +120,20 @@ class _PromptUsage:
 
 
 class _LocalCursor(Cursor):
-    def __init__(
-        self,
-        grammars: Once[Grammars],
-        scheduler: Scheduler,
-        prompt: Prompt,
-        text: str,
-        ids: tuple[int, ...],
-        seat: Seat,
-        call_format: CallFormat,
-        ledger: Ledger,
-    ) -> None:
-        super().__init__(text, ids)
+    is_raw = True
+
+    def __init__(self, scheduler: Scheduler, prompt: EncodedPrompt, seat: Seat, ledger: Ledger) -> None:
+        super().__init__(prompt.text, prompt.ids)
         self.context = scheduler.engine.context
-        self.call_openers = (call_format.opener,)
+        self.format = prompt.format
+        self.call_openers = prompt.format.call_openers(prompt.reply.parameters)
         self._codec = scheduler.engine.model.codec
-        self._grammars = grammars
         self._scheduler = scheduler
         self._ledger = ledger
         self._prompt = prompt
         self._seat = seat
-        self._call_format = call_format
         self._constraint: Constraint | None = None
-        self._prompt_usage = _PromptUsage(len(ids))
+        self._prompt_usage = _PromptUsage(len(prompt.ids))
 
     async def fetch(self, ask: Ask) -> Step:
         ids = self.ids
@@ -171,34 +149,23 @@ class _LocalCursor(Cursor):
         self._prompt_usage.is_counted = True
 
         if ask.form in ("call", "typed"):
-            step = await self._submit_constrained(job, ask)
-        else:
-            step = await self._scheduler.submit(job)
+            self._constraint = self._constraint or await self._codec.constrain(
+                self._prompt, ask.form, self._ledger
+            )
+            job.allowed = await self._codec.allowed_after(self._constraint, ids)
+        step = await self._scheduler.submit(job)
         if step.draft:
             self._ledger.produced_tokens += 1
         if is_first_step:
             self._ledger.cached_tokens += max(0, self._prompt_usage.length - job.computed)
         return step
 
-    async def _submit_constrained(self, job: Job, ask: Ask) -> Step:
-        """Draft within the grammar. Such drafts are always taken, so the grammar only ever moves on."""
-        run = self._codec.run
-        prompt = self._prompt
-        if self._constraint is None:
-            grammars = await self._grammars()
-            thinking = not self.tokens and prompt.leaves_thinking_open(self.prompt_text)
-            self._constraint = await run(
-                lambda: grammars.constrain(prompt.format, self._call_format, ask.form, thinking)
-            )
-            if self._constraint.relaxed:
-                self._ledger.note(
-                    "ignored_setting", f"Part of the schema is not enforced: {self._constraint.relaxed}"
-                )
-        job.allowed = await run(self._constraint.allowed)
-        return self._constraint.take(await self._scheduler.submit(job))
-
     async def tokenize(self, text: str) -> list[Token]:
         return await self._codec.tokenize(text)
+
+    def rewind(self, position: int) -> None:
+        super().rewind(position)
+        self._constraint = None
 
     def fork(self) -> Self:
         twin = super().fork()

@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from forkpoint.backends.calls import HERMES, CallFormat
 from forkpoint.backends.codec import AsyncTokenizer
+from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.local import attention
 from forkpoint.backends.local.cache import Layout
-from forkpoint.backends.local.call_format import read_call_format
 from forkpoint.backends.local.kernels import speed_up
 from forkpoint.backends.local.settings import LocalSettings
 from forkpoint.backends.templates import cannot_load, load_tokenizer
-from forkpoint.backends.vocabulary import read_vocabulary
 from forkpoint.core.errors import ConfigError
 
 PACKABLE = frozenset(
@@ -52,22 +50,17 @@ class Model:
     context: int
     device: torch.device
     layout: Layout | None
-    """None if the architecture cannot use the cache."""
-    call_format: CallFormat | None
-    """None if the chat template has no form for tool calls that can be enforced."""
+    """None if the architecture cannot use the packed cache."""
 
 
-def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
+def load(source: Any, tokenizer: Any, settings: LocalSettings, format: FormatChoice) -> Model:
     """`source` is a hub name, a folder, or a model that someone else owns."""
     if tokenizer is None or isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer or source, settings.trust_remote_code)
     owned = isinstance(source, str)
     network = (_from_pretrained(source, settings) if owned else _twin(source)).eval()
     config, parameter = network.config.get_text_config(), next(network.parameters())
-    call_format = read_call_format(tokenizer)
-    tokens = read_vocabulary(
-        tokenizer, network, config.vocab_size, HERMES.markup + (call_format or HERMES).markup
-    )
+    codec = AsyncTokenizer(tokenizer, network, config.vocab_size, format)
 
     layout = None
     if _packable(network):
@@ -80,12 +73,10 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings) -> Model:
             speed_up(network)
     else:
         logging.getLogger("forkpoint").warning(
-            "This %s model cannot use Forkpoint's cache, so every step recomputes the whole sequence.",
+            "This %s model has no cache that works here, so every step recomputes the whole sequence.",
             network.config.model_type,
         )
-    return Model(
-        network, AsyncTokenizer(tokenizer, tokens), _context(config), parameter.device, layout, call_format
-    )
+    return Model(network, codec, _context(config), parameter.device, layout)
 
 
 def _from_pretrained(name: str, settings: LocalSettings) -> Any:

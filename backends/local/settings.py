@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from forkpoint.backends.formats.derive import FormatSetting
 from forkpoint.core.settings import Count, Settings, Text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -23,3 +24,5 @@ class LocalSettings(Settings):
     cache_tokens: Count | None = None
     """The bound on the cache. By default what fits in half of a CUDA device's free memory, else in 4 GiB."""
     trust_remote_code: bool = False
+    format: FormatSetting = None
+    """A model family's name, or a mapping that overrides part of the format that is found."""

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from forkpoint.backends.calls import tools_into_messages
+from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.cursor import RemoteCursor
 from forkpoint.backends.remote.dialects import Choice
@@ -36,6 +36,7 @@ class RemoteBackend(Backend):
         self.settings = RemoteSettings.parse(settings)
         self.model = self.settings.model or ""
         self._choice = Choice.parse(self.settings.dialect)
+        FormatChoice.of(self.settings.format)  # to refuse a wrong one now
         address = (
             Address.parse(target)
             if isinstance(target, str)
@@ -77,8 +78,6 @@ class RemoteBackend(Backend):
 
     async def _open(self, server: Server, prompt: Prompt, ledger: Ledger) -> Cursor:
         ledger.model = server.route.model
-        if prompt.involves_tools and not await server.route.knows_tools():
-            prompt = tools_into_messages(prompt, ledger)
         dialect = server.dialect
         messages = prompt.messages or ()
         context = await server.route.prepare(prompt, dialect, ledger)
@@ -117,14 +116,16 @@ class RemoteBackend(Backend):
 
     async def describe(self) -> dict[str, str]:
         await self.capabilities(Needs(ranks=1, prefill=True))
-        dialect = (await self._server()).dialect
+        server = await self._server()
+        dialect = server.dialect
         facts = {"endpoint": self._endpoint.address.base, "dialect": f"{dialect.name}, {dialect.route} route"}
         if dialect.max_logprobs:
             facts["logprob values"] = dialect.logprobs
         if dialect.route == "chat" and dialect.prefill:
             facts["prefill echoed"] = "yes" if dialect.echoes_prefill else "no"
             facts["trailing whitespace"] = "trimmed" if dialect.trims_prefill else "kept"
-        return facts
+        chat = server.route.chat_format
+        return facts | (chat.describe() if chat else {"format": "the server's chat route parts the reply"})
 
     async def aclose(self) -> None:
         await self._endpoint.aclose()

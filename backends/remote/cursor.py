@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
-from forkpoint.backends.calls import OPENERS
+from forkpoint.backends.formats.families import OPENERS
 from forkpoint.backends.remote import samplers
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import NotReceivedError, RetryableError
@@ -16,12 +16,14 @@ from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import without_logprobs
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
 from forkpoint.backends.remote.server import Server
-from forkpoint.core.contracts.backend import Ask, Needs, Node
+from forkpoint.backends.remote.turns import join_attachments
+from forkpoint.core.contracts.backend import Ask, Form, Needs, Node
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError
+from forkpoint.core.request.tools import Json
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
-from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.step import ALL, Draft, Step
 from forkpoint.core.sampling.tokens import Token
 
 Groups = AsyncGenerator[list[Step], None]
@@ -35,7 +37,12 @@ class RemoteCursor(DraftCursor):
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
         self._server = server
         self._context = context
-        self.call_openers = OPENERS
+        self.format = context.format
+        self.is_raw = context.is_raw
+        self.call_openers = _call_openers(context)
+        self.binds_calls = (
+            not context.is_raw or context.prompt.tools_in_messages or server.dialect.binds_calls
+        )
         self.context = server.dialect.context
         self.drawn_notes = samplers.draft_only_shaping(context.prompt.extra_body)
         self.calls_beside_schema = server.dialect.calls_beside_schema
@@ -43,7 +50,9 @@ class RemoteCursor(DraftCursor):
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
         self._recovery = Recovery(server, ledger)
-        self._resumes_reasoning = server.route.resumes_reasoning(context.prompt)
+        self._resumes_reasoning = server.route.resumes_reasoning(context)
+        self._attached: list[tuple[int, Json]] = []
+        """Parts of the turn's attachments, each with the position at which it came."""
 
     @property
     def _route(self) -> Route:
@@ -52,8 +61,17 @@ class RemoteCursor(DraftCursor):
     def fork(self) -> Self:
         twin = super().fork()
         twin._previous = None
+        twin._attached = self._attached.copy()
         twin._recovery = self._recovery.fork()
         return twin
+
+    def rewind(self, position: int) -> None:
+        super().rewind(position)
+        self._attached = [(came_at, part) for came_at, part in self._attached if came_at <= position]
+
+    @property
+    def attachments(self) -> Mapping[str, Any]:
+        return join_attachments(part for _, part in self._attached)
 
     async def tokenize(self, text: str) -> list[Token]:
         return await self._route.tokenize(text)
@@ -63,7 +81,7 @@ class RemoteCursor(DraftCursor):
 
     async def fetch(self, ask: Ask) -> Step:
         step = self._rest_of_character.get(self.node)
-        if step and ask.form == "prose" and not self.is_live(ask):
+        if step and self._form(ask) == "prose" and not self.is_live(ask):
             self.ledger.produced_tokens += 1
             return step
         return await super().fetch(ask)
@@ -75,6 +93,8 @@ class RemoteCursor(DraftCursor):
         while True:
             exchange = self._exchange(ask, length)
             has_begun = False
+            if not start:
+                self._attached = []  # they were of a reply that has been taken back whole
             try:
                 async with aclosing(self._request(exchange)) as groups:
                     async for group in groups:
@@ -83,6 +103,8 @@ class RemoteCursor(DraftCursor):
                             has_begun = True
                             self._previous = exchange
                             recovery.end_outage()
+                        if exchange.attachments:
+                            self._take_attachments(exchange)
                         if len(group) > 1:
                             self._remember(group)
                         for step in group:
@@ -100,9 +122,18 @@ class RemoteCursor(DraftCursor):
                 if has_begun:
                     raise
                 await self._recover_from(error, ask, exchange.dialect)
+        self._take_attachments(exchange)
         self._previous = exchange  # even if it ended inside its first character, and so gave no step
         recovery.end_outage()
         await self._halt_if_over(exchange, ask, length)
+
+    def _take_attachments(self, exchange: Exchange) -> None:
+        self._attached += [(self.position, part) for part in exchange.attachments]
+        exchange.attachments = []
+
+    def _form(self, ask: Ask) -> Form:
+        """On a raw route, a reply that may hold calls is asked for as any other."""
+        return "prose" if self.is_raw and ask.form == "any" else ask.form
 
     async def _recover_from(self, error: BackendError, ask: Ask, dialect: Dialect) -> None:
         """Return if a corrected request may succeed where `error` met one in `dialect`. Otherwise raise."""
@@ -129,7 +160,7 @@ class RemoteCursor(DraftCursor):
             raise Halt("length")
         if self.position == len(exchange.output) or await self._can_resume(ask):
             return
-        if exchange.finish == "length" and ask.form != "prose" and exchange.length >= length:
+        if exchange.finish == "length" and self._form(ask) != "prose" and exchange.length >= length:
             raise Halt("length")
         if self._fixed_length and not ask.binding:
             raise CapabilityError(
@@ -143,9 +174,9 @@ class RemoteCursor(DraftCursor):
 
     async def _learn_from(self, refusal: BackendError, ask: Ask, dialect: Dialect) -> None:
         """Correct the dialect, if the server refused something that the call can do without."""
-        self._server.drop_refused_fields(refusal, self._sampling(ask))
+        self._server.drop_refused_fields(refusal, self._sampling(ask), self._context.prompt.messages or ())
         # Plain sampling asks for logprobs unprobed, and only to record them. They may be what it refused.
-        logprobs_are_optional = ask.binding and not ask.ranks and ask.form == "prose"
+        logprobs_are_optional = ask.binding and not ask.ranks and self._form(ask) == "prose"
         if logprobs_are_optional and self._server.dialect == dialect:
             await self._server.verify(Needs(ranks=1))
 
@@ -167,8 +198,9 @@ class RemoteCursor(DraftCursor):
                 async with aclosing(reply) as groups:
                     async for group in groups:
                         draft = group[-1].draft
-                        if exchange.drafted >= exchange.length or (draft and draft.token.is_end):
-                            for last in [group, *await _drain(groups, exchange)]:
+                        has_ended = draft is not None and draft.token.is_end
+                        if has_ended or exchange.drafted >= exchange.length:
+                            for last in [group, *await _drain(groups, exchange, has_ended)]:
                                 yield last
                             break
                         yield group
@@ -204,7 +236,7 @@ class RemoteCursor(DraftCursor):
             length = min(length, dialect.context - context.tokens - self.position)
             if length < 1:
                 raise Halt("length")
-        if ask.form == "prose" and not self._server.continues:
+        if self._form(ask) == "prose" and not self._server.continues:
             length += len(self._opening())  # room for the model to repeat it
         slot = None
         if dialect.keeps_slot and dialect.route == "llamacpp" and ask.sampling and not ask.binding:
@@ -225,13 +257,17 @@ class RemoteCursor(DraftCursor):
             output=self.tokens.copy(),
             channels=self.channels.copy(),
             window_only=ask.sampling is None,
-            form=ask.form,
+            form=self._form(ask),
             slot=slot,
         )
 
     def _comes_whole(self, ask: Ask) -> bool:
         """Whether the draft cannot be streamed, and so is paid for in full even if it is cut short."""
-        return ask.form == "prose" and bool(self._ranks(ask)) and not self._server.dialect.streams_logprobs
+        return (
+            self._form(ask) == "prose"
+            and bool(self._ranks(ask))
+            and not self._server.dialect.streams_logprobs
+        )
 
     def _opening(self) -> bytes:
         opening = self._context.prompt.prefill.encode() + b"".join(token.bytes for token in self.tokens)
@@ -240,14 +276,14 @@ class RemoteCursor(DraftCursor):
         return opening
 
     async def _can_resume(self, ask: Ask) -> bool:
-        if ask.form != "prose" or self.channels[-1:] == ["tool"]:
+        if self._form(ask) != "prose" or (self.channels[-1:] == ["tool"] and not self.is_raw):
             return False
         await self._server.verify(Needs(prefill=True))  # plain sampling has had no need to ask
         in_reasoning = self.channels[-1:] == ["reasoning"]
         return self._server.continues and (not in_reasoning or self._resumes_reasoning)
 
     def _ranks(self, ask: Ask) -> int:
-        if ask.form != "prose" and (self._context.prompt.shown_tools or not ask.ranks):
+        if not self.is_raw and ask.form != "prose" and (self._context.prompt.shown_tools or not ask.ranks):
             return 0  # llama.cpp refuses to stream logprobs beside tools
         is_recorded = self.ledger.logprobs and self._server.dialect.streams_logprobs
         if not (ask.ranks or is_recorded):
@@ -268,6 +304,8 @@ class RemoteCursor(DraftCursor):
         """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
         if step.channel == "tool":
             return step
+        if exchange.form != "prose" and self._route.grammar_shapes_logprobs and step.draft and not ask.ranks:
+            return Step(draft=Draft(step.draft.token), channel=step.channel, withheld="no_logprobs")
         if step.channel == "reasoning" and not self._resumes_reasoning:
             step = without_logprobs(step, "unsteered_reasoning")
         if exchange.window_only:
@@ -284,11 +322,22 @@ class RemoteCursor(DraftCursor):
             self._rest_of_character[node] = following
 
 
-async def _drain(groups: Groups, exchange: Exchange) -> list[list[Step]]:
+def _call_openers(context: RenderedPrompt) -> tuple[bytes, ...]:
+    own = context.format.call_openers(context.prompt.format.parameters)
+    if context.is_raw:
+        return own
+    unread = [token.encode() for token in context.format.unread_tokens if "call" in token.lower()]
+    return tuple(dict.fromkeys([*own, *OPENERS, *unread]))
+
+
+async def _drain(groups: Groups, exchange: Exchange, has_ended: bool) -> list[list[Step]]:
     """Read a reply that is all but over: usage comes last, and the connection can then be used again."""
     rest: list[list[Step]] = []
     with suppress(RetryableError):
         async for group in groups:
+            if has_ended:  # at a token that the server does not stop at
+                exchange.finish = "stop"
+                break
             rest.append(group)
             if len(rest) > exchange.length + exchange.dialect.least_max_tokens:  # it ignores max_tokens
                 break

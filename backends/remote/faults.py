@@ -17,6 +17,10 @@ _OVERFLOW = re.compile(
     r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # TGI
     re.IGNORECASE,
 )
+# How llama.cpp and Ollama word it when a chat template raises.
+_TEMPLATE_FAILURE = re.compile(
+    r"While executing \w+ at line|Jinja Exception|template: \S*:\d+:\d+: executing"
+)
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
 _DAILY_QUOTA = re.compile(r"per[ _]?day", re.IGNORECASE)
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|h|m|s)")  # as in 800ms, 1m30.5s or 20 seconds
@@ -46,6 +50,8 @@ def error_from_response(
     said = said.rstrip(". ") + "."
     status = status or code
     wait = _retry_after(headers, body)
+    if status == 500 and _TEMPLATE_FAILURE.search(body):
+        status = 400  # the messages are at fault, and would be again
 
     if status in (401, 403):
         return BackendError(f"{said} Check the key (api_key=, or FORKPOINT_API_KEY) and its rights.", status)

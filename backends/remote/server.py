@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,11 @@ from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.probe import Findings, probe_logprobs, probe_prefill
 from forkpoint.backends.remote.routes import ROUTES, Route
 from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.backends.remote.turns import without_refused_history
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
+from forkpoint.core.request.prompt import Message
 from forkpoint.core.sampling.distribution import Sampling
 
 # MLX does not name itself anywhere, but no other server refuses a number of logprobs in these words.
@@ -85,9 +87,12 @@ class Server:
         self.endpoint.count_pause()
         return self.endpoint.faults + (self.endpoint.pauses if self.takes_ids else 0)
 
-    def drop_refused_fields(self, refusal: BackendError, sampling: Sampling) -> None:
-        """Leave out of later requests the neutral fields that the server has just refused."""
-        self.dialect = self.dialect.without_refused(str(refusal), sampling)
+    def drop_refused_fields(
+        self, refusal: BackendError, sampling: Sampling, messages: Sequence[Message]
+    ) -> None:
+        """Leave out of later requests what the server has just refused, if they can do without it."""
+        dialect = self.dialect.without_refused(str(refusal), sampling)
+        self.dialect = without_refused_history(dialect, str(refusal), messages)
 
     @property
     def continues(self) -> bool:

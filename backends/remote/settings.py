@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from forkpoint.backends.formats.derive import FormatSetting
 from forkpoint.core.settings import Count, Natural, NonNegative, Positive, Settings, Text
 
 
@@ -16,6 +17,8 @@ class RemoteSettings(Settings):
     """A name, or a mapping of an optional `name` and the fields to override."""
     tokenizer: Text | None = None
     """A Hugging Face model or folder, whose chat template renders prompts for the completions route."""
+    format: FormatSetting = None
+    """A model family's name, or a mapping that overrides part of the format that is found."""
     probe: bool = True
     emulate_prefill: bool = False
     draft_length: Count | None = None

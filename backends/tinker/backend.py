@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from forkpoint.backends.codec import AsyncTokenizer
+from forkpoint.backends.formats.derive import FormatChoice, FormatSetting
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.backends.tinker.cursor import Service, TinkerCursor
 from forkpoint.backends.tinker.sampler import Sampler, translated_errors
-from forkpoint.backends.vocabulary import read_vocabulary
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError, missing_extra
@@ -33,6 +33,10 @@ class TinkerSettings(Settings):
     max_logprobs: Count = 20
     draft_length: Count | None = None
     max_concurrency: Count = 256
+    format: FormatSetting = None
+    """A model family's name, or a mapping that overrides part of the format that is found."""
+    trust_remote_code: bool = False
+    """For a `tokenizer` that ships its own code, as Kimi's does."""
 
 
 class TinkerBackend(Backend):
@@ -43,6 +47,7 @@ class TinkerBackend(Backend):
 
     def __init__(self, model: Any, *, api_key: str | None = None, **settings: Any) -> None:
         self.settings = TinkerSettings.parse(settings)
+        self._format = FormatChoice.of(self.settings.format)
         if importlib.util.find_spec("tinker") is None:
             raise missing_extra("tinker", "A Tinker model", ImportError("tinker is not installed"))
         self._source, self._api_key = _checked(model), api_key
@@ -72,13 +77,14 @@ class TinkerBackend(Backend):
 
     async def capabilities(self, needs: Needs) -> Capabilities:
         await self._service()
-        return Capabilities(self.settings.max_logprobs, settings=frozenset({"temperature", "top_k", "top_p"}))
+        settings = frozenset({"temperature", "top_k", "top_p"})
+        return Capabilities(self.settings.max_logprobs, settings=settings, tools=True)
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         sampler, service = await self._current(), await self._service()
         if prompt.extra_body:
             ledger.note("ignored_setting", "Tinker has no request for extra_body to go into.")
-        return TinkerCursor(service, sampler, *await service.codec.encode(prompt), ledger)
+        return TinkerCursor(service, sampler, await service.codec.encode(prompt, ledger), ledger)
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
         sampler, service = await self._current(), await self._service()
@@ -86,7 +92,7 @@ class TinkerBackend(Backend):
             return (await sampler.score(token_ids[:1], token_ids[1:], 0)).logprobs
 
     async def describe(self) -> dict[str, str]:
-        return {"weights": (await self._current()).weights}
+        return {"weights": (await self._current()).weights, **(await self._service()).codec.chat.describe()}
 
     async def aclose(self) -> None:
         """A sampling client that was passed in stays open."""
@@ -124,11 +130,14 @@ class TinkerBackend(Backend):
         return await asyncio.to_thread(create) if isinstance(source, str) else source
 
     def _load_codec(self, client: Any) -> AsyncTokenizer:
+        name = self.settings.tokenizer
         try:
-            tokenizer = load_tokenizer(name) if (name := self.settings.tokenizer) else client.get_tokenizer()
+            tokenizer = (
+                load_tokenizer(name, self.settings.trust_remote_code) if name else client.get_tokenizer()
+            )
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"{cannot_load(client.get_base_model(), error)} Or set tokenizer.") from error
-        return AsyncTokenizer(tokenizer, read_vocabulary(tokenizer, None, len(tokenizer)))
+        return AsyncTokenizer(tokenizer, None, len(tokenizer), self._format)
 
     def _name(self, source: Any) -> str:
         return source if isinstance(source, str) else f"{source.get_base_model()}@{self._swaps}"

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from forkpoint.backends.codec import AsyncTokenizer
+from forkpoint.backends.codec import AsyncTokenizer, EncodedPrompt
 from forkpoint.backends.limits import Rates
+from forkpoint.backends.tinker.constrained import within_grammar
 from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
 from forkpoint.backends.windows import falling_order
 from forkpoint.core.contracts.backend import Ask
@@ -17,8 +19,11 @@ from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ContextLengthError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
-from forkpoint.core.sampling.step import Draft, Step
+from forkpoint.core.sampling.step import ALL, Draft, Step
 from forkpoint.core.sampling.tokens import Token
+
+if TYPE_CHECKING:
+    from forkpoint.backends.formats.masks import Constraint
 
 _FIRST_CHUNK = 64  # where a rule or a stop string may cut a draft short; each later one doubles the output
 
@@ -39,13 +44,38 @@ class Service:
 class TinkerCursor(DraftCursor):
     """It keeps its sampler, so a generation and its forks end on the weights that they began with."""
 
-    def __init__(
-        self, service: Service, sampler: Sampler, text: str, ids: tuple[int, ...], ledger: Ledger
-    ) -> None:
-        super().__init__(text, ids, ledger, service.draft_length)
+    is_raw = True
+
+    def __init__(self, service: Service, sampler: Sampler, prompt: EncodedPrompt, ledger: Ledger) -> None:
+        super().__init__(prompt.text, prompt.ids, ledger, service.draft_length)
         self.weights = sampler.weights
+        self.format = prompt.format
+        self.call_openers = prompt.format.call_openers(prompt.reply.parameters)
+        self.binds_calls = False  # a grammar costs a request wherever the model strays from it
         self._service = service
         self._sampler = sampler
+        self._prompt = prompt
+        self._constraint: Constraint | None = None
+
+    async def fetch(self, ask: Ask) -> Step:
+        """The service has no grammars, so its drafts are checked against one here."""
+        step = await super().fetch(ask)
+        if ask.form not in ("call", "typed"):
+            return step
+        codec = self._service.codec
+        self._constraint = self._constraint or await codec.constrain(self._prompt, ask.form, self.ledger)
+        allowed = await codec.allowed_after(self._constraint, self.ids)
+        draft = within_grammar(step, allowed, codec.tokens, ask, self.ledger)
+        return replace(step, draft=draft)
+
+    def rewind(self, position: int) -> None:
+        super().rewind(position)
+        self._constraint = None
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin._constraint = None
+        return twin
 
     async def tokenize(self, text: str) -> list[Token]:
         return await self._service.codec.tokenize(text)
@@ -58,17 +88,19 @@ class TinkerCursor(DraftCursor):
         sampling = ask.sampling if ask.binding and ask.sampling else NEUTRAL
         if _may_reorder(sampling):
             self.ledger.note("sampler_order")
-        if ask.binding and ask.watched:
+        is_constrained = ask.form in ("call", "typed")
+        if ask.binding and (ask.watched or is_constrained):
             length = min(length, max(_FIRST_CHUNK, self.position))
         prompt = self.ids
         # A window as wide as top-k tells what the draft was drawn from.
-        ranks = min(max(ask.ranks, sampling.top_k), self._service.max_logprobs)
+        wanted = ALL if is_constrained else max(ask.ranks, sampling.top_k)
+        ranks = min(wanted, self._service.max_logprobs)
 
         drawn = await self._sample(
             prompt, length, sampling, ask.rng.seed(), ranks if sampling == NEUTRAL else 0
         )
         raw = drawn if sampling == NEUTRAL else None
-        if raw is None and drawn.ids and (ask.ranks or self.ledger.logprobs):
+        if raw is None and drawn.ids and (ask.ranks or is_constrained or self.ledger.logprobs):
             raw = await self._score(prompt, drawn.ids, ranks)
 
         is_as_drawn = sampling.changed() <= {"temperature"} and sampling.temperature > 0

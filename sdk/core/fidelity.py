@@ -28,6 +28,7 @@ Code = Literal[
     "unsteered_output",
     "skewed_call",
     "mixed_models",
+    "unknown_format",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -55,6 +56,7 @@ EXPLANATIONS: dict[Code, str] = {
     "unsteered_output": "Text that came with a tool call or to a schema was taken without the rules.",
     "skewed_call": "A reply that had opened as prose kept opening with a tool call when it was steered.",
     "mixed_models": "The server named more than one model for the samples of this call.",
+    "unknown_format": "The model used markers that could not be read, so the reply may be parted wrongly.",
 }
 
 

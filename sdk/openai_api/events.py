@@ -1,6 +1,6 @@
 """A streamed reply, as server-sent events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ class Events:
 
     def closing(self, result: Result) -> Iterator[bytes]:
         last = [
-            self._choice(index, {}, finish_reason=completion.finish_reason(sample))
+            self._choice(index, _as_delta(sample.attachments), finish_reason=completion.finish_reason(sample))
             for index, sample in enumerate(result.samples)
         ]
         if self._request.stream_options and self._request.stream_options.include_usage:
@@ -52,3 +52,12 @@ class Events:
     def _choice(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}
         return {**self._heading, "choices": [choice]}
+
+
+def _as_delta(attachments: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients join the items of a delta by their `index`, which some providers give to several."""
+    delta = dict(attachments)
+    for name, items in attachments.items():
+        if isinstance(items, list) and all(isinstance(item, Mapping) and "index" in item for item in items):
+            delta[name] = [{**item, "index": index} for index, item in enumerate(items)]
+    return delta

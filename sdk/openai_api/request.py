@@ -11,7 +11,7 @@ import msgspec
 
 from forkpoint.client.keywords import Keywords
 from forkpoint.core.errors import ConfigError, unknown_name_error
-from forkpoint.core.request.prompt import Message
+from forkpoint.core.request.prompt import ATTACHMENTS, REASONING_FIELDS, Message
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api import guard
 from forkpoint.openai_api.guard import Limits
@@ -30,7 +30,16 @@ _WITHOUT_EFFECT = (
     "store",
     "user",
 )
-_MESSAGE_FIELDS = ("role", "content", "name", "reasoning_content", "tool_call_id", "tool_calls")
+_MESSAGE_FIELDS = (
+    "role",
+    "content",
+    "name",
+    "refusal",
+    "tool_call_id",
+    "tool_calls",
+    *REASONING_FIELDS,
+    *ATTACHMENTS,
+)
 
 
 class _StreamOptions(msgspec.Struct):

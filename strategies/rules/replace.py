@@ -54,6 +54,9 @@ class Replace(Rule[list[Swap]]):
             start = offset + 1
             if run.tokens[run.position_of(offset)].origin == "inserted":
                 continue  # two such rules could otherwise replace each other's text for ever
+            is_text = any(offset in section for section in run.sections)
+            if run.format.thinking.has_headers and not is_text:
+                continue  # a word of a header, such as "final"
             if offset >= open_from:
                 return offset
             run.note("dead_end", "Text that replace looks for stands, since a fork had made its start final.")

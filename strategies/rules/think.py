@@ -1,4 +1,4 @@
-"""Budget forcing (s1, Muennighoff et al. 2025): a least and a greatest length for a <think> block.
+"""Budget forcing (s1, Muennighoff et al. 2025): a least and a greatest length for thinking.
 
 It needs prefill but no logprobs, and costs one request for each time that it steps in.
 """
@@ -10,7 +10,6 @@ from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.request.prompt import THINK_CLOSE
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Natural, Text
@@ -21,6 +20,8 @@ class ThinkState:
     is_open: bool = False
     """As it was before the token under review."""
     was_seen: bool = False
+    ended_at: int | None = None
+    """The position at which it last ended the thinking."""
     nudges: list[int] = field(default_factory=list)
     """Their positions."""
 
@@ -33,6 +34,7 @@ class Think(Rule[ThinkState]):
     plain_text = ("nudge", "conclusion")
     example = MappingProxyType({"max_tokens": 4})
     reads_text = False
+    steers_answer = False
 
     min_tokens: Natural = 0
     max_tokens: Natural | None = None
@@ -58,9 +60,17 @@ class Think(Rule[ThinkState]):
     def force(self, step: Step, run: Run[ThinkState]) -> Force | None:
         self._look(run)
         is_over = self.max_tokens is not None and run.position >= self.max_tokens
-        if is_over and run.is_thinking and run.start_of(THINK_CLOSE, run.position) == run.position:
-            return Force(THINK_CLOSE + self.conclusion)
-        return None
+        thinking = run.format.thinking
+        if not (is_over and run.is_thinking) or run.start_of(thinking.closer, run.position) < run.position:
+            return None
+        has_thought_again = run.state.ended_at is not None and run.state.ended_at < run.position
+        run.state.ended_at = run.position
+        if not thinking.has_headers:
+            return Force(thinking.end_reasoning + self.conclusion)
+        # The next header is the model's to write, since it may name a call. But it may not think on.
+        conclusion = self.conclusion.lstrip()
+        into_answer = thinking.answer_header + conclusion if conclusion or has_thought_again else ""
+        return Force(thinking.end_reasoning + into_answer)
 
     def review(self, kept: Kept, run: Run[ThinkState]) -> Rewind | None:
         state = run.state
@@ -69,7 +79,7 @@ class Think(Rule[ThinkState]):
         if not has_ended or len(state.nudges) == self.max_nudges:
             return None
         # A server that keeps reasoning apart shows no tag, and a model may end its text without one.
-        tag = run.text.find(THINK_CLOSE.encode())
+        tag = run.text.rfind(run.format.thinking.closer.encode()) if not kept.token.is_end else -1
         rewind = run.cut(tag, then=self.nudge) if tag >= 0 else Rewind(run.position - 1, then=self.nudge)
         if rewind.position >= self.min_tokens or kept.origin == "inserted":
             return None
@@ -82,9 +92,9 @@ class Think(Rule[ThinkState]):
         if any(kept.channel == "reasoning" for kept in run.tokens) and not run.state.was_seen:
             run.note("unsteered_reasoning")
         elif self.min_tokens and not run.state.was_seen:
+            opener = run.format.thinking.opener
             run.note(
-                "ignored_setting",
-                "think found no thinking block to lengthen. Open one with prefill='<think>'.",
+                "ignored_setting", f"think found no thinking to lengthen. Open it with prefill={opener!r}."
             )
 
     def rewound(self, position: int, own: bool, run: Run[ThinkState]) -> None:
@@ -93,7 +103,7 @@ class Think(Rule[ThinkState]):
         run.state.nudges = [nudge for nudge in run.state.nudges if nudge <= last_kept]
 
     def reach(self, position: int, run: Run[ThinkState]) -> int:
-        start = run.start_of(THINK_CLOSE, position)
+        start = run.start_of(run.format.thinking.closer, position)
         return start if start < self.min_tokens else position
 
     def _look(self, run: Run[ThinkState]) -> None:

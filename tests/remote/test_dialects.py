@@ -52,6 +52,7 @@ REQUESTS = {
         {},
     ),
     "groq": ({**USUAL, "seed": SEED}, {}),
+    "cerebras": ({**USUAL, **LOGPROBS, "seed": SEED}, {}),
     "dashscope": ({**USUAL, **LOGPROBS, "seed": SEED}, {"partial": True}),
     "moonshot": ({"max_tokens": 32, **USAGE, **LOGPROBS}, {"partial": True}),
     "anthropic": ({"max_tokens": 32, "temperature": 0.5, **USAGE}, {}),
@@ -146,6 +147,7 @@ REPLIES = {
     ),
     "openrouter": ([chunk(reasoning="hm"), chunk("Hi", finish="stop"), usage()], ("hm", None, "stop", 0)),
     "groq": ([chunk("Hi"), {**chunk(finish="stop"), "x_groq": {"id": "r"}}], ("", None, "stop", 0)),
+    "cerebras": ([chunk(reasoning="hm"), chunk("Hi", [entry("Hi", -1)], "stop")], ("hm", -1, "stop", 0)),
     "dashscope": (
         [chunk(reasoning_content="hm"), chunk("Hi", [entry("Hi", -1)], "stop")],
         ("hm", -1, "stop", 0),
@@ -185,6 +187,12 @@ ERRORS = [
     ("openrouter", None, nested("Provider down", code=502), "midway: Provider down. Gave up"),
     ("openrouter", None, with_choice(error={"message": "Moderated", "code": 403}), "midway: Moderated"),
     ("groq", 429, nested("Rate limit reached", code="rate_limit_exceeded"), "Rate limit reached. Gave up"),
+    (
+        "cerebras",
+        429,
+        {"message": "Too many requests", "code": "request_limit"},
+        "Too many requests. Gave up",
+    ),
     ("dashscope", 401, nested("Incorrect API key", code="invalid_api_key"), "Check the key"),
     ("moonshot", 400, nested("Invalid temperature"), "400: Invalid temperature.$"),
     ("anthropic", 529, nested("Overloaded", type="overloaded_error"), "Overloaded. Gave up"),

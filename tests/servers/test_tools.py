@@ -90,7 +90,9 @@ async def test_llamacpp_calls_under_a_template_with_tools(tool_llama_url, messag
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
     is_constrained = "response_format" in options or "tool_choice" in options
     assert (result.usage.requests, result.fidelity.codes) == (
-        1,
+        1
+        if "tool_choice" in options
+        else 2,  # a call that the model chose is asked for again, with its grammar
         ("unsteered_output",) if is_constrained else (),
     )
 

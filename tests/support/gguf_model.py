@@ -1,4 +1,4 @@
-"""The test model as an 8-bit GGUF file, for llama.cpp and Ollama."""
+"""A Llama model with a byte-level tokenizer as a GGUF file, for llama.cpp and Ollama."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,7 @@ import gguf
 import numpy as np
 
 
-def write_gguf(name: str, target: Path) -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+def write_gguf(model, tokenizer, target: Path, quantize=True) -> None:
     partial = target.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")
     _describe_shape(writer, model.config)
@@ -24,7 +21,7 @@ def write_gguf(name: str, target: Path) -> None:
             # Row i and row i + half rotate together in transformers; llama.cpp rotates neighbours.
             within_head = np.arange(head_size).reshape(2, -1).T.ravel()
             values = values[(np.arange(0, len(values), head_size)[:, None] + within_head).ravel()]
-        if values.ndim == 2:
+        if values.ndim == 2 and quantize:
             options = {"raw_dtype": gguf.GGMLQuantizationType.Q8_0}
             values = gguf.quantize(values, options["raw_dtype"])
         writer.add_tensor(renamed.get_name(key, [".weight"]), values, **options)
@@ -55,7 +52,9 @@ def _describe_shape(writer, config):
 
 def _describe_tokenizer(writer, tokenizer):
     ids = range(len(tokenizer))
-    control = {id for id, added in tokenizer.added_tokens_decoder.items() if added.special}
+    kinds = gguf.TokenType
+    added = tokenizer.added_tokens_decoder
+    types = {id: kinds.CONTROL if token.special else kinds.USER_DEFINED for id, token in added.items()}
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     fields = {
         "ggml.model": "gpt2",
@@ -63,9 +62,10 @@ def _describe_tokenizer(writer, tokenizer):
         "chat_template": tokenizer.chat_template,
     }
     for key, text in fields.items():
-        writer.add_string(f"tokenizer.{key}", text)
+        if text:
+            writer.add_string(f"tokenizer.{key}", text)
     writer.add_array("tokenizer.ggml.tokens", tokenizer.convert_ids_to_tokens(list(ids)))
-    writer.add_array("tokenizer.ggml.token_type", [3 if id in control else 1 for id in ids])
+    writer.add_array("tokenizer.ggml.token_type", [int(types.get(id, kinds.NORMAL)) for id in ids])
     writer.add_array("tokenizer.ggml.merges", [" ".join(pair) for pair in merges])
     writer.add_uint32("tokenizer.ggml.bos_token_id", tokenizer.bos_token_id)
     writer.add_uint32("tokenizer.ggml.eos_token_id", tokenizer.eos_token_id)

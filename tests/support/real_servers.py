@@ -32,7 +32,7 @@ class Unavailable(Exception):
     pass
 
 
-def _alone():
+def alone():
     """Tests run in several processes, of which one fills the cache."""
     CACHE.mkdir(parents=True, exist_ok=True)
     return FileLock(CACHE / "lock")
@@ -43,7 +43,7 @@ def program(name):
     if found := shutil.which(name):
         return found
     prefix = CACHE / _PACKAGES[name]
-    with _alone():
+    with alone():
         if (prefix / "bin" / name).exists():
             return str(prefix / "bin" / name)
         if not shutil.which("micromamba"):
@@ -66,11 +66,15 @@ def program(name):
 
 def gguf_file():
     path = CACHE / "smollm2-135m-q8.gguf"
-    with _alone():
+    with alone():
         if not path.exists():
+            from transformers import AutoModelForCausalLM, AutoTokenizer
+
             from tests.support.gguf_model import write_gguf
 
-            write_gguf(MODEL, path)
+            write_gguf(
+                AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL), path
+            )
     return path
 
 
@@ -81,9 +85,17 @@ def free_port():
 
 
 @contextmanager
-def llama_server(*flags):
+def llama_server(*flags, model=None):
     port = free_port()
-    command = [program("llama-server"), "-m", gguf_file(), "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        program("llama-server"),
+        "-m",
+        model or gguf_file(),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     with _running([*command, "-c", "16384", "-np", "8", *flags], f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}/v1"
 
@@ -101,6 +113,17 @@ def ollama_server():
                 file.write_text(f'FROM {gguf_file()}\nTEMPLATE """{template}"""\n{parameters}')
                 subprocess.run([ollama, "create", name, "-f", file], env=env, check=True, capture_output=True)
             yield f"http://{host}/v1"
+
+
+def add_to_ollama(url, model, renderer):
+    """Serve a GGUF file with one of Ollama's built-in templates. Returns its name there."""
+    file = model.with_name("Modelfile")
+    file.write_text(f"FROM {model}\nRENDERER {renderer}\nPARSER {renderer}\nPARAMETER num_thread 1\n")
+    env = {**os.environ, "HOME": str(model.parent), "OLLAMA_HOST": url.removesuffix("/v1")}
+    subprocess.run(
+        [program("ollama"), "create", renderer, "-f", file], env=env, check=True, capture_output=True
+    )
+    return renderer
 
 
 @contextmanager

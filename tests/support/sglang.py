@@ -10,6 +10,7 @@ OUTPUT, TEXTS = [4, 5, 6, 0], ["Hi", "", " 😊", ""]
 SAMPLING_PARAMS = {
     *("max_new_tokens", "sampling_seed", "temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "stop_token_ids", "json_schema", "ebnf"),
 }
 
 

@@ -49,9 +49,11 @@ _INTERNAL = {
     "Rng": "split",
     "Step": "estimated lacks with_draft",
     "Sampling": "changed",
-    "Cursor": "can_reuse drawn_notes forget forget_between ids min_window node remembered",
-    "DraftCursor": "can_reuse drawn_notes forget forget_between ids is_live min_window node remembered",
-    "Prompt": "format involves_tools leaves_thinking_open tools_in_messages",
+    "Cursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_raw
+    min_window node remembered""",
+    "DraftCursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_live
+    is_raw min_window node remembered""",
+    "Prompt": "format involves_tools tools_in_messages",
     "Ledger": """billed_tokens cached_tokens deadline estimated fidelity last_fault lost_mass
     max_billed_tokens max_requests model outages produced_tokens prompt_length prompt_tokens record
     requests rewinds seeded steered_steps strict unseen_tokens usage""",

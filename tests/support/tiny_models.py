@@ -38,6 +38,29 @@ ARCHITECTURES = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "smollm3": {"no_rope_layer_interval": 2},
 }
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+UNPACKED = {
+    "qwen3_5_text": _LINEAR,
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 3, "num_experts_per_tok": 2, **_MIXED},
+    "gemma4_text": {
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        **_MIXED,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "bloom": {},
+}
+"""Some of those that use their own cache."""
 
 
 def byte_tokenizer():
@@ -50,7 +73,7 @@ def byte_tokenizer():
 
 def tiny_model(architecture="llama", **fields):
     config = transformers.AutoConfig.for_model(
-        architecture, **{**SIZES, **ARCHITECTURES.get(architecture, {}), **fields}
+        architecture, **{**SIZES, **(ARCHITECTURES | UNPACKED).get(architecture, {}), **fields}
     )
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

@@ -8,9 +8,9 @@ import pydantic
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.calls import HERMES, CallFormat
+from forkpoint.backends.formats.families import HERMES
 from forkpoint.backends.local import LocalBackend
-from forkpoint.backends.local.call_format import read_call_format
+from forkpoint.core.formats.calls import CallFormat
 from tests.support.agents import CITY, CITY_FORMAT, CLOCK, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, tiny_model
 
@@ -31,7 +31,10 @@ JSON_CALL = '{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }}}'
 SINGLE = "{{ raise_exception('one call') if not loop.first }}"
 FORMATS = {
     "tagged": (TOOL_TEMPLATE.read_text(), HERMES),
-    "bare and single": (template(SINGLE + JSON_CALL), CallFormat('{"name": "', '", "parameters": ', "}")),
+    "bare and single": (
+        template(SINGLE + JSON_CALL.replace("parameters", "input")),
+        CallFormat('{"name": "', '", "input": ', "}"),
+    ),
     "control tokens": (
         template("[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}"),
         CallFormat("[TOOL_CALLS]", "[ARGS]", "", "[TOOL_CALLS]"),
@@ -51,7 +54,8 @@ FORMATS = {
 def local(chat_template):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = chat_template
-    tokenizer.add_special_tokens({"additional_special_tokens": ["[TOOL_CALLS]", "[ARGS]"]})
+    control = [token for token in ("[TOOL_CALLS]", "[ARGS]") if token in chat_template]
+    tokenizer.add_special_tokens({"additional_special_tokens": control})
     model = tiny_model(vocab_size=len(tokenizer), max_position_embeddings=2048)
     return model, tokenizer, fp.connect(LocalBackend(model, tokenizer))
 
@@ -59,9 +63,7 @@ def local(chat_template):
 @pytest.mark.parametrize("name", FORMATS)
 async def test_a_required_call_is_valid_in_the_templates_own_form(name):
     chat_template, expected = FORMATS[name]
-    model, tokenizer, llm = local(chat_template)
-    assert read_call_format(tokenizer) == expected
-
+    model, _, llm = local(chat_template)
     stream = llm.stream(
         after_call(), strategy="creative", tools=[WEATHER, CLOCK], tool_choice="get_weather", n=2, seed=1
     )
@@ -71,8 +73,10 @@ async def test_a_required_call_is_valid_in_the_templates_own_form(name):
         (call,) = sample.tool_calls
         assert (sample.text, sample.finish_reason, call.name) == ("", "tool_calls", "get_weather")
         assert json.loads(call.arguments) in CITIES
-        assert b"".join(it.bytes for it in sample.tokens).decode() == (expected or HERMES).write(
-            call.name, call.arguments
+        written = b"".join(token.bytes for token in sample.tokens).decode()
+        calls = expected or HERMES
+        assert "".join(calls.write((call.name, json.loads(call.arguments))).split()) in "".join(
+            written.split()
         )
     assert len(parts) > 2
     assert "".join(part.arguments for part in parts) == result.samples[0].tool_calls[0].arguments

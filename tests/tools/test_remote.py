@@ -5,8 +5,6 @@ import json
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.calls import HERMES, ToolCallParser
-from forkpoint.core.sampling.calls import join_calls
 from forkpoint.testing import ToyModel
 from tests.support.agents import CITY_FORMAT, CLOCK, QUESTION, WEATHER, ToolServer, after_call, call_chunks
 from tests.support.helpers import Avoid
@@ -204,12 +202,3 @@ async def test_a_broken_call_is_not_resumed_and_a_long_one_ends_by_length(serve)
     server.handler = lambda _: streamed(*call_chunks("get_weather")[:2], chunk(finish="length"))
     result = await llm.generate(QUESTION, tools=[WEATHER])
     assert (result.samples[0].finish_reason, len(server.bodies)) == ("length", 2)
-
-
-@pytest.mark.parametrize("size", [1, 3, 1000])
-def test_calls_are_read_alike_however_the_text_is_cut(size):
-    first, second = '{"a": "}\\"{é", "b": {"get": [{}]}}', '{"name": "get", "arguments": {}}'
-    data = (HERMES.write("get_all", first) + "\n" + HERMES.write("get", second)).encode()
-    reader = ToolCallParser(["get", "get_all", "all"], HERMES.between)
-    calls = join_calls(part for at in range(0, len(data), size) for part in reader.feed(data[at : at + size]))
-    assert [(call.name, call.arguments) for call in calls] == [("get_all", first), ("get", second)]

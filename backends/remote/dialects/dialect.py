@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from typing import Any, Literal, Self
 
-from forkpoint.backends.templates import END_TOKENS
+from forkpoint.backends.formats.families import END_TOKENS
+from forkpoint.core.request.prompt import ATTACHMENTS
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import TYPICAL_VOCABULARY
 from forkpoint.core.settings import Count, Natural, Positive, Settings
@@ -50,6 +51,8 @@ class Dialect(Settings):
     """False if only a whole reply has them. They are then asked for only where something reads them."""
     vocabulary: Count = TYPICAL_VOCABULARY
     end_tokens: tuple[str, ...] = END_TOKENS
+    markup: str = ""
+    """Holds the control tokens that must keep their text, since the model's format has them as markers."""
 
     # Sampling.
     samplers: dict[str, str] = field(default_factory=samplers)
@@ -81,6 +84,14 @@ class Dialect(Settings):
     """Given tools and a response format, it can answer with either."""
     json_object: bool = True
     """False if it enforces JSON only when given a schema."""
+    binds_calls: bool = False
+    """Whether its chat route holds even an unforced call to a grammar. Its raw route then does alike."""
+
+    # Earlier turns.
+    reasoning_field: Literal["as_given", "reasoning_content", "reasoning", "chunks", "none"] = "as_given"
+    """Where it takes an assistant's reasoning. `chunks` is within the content."""
+    attachments: tuple[str, ...] = ATTACHMENTS
+    """The fields that it takes back of those that providers put on a turn."""
 
     # The rest of a request.
     max_tokens_field: str = "max_tokens"

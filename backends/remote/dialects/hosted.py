@@ -20,6 +20,8 @@ OPENAI = Dialect(
     cache_key_field="prompt_cache_key",
     tiktoken=True,
     calls_beside_schema=True,
+    reasoning_field="none",
+    attachments=(),
     advice="This API has no prefill; emulate_prefill=True makes diverse run. "
     "A reasoning model gives logprobs only at reasoning effort 'none'.",
 )
@@ -43,6 +45,8 @@ DEEPSEEK = Dialect(
     known_sampler=True,
     max_temperature=2,
     seed_field=None,
+    reasoning_field="reasoning_content",
+    attachments=(),
     body={"thinking": {"type": "disabled"}},  # while thinking it ignores temperature
 )
 
@@ -57,6 +61,8 @@ MISTRAL = Dialect(
     seed_field="random_seed",
     stream_usage=False,
     cache_key_field="prompt_cache_key",
+    reasoning_field="chunks",
+    attachments=("reasoning_signature",),
     advice=_NO_LOGPROBS,
 )
 
@@ -82,6 +88,8 @@ FIREWORKS = Dialect(
     samplers=samplers("top_k", "min_p", "repetition_penalty"),
     known_sampler=True,
     max_top_k=100,
+    reasoning_field="reasoning_content",
+    attachments=(),
     cache_key_field="prompt_cache_key",
     advice=_RAW_PROMPT,
 )
@@ -93,6 +101,8 @@ OPENROUTER = Dialect(
     seed_field=None,  # with require_parameters, a seed would rule out providers that lack one
     cache_key_field="session_id",
     omit_neutral=True,
+    reasoning_field="reasoning",
+    attachments=("reasoning_details",),
     body={"provider": {"require_parameters": True}},
     advice="Prefill and logprobs depend on the provider. Pin one with "
     "dialect={'body': {'provider': {'order': [NAME], 'allow_fallbacks': False}}}.",
@@ -103,7 +113,18 @@ GROQ = Dialect(
     hosts=("api.groq.com",),
     key_variable="GROQ_API_KEY",
     max_logprobs=0,
+    reasoning_field="reasoning",
+    attachments=(),
     advice=_NO_LOGPROBS,
+)
+
+CEREBRAS = Dialect(
+    name="cerebras",
+    hosts=("api.cerebras.ai",),
+    key_variable="CEREBRAS_API_KEY",
+    reasoning_field="reasoning",
+    attachments=(),
+    advice=_RAW_PROMPT,
 )
 
 DASHSCOPE = Dialect(
@@ -112,6 +133,8 @@ DASHSCOPE = Dialect(
     key_variable="DASHSCOPE_API_KEY",
     prefill_message={"partial": True},
     max_logprobs=5,
+    reasoning_field="reasoning_content",
+    attachments=(),
     advice="Only some Qwen models give logprobs and continue a prefill.",
 )
 
@@ -122,6 +145,8 @@ MOONSHOT = Dialect(
     prefill_message={"partial": True},
     samplers={},  # current models answer 400 to any temperature but their own
     seed_field=None,
+    reasoning_field="reasoning_content",
+    attachments=(),
 )
 
 ANTHROPIC = Dialect(
@@ -132,6 +157,8 @@ ANTHROPIC = Dialect(
     omit_neutral=True,
     max_temperature=1,
     seed_field=None,
+    reasoning_field="none",
+    attachments=(),
     advice="This API gives no logprobs, and models from Claude 4.6 on refuse a prefill.",
 )
 
@@ -141,6 +168,8 @@ GEMINI = Dialect(
     key_variable="GEMINI_API_KEY",
     max_logprobs=0,
     seed_field=None,
+    reasoning_field="none",
+    attachments=("extra_content",),
     advice="This API gives no logprobs, and recent models refuse a prefill.",
 )
 
@@ -153,6 +182,7 @@ HOSTED = (
     FIREWORKS,
     OPENROUTER,
     GROQ,
+    CEREBRAS,
     DASHSCOPE,
     MOONSHOT,
     ANTHROPIC,

@@ -31,6 +31,8 @@ LLAMACPP = Dialect(
     keeps_slot=True,
     tool_choice="ignored",  # its "required" lets any amount of prose come first
     json_object=False,
+    binds_calls=True,
+    reasoning_field="reasoning_content",
 )
 
 VLLM = Dialect(
@@ -68,6 +70,7 @@ OLLAMA = Dialect(
     samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
     known_sampler=True,
     tool_choice="ignored",
+    reasoning_field="reasoning",  # on its OpenAI route
     advice="Leave the dialect's route at 'ollama', or give the model a template that leaves a final "
     "assistant message open.",
 )

@@ -11,12 +11,14 @@ from forkpoint.backends.remote.routes.entries import text_only_step
 from forkpoint.backends.remote.routes.parsed import choice_fields
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, refuse_token_ids, template_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
+from forkpoint.backends.remote.turns import for_api
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Code
-from forkpoint.core.request.prompt import THINK_CLOSE, Message, Prompt
+from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.text.channels import state_after
 
 _LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
 
@@ -28,10 +30,10 @@ class ChatRoute(OpenAIRoute):
             raise CapabilityError(
                 "The chat route takes no raw text. Send messages, or set dialect={'route': 'completions'}."
             )
-        return RenderedPrompt(prompt)
+        return RenderedPrompt(prompt, format=self.format_choice.without_template())
 
-    def resumes_reasoning(self, prompt: Prompt) -> bool:
-        return prompt.leaves_thinking_open(None)
+    def resumes_reasoning(self, context: RenderedPrompt) -> bool:
+        return _prefill_thinks(context)
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         dialect = exchange.dialect
@@ -57,7 +59,7 @@ class ChatRoute(OpenAIRoute):
                 url = self.root + dialect.prefill_path if dialect.prefill_path else url
         body.update(openai_fields(exchange, self.model, integer_logprobs=dialect.logprobs_as_integer))
 
-        groups = openai_stream(self, url, {"messages": messages, **body}, exchange)
+        groups = openai_stream(self, url, {"messages": for_api(messages, dialect), **body}, exchange)
         return echo.stripped(groups) if echo.required or echo.trimmed else groups
 
 
@@ -73,7 +75,7 @@ class _EchoStripper:
         repeated = self.sent.lstrip() if not dialect.prefill else self.sent if dialect.echoes_prefill else ""
         self.required = repeated.encode()
         self._started = False
-        self._thinking = exchange.context.prompt.leaves_thinking_open(None)
+        self._thinking = _prefill_thinks(exchange.context)
 
     async def stripped(self, groups: AsyncGenerator[list[Step], None]) -> AsyncGenerator[list[Step], None]:
         async with aclosing(groups):
@@ -114,13 +116,18 @@ class _EchoStripper:
         return BackendError("The reply does not repeat the prefill. Set dialect={'echoes_prefill': False}.")
 
 
+def _prefill_thinks(context: RenderedPrompt) -> bool:
+    return state_after(context.format.thinking, None, context.prompt.prefill) == "reasoning"
+
+
 def _final_message(exchange: Exchange) -> dict[str, str] | None:
     """The assistant message that holds the output so far."""
     prompt = exchange.context.prompt
     reasoning = exchange.output_text("reasoning")
     answer = exchange.output_text("answer")
-    if prompt.leaves_thinking_open(None):  # the block that the prefill opened goes on in the same text
-        closing = THINK_CLOSE if reasoning and answer and THINK_CLOSE not in answer else ""
+    if _prefill_thinks(exchange.context):  # the block that it opened goes on in the same text
+        closer = exchange.context.format.thinking.end_reasoning
+        closing = closer if reasoning and answer and closer not in answer else ""
         return {"role": "assistant", "content": prompt.prefill + reasoning + closing + answer}
     if reasoning:
         return {"role": "assistant", "content": prompt.prefill + answer, "reasoning_content": reasoning}

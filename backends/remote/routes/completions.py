@@ -4,39 +4,54 @@ import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from forkpoint.backends.formats.derive import ChatFormat
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, refuse_token_ids
+from forkpoint.backends.remote.routes.templated import TemplatedRoute, token_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
-from forkpoint.backends.templates import load_tokenizer, render
+from forkpoint.backends.templates import load_tokenizer, read_format, render
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import Step
 
 
-class CompletionsRoute(OpenAIRoute):
+class CompletionsRoute(TemplatedRoute, OpenAIRoute):
     _tokenizer: Any = None
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
-        if not (name := self.endpoint.settings.tokenizer):
+        name = self.endpoint.settings.tokenizer
+        if not name:
+            self.chat_format = ChatFormat(self.format_choice.without_template())
             return {}
         tokenizer = self._tokenizer = await asyncio.to_thread(load_tokenizer, name)
-        ends = (*dialect.end_tokens, tokenizer.eos_token) if tokenizer.eos_token else dialect.end_tokens
-        return {"vocabulary": len(tokenizer), "end_tokens": ends}
+        chat = await asyncio.to_thread(read_format, tokenizer, None, self.format_choice)
+        special = [added.content for added in tokenizer.added_tokens_decoder.values() if added.special]
+        if chat.model.thinks and any(token in chat.model.thinking.markup for token in special):
+            self.hidden_markers = (
+                "The model marks its thinking with special tokens, which a completions route may leave out. "
+                "Unset tokenizer, so that the server's chat route parts the reply."
+            )
+        self.chat_format = chat
+        return {"vocabulary": len(tokenizer), **token_fields(chat, dialect)}
 
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
-        refuse_token_ids(prompt)
-        if prompt.raw is not None:
-            return RenderedPrompt(prompt, prompt.raw + prompt.prefill)
+    async def render(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         if self._tokenizer is None:
             raise ConfigError(
                 "The completions route needs a chat template. Set tokenizer to the model's Hugging Face "
                 "name or folder, or send raw= text."
             )
-        text = render(self._tokenizer, prompt)
-        if self._tokenizer.bos_token_id in self._tokenizer.encode(""):  # the server will add it again
-            text = text.removeprefix(self._tokenizer.bos_token)
-        return RenderedPrompt(prompt, text)
+        return RenderedPrompt(prompt, render(self._tokenizer, prompt))
+
+    async def complete(self, start: RenderedPrompt, kept: str, added: str) -> RenderedPrompt:
+        tokenizer = self._tokenizer
+        if tokenizer and tokenizer.bos_token_id in tokenizer.encode(""):  # the server will add it again
+            kept = kept.removeprefix(tokenizer.bos_token)
+        return RenderedPrompt(start.prompt, kept + added)
+
+    async def untemplated(self, prompt: Prompt) -> RenderedPrompt:
+        refuse_token_ids(prompt)
+        return await self.complete(RenderedPrompt(prompt), prompt.raw or "", prompt.prefill)
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         body = openai_fields(exchange, self.model, integer_logprobs=True)

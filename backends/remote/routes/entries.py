@@ -12,11 +12,13 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from forkpoint.backends.calls import OPENERS
+from forkpoint.backends.formats.families import OPENERS
+from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.windows import IMPOSSIBLE, falling_order
 from forkpoint.core.fidelity import Code
@@ -39,14 +41,23 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     """`IMPOSSIBLE` where the server gave none."""
 
 
+class TokenNames(NamedTuple):
+    """What the name of a control token means for one model."""
+
+    end_tokens: tuple[str, ...]
+    markup: str
+
+    @classmethod
+    def of(cls, dialect: Dialect) -> TokenNames:
+        return cls(dialect.end_tokens, dialect.markup)
+
+
 @functools.lru_cache(maxsize=1 << 16)
-def read_token(
-    text: str, end_tokens: tuple[str, ...], given: bytes | None = None, id: int | None = None
-) -> Token:
+def read_token(text: str, names: TokenNames, given: bytes | None = None, id: int | None = None) -> Token:
     """A token from its text and perhaps its bytes. Part of a character has its true bytes or none."""
-    if text in end_tokens:
+    if text in names.end_tokens:
         return Token(b"", id, "end")
-    if _SPECIAL.fullmatch(text) and text.encode() not in OPENERS:
+    if _SPECIAL.fullmatch(text) and text.encode() not in OPENERS and text not in names.markup:
         return Token(b"", id, "special", resumable=id is not None)
     data = given or text.encode(errors="replace")
     if (escaped := _ESCAPED.fullmatch(text)) and is_whole(data):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from forkpoint.backends.calls import OPENERS, TRIAL_NAME, TRIAL_TOOL
+from forkpoint.backends.formats.derive import SUSPECT_TOKEN
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.routes.entries import (
@@ -18,11 +18,14 @@ from forkpoint.backends.remote.routes.entries import (
     without_logprobs,
 )
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, template_fields
+from forkpoint.backends.remote.routes.templated import TemplatedRoute
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
-from forkpoint.backends.templates import continuation
+from forkpoint.backends.templates import continuation, with_one_bos
 from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
+from forkpoint.core.formats.calls import TAG
+from forkpoint.core.formats.model_format import unread_marker_message
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import Step
@@ -69,8 +72,9 @@ class _Pieces(msgspec.Struct):
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
-class LlamaCppRoute(OpenAIRoute):
+class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
     prefill = "ids"
+    constraints = "grammar"
     # It hangs up after a streamed reply without saying so, and the next request there would be lost.
     stream_headers: ClassVar[Mapping[str, str]] = {"connection": "close"}
 
@@ -78,9 +82,11 @@ class LlamaCppRoute(OpenAIRoute):
         super().__init__(endpoint, model)
         self._url = f"{self.root}/completion"
         self._end_ids: list[int] = []
+        self._bos: int | None = None
+        """The id that the server puts before a text, if any."""
         self._tokens: dict[int, Token] = {}
+        self._silent_names: dict[int, str] = {}
         self._partial_tokens = Once(self._fetch_partial_tokens)
-        self._knows_tools = Once(self._learn_about_tools)
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         # /props names one end-of-text token of several. ignore_eos bans them all, and reports the bans.
@@ -89,37 +95,49 @@ class LlamaCppRoute(OpenAIRoute):
         self._end_ids = [ban["token"] for ban in used.get("logit_bias", ())]
         if not self._end_ids:
             raise BackendError("llama.cpp named no end-of-text token. Upgrade it, or use dialect='generic'.")
+
+        *added, letter = await self._pieces("a", add_special=True)
+        self._bos = added[0].id if added and added[0].piece != " " else None
+        has_dummy_space = letter.piece == " a" or any(token.piece == " " for token in added)
+        control_ids: dict[str, int] = {}
+
+        async def control_tokens(text: str) -> Collection[str]:
+            tags = set(TAG.findall(text)) | {
+                *(self.format_choice.thinking or ()),
+                *self.format_choice.end_tokens,
+            }
+            for token in await self._pieces("\n".join(sorted(tags))):
+                if isinstance(token.piece, str) and token.piece in tags:
+                    control_ids[token.piece] = token.id
+            return control_ids
+
+        chat = await self.find_format(dialect, control_tokens, has_dummy_space=has_dummy_space)
+        for name, id in control_ids.items():
+            if name in chat.model.end_tokens:
+                self._end_ids.append(id)
+            elif name in chat.markup:
+                self._tokens[id] = Token(name.encode(), id)  # the server shows no text for a control token
+        self._end_ids = [id for id in dict.fromkeys(self._end_ids) if id not in self._tokens]
         return {}
 
-    async def knows_tools(self) -> bool:
-        return await self._knows_tools()
+    async def render(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
+        body = {"messages": prompt.messages, **template_fields(prompt)}
+        return RenderedPrompt(prompt, (await self._post("apply-template", dict[str, str], body))["prompt"])
 
-    async def _learn_about_tools(self) -> bool:
-        # The server shows no text for a control token, and some models open a call with one.
-        body = {"content": b"\n".join(OPENERS).decode(), "with_pieces": True}
-        for token in (await self._post("tokenize", _Pieces, body)).tokens:
-            if isinstance(token.piece, str) and token.piece.encode() in OPENERS:
-                self._tokens[token.id] = Token(token.piece.encode(), token.id)
-        # It drops tools without a word where the template has no place for them.
-        trial = {"messages": [{"role": "user", "content": "Hello"}], "tools": [TRIAL_TOOL]}
-        return TRIAL_NAME in (await self._post("apply-template", dict[str, str], trial))["prompt"]
-
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
-        if prompt.token_ids is not None:
-            ids = (*prompt.token_ids, *ids_of(await self.tokenize(prompt.prefill)))
-            spelled = await self._post("detokenize", dict[str, str], {"tokens": ids})
-            return RenderedPrompt(prompt, spelled["content"], ids)
-        text = prompt.raw
-        if text is None:
-            body = {"messages": prompt.messages, **template_fields(prompt)}
-            text = (await self._post("apply-template", dict[str, str], body))["prompt"]
-        text += prompt.prefill
+    async def complete(self, start: RenderedPrompt, kept: str, added: str) -> RenderedPrompt:
+        text = kept + added
         encoded = await self._post("tokenize", dict[str, list[int]], {"content": text, "add_special": True})
-        return RenderedPrompt(prompt, text, tuple(encoded["tokens"]))
+        return RenderedPrompt(start.prompt, text, with_one_bos(encoded["tokens"], self._bos))
+
+    async def untemplated(self, prompt: Prompt) -> RenderedPrompt:
+        if prompt.token_ids is None:
+            return await self.complete(RenderedPrompt(prompt), prompt.raw or "", prompt.prefill)
+        ids = (*prompt.token_ids, *ids_of(await self.tokenize(prompt.prefill)))
+        return RenderedPrompt(prompt, await self._detokenize(ids), ids)
 
     async def tokenize(self, text: str) -> list[Token]:
         async def encode(text: str) -> list[Token]:
-            pieces = (await self._post("tokenize", _Pieces, {"content": text, "with_pieces": True})).tokens
+            pieces = await self._pieces(text)
             data = [
                 token.piece.encode() if isinstance(token.piece, str) else bytes(token.piece)
                 for token in pieces
@@ -144,6 +162,10 @@ class LlamaCppRoute(OpenAIRoute):
             body["id_slot"] = exchange.slot
         if exchange.window_only:
             body.update(self._force_end())
+        elif exchange.grammar is not None:
+            body["grammar"] = exchange.grammar
+        elif exchange.schema is not None:
+            body["json_schema"] = exchange.schema
         async with aclosing(self.events(self._url, body, exchange)) as events:
             async for event in events:
                 chunk = self.endpoint.chunk(self._url, _CHUNK, event)
@@ -154,11 +176,21 @@ class LlamaCppRoute(OpenAIRoute):
                     exchange.finish = "length" if chunk.stop_type == "limit" else "stop"
                     exchange.slot = chunk.id_slot
                 for drafted in chunk.completion_probabilities:
-                    yield (
-                        await self._spell(drafted, hidden, exchange)
-                        if hidden > 0
-                        else [self._step(drafted, exchange)]
-                    )
+                    if hidden > 0:
+                        yield await self._spell(drafted, hidden, exchange)
+                        continue
+                    step = self._step(drafted, exchange)
+                    if self._tokens[drafted.id].kind == "special":
+                        await self._check_silent(drafted.id, exchange.ledger)
+                    yield [step]
+
+    async def _check_silent(self, id: int, ledger: Ledger) -> None:
+        """A control token that the template never showed may still mark thinking or a call."""
+        if id not in self._silent_names:
+            self._silent_names[id] = await self._detokenize([id])
+        name = self._silent_names[id]
+        if SUSPECT_TOKEN.search(name):
+            ledger.note("unknown_format", unread_marker_message(name))
 
     def _step(self, drafted: _Drafted, exchange: Exchange, token: Token | None = None) -> Step:
         known = self._tokens
@@ -203,6 +235,14 @@ class LlamaCppRoute(OpenAIRoute):
             return Token(b"", id, "end")
         # A prompt that ends inside a character gets a 500.
         return Token(data, id, "text" if data else "special", resumable=is_whole(data))
+
+    async def _pieces(self, text: str, **fields: bool) -> list[_Piece]:
+        return (
+            await self._post("tokenize", _Pieces, {"content": text, "with_pieces": True, **fields})
+        ).tokens
+
+    async def _detokenize(self, ids: Sequence[int]) -> str:
+        return (await self._post("detokenize", dict[str, str], {"tokens": ids}))["content"]
 
     async def _post(self, path: str, reply: type[Reply], body: Mapping[str, Any]) -> Reply:
         return await self.endpoint.call(f"{self.root}/{path}", reply, {"model": self.model, **body})

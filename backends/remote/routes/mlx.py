@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.backends.calls import OPENERS
+from forkpoint.backends.formats.families import OPENERS
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.completions import CompletionsRoute
 from forkpoint.backends.remote.routes.entries import Aligner, Entry
@@ -66,16 +66,19 @@ class MlxRoute(CompletionsRoute):
         fields = await super().setup(dialect)
         if self._tokenizer is None:
             raise ConfigError("The mlx route needs the model's tokens. Set tokenizer to its name or folder.")
-        markers = b"".join(OPENERS).decode()
+        self.hidden_markers = ""  # tokens are read by their ids
+        markup = fields["markup"] + b"".join(OPENERS).decode()
         size = len(self._tokenizer)
-        self._tokens = await asyncio.to_thread(read_vocabulary, self._tokenizer, None, size, markers)
+        self._tokens = await asyncio.to_thread(
+            read_vocabulary, self._tokenizer, size, fields["end_tokens"], markup
+        )
         return fields
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         prompt = exchange.context.prompt
         continues_text = bool(exchange.output or prompt.prefill or prompt.raw)
-        # Its text lacks the space that a reply begins with, so a continuation needs the ids.
-        if exchange.ranks or continues_text:
+        # Its text lacks the space that a reply begins with, and may lack markers, so those need the ids.
+        if exchange.ranks or continues_text or exchange.context.format.thinks:
             return self._whole_reply(exchange)
         return super().stream(exchange)
 

@@ -1,24 +1,29 @@
 """Ollama's native raw route. Its chat route continues a prefill only if the model's template does."""
 
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from forkpoint.backends.calls import with_parsed_arguments
+from forkpoint.backends.formats.history import with_parsed_arguments
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.routes.entries import Aligner
-from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, RenderedPrompt, Route, refuse_token_ids
+from forkpoint.backends.remote.routes.entries import Aligner, TokenNames
+from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, RenderedPrompt, refuse_token_ids
+from forkpoint.backends.remote.routes.templated import TemplatedRoute, token_fields
 from forkpoint.backends.remote.routes.wire import CallDelta, CallParts, Drafted, listed_entries, read_finish
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.request.prompt import Message, Prompt, reasoning_of
 from forkpoint.core.request.tools import Json
 from forkpoint.core.sampling.step import Step
 
 _DEFAULT_CONTEXT = 8192  # a model's full context can need more memory than the machine has
+_CONTROL, _USER_DEFINED = 3, 4  # GGUF's types of token
+# Later versions run llama.cpp's server, and have it show control tokens only to their own chat parsers.
+_LAST_TO_SHOW_CONTROL_TOKENS = (0, 24)
 
 
 class _Shown(msgspec.Struct):
@@ -49,28 +54,50 @@ class _Chunk(msgspec.Struct, gc=False):
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
-class OllamaRoute(Route):
-    _knows_tools = False
+class OllamaRoute(TemplatedRoute):
+    constraints = "schema"
+
+    _bos = ""
+    """The token that the server puts before a text, if any."""
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
-        shown = await self.endpoint.call(f"{self.root}/api/show", _Shown, {"model": self.model})
-        self._knows_tools = "tools" in shown.capabilities
+        shown = await self.endpoint.call(
+            f"{self.root}/api/show", _Shown, {"model": self.model, "verbose": True}
+        )
         facts = {name.partition(".")[2]: value for name, value in shown.model_info.items()}
         chosen = re.search(r"^num_ctx\s+(\d+)", shown.parameters, re.MULTILINE)
         trained = facts.get("context_length") or _DEFAULT_CONTEXT
-        return {
-            "context": int(chosen[1]) if chosen else min(trained, _DEFAULT_CONTEXT),
-            "vocabulary": facts.get("vocab_size") or dialect.vocabulary,
-            "end_tokens": (
-                *dialect.end_tokens,
-                *re.findall(r'^stop\s+"(<.+>)"', shown.parameters, re.MULTILINE),
-            ),
-        }
+        context = int(chosen[1]) if chosen else min(trained, _DEFAULT_CONTEXT)
 
-    async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
-        refuse_token_ids(prompt)
-        if prompt.raw is not None:
-            return RenderedPrompt(prompt, prompt.raw + prompt.prefill)
+        pieces = facts.get("ggml.tokens") or []
+        types = dict(zip(pieces, facts.get("ggml.token_type") or (), strict=False))
+        is_sentencepiece = facts.get("ggml.model") == "llama"
+        if pieces and facts.get("ggml.add_bos_token", is_sentencepiece):
+            self._bos = pieces[facts.get("ggml.bos_token_id", 1)]
+
+        async def control_tokens(_: str) -> Collection[str]:
+            return [piece for piece, kind in types.items() if kind in (_CONTROL, _USER_DEFINED)]
+
+        chat = await self.find_format(
+            replace(dialect, context=context),
+            control_tokens,
+            end_tokens=re.findall(r'^stop\s+"(<.+>)"', shown.parameters, re.MULTILINE),
+            has_dummy_space=is_sentencepiece and facts.get("ggml.add_space_prefix", True),
+        )
+        control = [piece for piece, kind in types.items() if kind == _CONTROL]
+        if any(piece in chat.model.markup for piece in control) and await self._hides_control_tokens():
+            self.hidden_markers = (
+                "This Ollama may leave the model's control tokens out of raw text, so that thinking and "
+                "calls go unseen. Set dialect={'route': 'chat'}, or serve the model with llama.cpp."
+            )
+        vocabulary = facts.get("vocab_size") or dialect.vocabulary
+        return {"context": context, "vocabulary": vocabulary, **token_fields(chat, dialect)}
+
+    async def _hides_control_tokens(self) -> bool:
+        version = (await self.endpoint.call(f"{self.root}/api/version", dict[str, str]))["version"]
+        return tuple(map(int, re.findall(r"\d+", version)[:2])) > _LAST_TO_SHOW_CONTROL_TOKENS
+
+    async def render(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         body = {
             **self._common(dialect, {"num_predict": 1}),
             **_chat_fields(prompt, prompt.messages or (), prompt.shown_tools, ledger),
@@ -82,15 +109,22 @@ class OllamaRoute(Route):
             raise CapabilityError(
                 "This Ollama cannot show a rendered prompt. Upgrade it, or use dialect='generic'."
             )
-        return RenderedPrompt(prompt, rendered.debug["rendered_template"] + prompt.prefill)
+        return RenderedPrompt(prompt, rendered.debug["rendered_template"])
 
-    async def knows_tools(self) -> bool:
-        return self._knows_tools
+    async def complete(self, start: RenderedPrompt, kept: str, added: str) -> RenderedPrompt:
+        return RenderedPrompt(start.prompt, kept.removeprefix(self._bos) + added)
+
+    async def untemplated(self, prompt: Prompt) -> RenderedPrompt:
+        refuse_token_ids(prompt)
+        return await self.complete(RenderedPrompt(prompt), prompt.raw or "", prompt.prefill)
 
     def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         if exchange.output:
             exchange.ledger.note("text_prefill")
-        body = {"prompt": f"{exchange.context.text}{exchange.output_text()}", "raw": True}
+        # With `think` left to its default, the server would take the thinking out of even a raw reply.
+        body = {"prompt": f"{exchange.context.text}{exchange.written()}", "raw": True, "think": False}
+        if exchange.schema is not None:
+            body["format"] = exchange.schema
         return self._stream(f"{self.root}/api/generate", body, exchange)
 
     def chat(self, request: ChatTurn, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
@@ -129,7 +163,11 @@ class OllamaRoute(Route):
             async for event in events:
                 chunk = self.endpoint.chunk(url, _CHUNK, event)
                 message = chunk.message
-                entries = listed_entries(chunk.logprobs or (), dialect.end_tokens)
+                entries = listed_entries(chunk.logprobs or (), TokenNames.of(dialect))
+                if chunk.response in dialect.end_tokens:  # one that the server does not stop at
+                    aligner.feed("", entries)
+                    exchange.finish = "stop"
+                    break
                 for group in aligner.feed(chunk.response or message.content, entries, message.thinking):
                     yield group
                 if message.tool_calls:
@@ -149,10 +187,25 @@ class OllamaRoute(Route):
 def _chat_fields(
     prompt: Prompt, messages: Sequence[Message], tools: Sequence[Json], ledger: Ledger
 ) -> dict[str, Any]:
-    fields: dict[str, Any] = {"messages": with_parsed_arguments(messages), "tools": tools}
+    fields: dict[str, Any] = {"messages": _native_messages(messages), "tools": tools}
     for name, value in prompt.chat_template_kwargs.items():
         if name == "enable_thinking":
             fields["think"] = value
         else:
             ledger.note("ignored_setting", f"Ollama's templates take no {name}, so it was left out.")
     return fields
+
+
+def _native_messages(messages: Sequence[Message]) -> list[Message]:
+    """It reads reasoning only as `thinking`, and a result's tool only as `tool_name`."""
+    names: dict[object, str] = {}
+    native: list[Message] = []
+    for message in messages:
+        fields: dict[str, Any] = {"thinking": reasoning_of(message)} if reasoning_of(message) else {}
+        if message.get("tool_calls"):
+            fields["tool_calls"] = [with_parsed_arguments(call) for call in message["tool_calls"]]
+            names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"]}
+        if message["role"] == "tool":
+            fields["tool_name"] = message.get("name") or names.get(message.get("tool_call_id"), "")
+        native.append({**message, **fields})
+    return native

@@ -1,39 +1,71 @@
-"""Tool calls and typed output. The server's chat route writes, enforces and parses them."""
+"""Tool calls and typed output: held to a grammar on a raw route, or else left to the server's chat route."""
 
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
-from forkpoint.backends.calls import HERMES, ToolCallParser
+from forkpoint.backends.formats.grammar import call_grammar
+from forkpoint.backends.formats.notations import Gbnf
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.entries import call_step
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route, template_fields
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.request.prompt import THINK_CLOSE, Message, Prompt
+from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.formats.calls import CallFormat
+from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json, ReplyFormat
 from forkpoint.core.sampling.step import Step
+
+_JSON_CALL = CallFormat('{"name": "', '", "arguments": ', "}")
+"""What `_call_schema` has a model write."""
 
 
 async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
     prompt = exchange.context.prompt
-    required = exchange.form == "call"
-    by_schema = required and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
-    reader = ToolCallParser(prompt.format.parameters, HERMES.between)
+    is_call = exchange.form == "call"
+    if exchange.context.is_raw:
+        exchange.grammar = _grammar(route, exchange) if is_call else None
+        if exchange.grammar is not None:
+            async with aclosing(route.stream(exchange)) as groups:
+                async for group in groups:
+                    yield group  # the core parses the model's own form
+            return
+        by_schema = is_call
+        exchange.schema = _call_schema(prompt.format) if is_call else prompt.format.schema
+        reply = route.stream(exchange)
+    else:
+        by_schema = is_call and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
+        reply = route.chat(_request(exchange, by_schema), exchange)
+
+    reader = ToolCallParser(_JSON_CALL, prompt.format.parameters)
     text = bytearray()
     called = list[str]()
-    async with aclosing(route.chat(_request(exchange, by_schema), exchange)) as groups:
+    async with aclosing(reply) as groups:
         async for group in groups:
             draft = group[-1].draft
             data = b"".join(step.draft.token.bytes for step in group if step.draft)
             if draft and draft.token.is_end:
                 _check_constraint_applied(route, exchange, called, text)
+                group = [replace(step, channel="tool") for step in group] if by_schema else group
             elif group[0].channel == "answer" and by_schema:
                 group = [call_step(data, reader.feed(data))]
             elif group[0].channel == "answer":
                 text += data
             called += [part.name for part in group[0].tool_calls if part.name]
             yield group
+
+
+def _grammar(route: Route, exchange: Exchange) -> str | None:
+    """For calls in the model's own form. None where only a JSON schema can bind a required one."""
+    format = exchange.context.format.calls
+    reply = exchange.context.prompt.format
+    if route.constraints != "grammar" or format is None:
+        return None
+    notation = Gbnf()
+    grammar = call_grammar(notation, format, reply)
+    return None if notation.unenforced and reply.choice == "required" else grammar
 
 
 def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str, Any]:
@@ -72,7 +104,8 @@ def _messages(exchange: Exchange) -> Sequence[Message]:
     written = prompt.prefill + exchange.output_text()
     if written.strip():
         exchange.ledger.note("resumed_call")
-    if not (prose := written.rpartition(THINK_CLOSE)[2].strip()):
+    prose = written.rpartition(exchange.context.format.thinking.closer)[2].strip()
+    if not prose:
         return messages
     nudge = {"role": "user", "content": "Go on: make that tool call."}
     return [*messages, {"role": "assistant", "content": prose}, nudge]
@@ -120,7 +153,7 @@ def _check_constraint_applied(
         )
     if exchange.form == "typed" and not called:
         try:
-            json.loads(text.rpartition(THINK_CLOSE.encode())[2])
+            json.loads(text.rpartition(exchange.context.format.thinking.closer.encode())[2])
         except (ValueError, RecursionError):
             raise CapabilityError(
                 f"{route.base} ignored response_format: its reply is not JSON. Ask for a tool call instead."

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from forkpoint.backends.formats.derive import ChatFormat, FormatChoice
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json
 from forkpoint.core.sampling.distribution import Sampling
@@ -39,6 +41,9 @@ class RenderedPrompt:
     """The prompt's length; an estimate until `counted`."""
     counted: bool = False
     cache_key: str = ""
+    format: ModelFormat = field(default_factory=ModelFormat)
+    is_raw: bool = False
+    """Whether calls and typed output come from the raw route too, and not from the server's chat route."""
 
 
 @dataclass
@@ -56,6 +61,10 @@ class Exchange:
     channels: Sequence[Channel] = ()
     window_only: bool = False
     form: Form = "prose"
+    grammar: str | None = None
+    """In GBNF, for a raw route to hold the draft to."""
+    schema: Json | None = None
+    """A JSON schema, for the same."""
     slot: int | None = None
     """The server's slot to ask for, and then the one that it named."""
 
@@ -66,6 +75,8 @@ class Exchange:
     finish: Finish | None = None
     prompt_tokens: int | None = None
     cached_tokens: int = 0
+    attachments: list[Json] = field(default_factory=list)
+    """Parts of what the provider attaches to the turn, until the cursor takes them."""
 
     @functools.cached_property
     def known_sampling(self) -> Sampling | None:
@@ -79,6 +90,10 @@ class Exchange:
 
     def output_ids(self) -> list[int]:
         return [*(self.context.ids or ()), *ids_of(self.output)]
+
+    def written(self) -> str:
+        """All of the output, for a raw route that goes on from text."""
+        return b"".join(token.bytes for token in self.output).decode(errors="ignore")
 
     def output_text(self, channel: Channel = "answer") -> str:
         pieces = (token.bytes for token, on in zip(self.output, self.channels, strict=True) if on == channel)
@@ -101,12 +116,21 @@ class Route(ABC):
     stream_headers: ClassVar[Mapping[str, str]] = {}
     drafts_greedily: ClassVar[bool] = False
     """Whether it has windows only beside a greedy draft."""
+    constraints: ClassVar[Literal["none", "schema", "grammar"]] = "none"
+    """The most that `stream` can hold a draft to. With none, the server's chat route makes the calls."""
+    grammar_shapes_logprobs: ClassVar[bool] = False
+    """Whether a constrained draft's logprobs are those after the mask, and so not the model's own."""
 
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self.endpoint = endpoint
         self.model = model
         self.base = endpoint.address.base
         self.root = endpoint.address.root
+        self.format_choice = FormatChoice.of(endpoint.settings.format)
+        self.chat_format: ChatFormat | None = None
+        """Found by `setup`, on a route that sees the model's own text."""
+        self.hidden_markers = ""
+        """If the server may leave the format's markers out of that text, what to do about it."""
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         """Ask the server about itself, once. Returns the dialect fields that this settles."""
@@ -123,15 +147,11 @@ class Route(ABC):
     def chat(self, request: ChatTurn, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         """A reply that the server parses into prose, reasoning and tool calls."""
 
-    async def knows_tools(self) -> bool:
-        """Whether the model's chat template shows it tools and their results."""
-        return True
-
     async def tokenize(self, text: str) -> list[Token]:
         """Without token ids, inserted text is a single piece."""
         return [Token(text.encode())]
 
-    def resumes_reasoning(self, prompt: Prompt) -> bool:
+    def resumes_reasoning(self, context: RenderedPrompt) -> bool:
         """Whether a prefill can end inside reasoning that the server keeps apart from the answer."""
         return True
 

@@ -1,5 +1,6 @@
 """SGLang's native route, the only one of its routes with ids in the top list."""
 
+import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
@@ -46,6 +47,8 @@ class SGLangRoute(TokenIdRoute):
                 **exchange.dialect.sampler_fields(exchange.sampling),
                 "max_new_tokens": exchange.length,
                 "sampling_seed": exchange.seed,
+                **self.text_fields,
+                **_constraint_fields(exchange),
             },
             "return_logprob": True,
             "top_logprobs_num": exchange.ranks,
@@ -65,7 +68,7 @@ class SGLangRoute(TokenIdRoute):
                 entries = [self._entry(meta, index) for index in range(seen - meta.completion_tokens, 0)]
                 seen = meta.completion_tokens
                 shown = shown + text
-                for group in aligner.feed(text, entries):
+                for group in aligner.feed(self.as_written(text, entries), entries):
                     yield group
                 if meta.finish_reason:
                     exchange.finish = read_finish(url, meta.finish_reason.get("type", ""))
@@ -84,3 +87,9 @@ class SGLangRoute(TokenIdRoute):
         candidates = [self.token(listed_id) for _, listed_id, _ in top]
         logprobs = [IMPOSSIBLE if value is None else value for value, _, _ in top]
         return Entry(self.token(id), logprob, candidates, logprobs)
+
+
+def _constraint_fields(exchange: Exchange) -> dict[str, str]:
+    if exchange.grammar is not None:
+        return {"ebnf": exchange.grammar}
+    return {} if exchange.schema is None else {"json_schema": json.dumps(exchange.schema)}

@@ -33,8 +33,14 @@ class VllmRoute(TokenIdRoute):
             # By text, tokens that look alike would collapse into one key.
             "return_tokens_as_token_ids": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            **self.text_fields,
         }
-        return openai_stream(self, f"{self.base}/completions", body, exchange, self._named)
+        if exchange.grammar is not None:
+            body["structured_outputs"] = {"grammar": exchange.grammar}
+        elif exchange.schema is not None:
+            described = {"name": "reply", "schema": exchange.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": described}
+        return openai_stream(self, f"{self.base}/completions", body, exchange, self._named, self.as_written)
 
     async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
         body = {"model": self.model, "prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}

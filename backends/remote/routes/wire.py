@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import msgspec
 
 from forkpoint.backends.remote.faults import RetryableError
-from forkpoint.backends.remote.routes.entries import Aligner, Entry, read_token
+from forkpoint.backends.remote.routes.entries import Aligner, Entry, TokenNames, read_token
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
+from forkpoint.backends.remote.turns import for_api
 from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.errors import BackendError
+from forkpoint.core.request.prompt import ATTACHMENTS
 from forkpoint.core.sampling.calls import ToolCall, new_call_id
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
@@ -71,6 +74,18 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning: str | None = None
     refusal: str | None = None
     tool_calls: list[CallDelta] | None = None
+    reasoning_text: str | None = None
+    # Attachments.
+    reasoning_details: Any = None
+    reasoning_signature: Any = None
+    extra_content: Any = None
+    thinking_blocks: Any = None
+    reasoning_items: Any = None
+    reasoning_opaque: Any = None
+    encrypted_content: Any = None
+
+
+_attachments_of = operator.attrgetter(*ATTACHMENTS)
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -110,7 +125,7 @@ class OpenAIRoute(Route):
 
     def chat(self, request: ChatTurn, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         body = openai_fields(exchange, self.model, integer_logprobs=exchange.dialect.logprobs_as_integer)
-        body.update(request.fields, messages=request.messages)
+        body.update(request.fields, messages=for_api(request.messages, exchange.dialect))
         return openai_stream(self, f"{self.base}/chat/completions", body, exchange)
 
 
@@ -141,11 +156,12 @@ async def openai_stream(
     body: Mapping[str, Any],
     exchange: Exchange,
     token_of: Callable[[str], Token] | None = None,
+    as_written: Callable[[str, Sequence[Entry]], str] | None = None,
 ) -> AsyncGenerator[list[Step], None]:
-    """`token_of` reads a token's name, where that is not its text."""
+    """`token_of` reads a token's name, where that is not its text. `as_written` mends a chunk's text."""
     aligner = Aligner(exchange)
-    end_tokens = exchange.dialect.end_tokens
-    token_of = token_of or (lambda text: read_token(text, end_tokens))
+    names = TokenNames.of(exchange.dialect)
+    token_of = token_of or (lambda text: read_token(text, names))
     billed = 0
     calls = CallParts()
     refused = False
@@ -171,9 +187,13 @@ async def openai_stream(
             delta = choice.delta or choice.message
             deltas = delta.tool_calls if delta else None
             refused |= bool(delta and delta.refusal)
+            if delta and (any(_attachments_of(delta)) or isinstance(delta.content, list)):
+                exchange.attachments.append(_attachments(delta))
             if text or reasoning or not deltas:
-                entries = _entries(choice, text or reasoning, end_tokens, token_of)
-                for group in aligner.feed(text, entries, reasoning):
+                entries = _entries(choice, text or reasoning, names, token_of)
+                for group in aligner.feed(
+                    as_written(text, entries) if as_written else text, entries, reasoning
+                ):
                     yield group
             if deltas:
                 yield aligner.feed_calls(calls.read(deltas))
@@ -203,7 +223,7 @@ class CallParts:
         index = self._latest.get(delta.index)
         is_new = name and (delta.id not in self._ids if delta.id else delta.index is None)
         if index is not None and not is_new:
-            return ToolCall(index, arguments=arguments or "")
+            return ToolCall(index, arguments=arguments or "", extra_content=delta.extra_content)
         index = self._latest[delta.index] = len(self._ids)
         self._ids.append(delta.id or new_call_id())
         return ToolCall(index, self._ids[index], name, arguments or "", delta.extra_content)
@@ -216,27 +236,27 @@ def read_finish(url: str, reason: str) -> Finish:
     raise error(f"{url} gave up on the reply, with the finish reason {reason!r:.40}.")
 
 
-def listed_entries(content: Sequence[Drafted], end_tokens: tuple[str, ...]) -> list[Entry]:
-    known = _known_tokens(end_tokens)
+def listed_entries(content: Sequence[Drafted], names: TokenNames) -> list[Entry]:
+    known = _known_tokens(names)
     entries = []
     for drafted in content:
-        token = known.get(drafted.token) or _read_listed(drafted, end_tokens)
+        token = known.get(drafted.token) or _read_listed(drafted, names)
         candidates = []
         logprobs = []
         for listed in drafted.top_logprobs or ():
-            candidates.append(known.get(listed.token) or _read_listed(listed, end_tokens))
+            candidates.append(known.get(listed.token) or _read_listed(listed, names))
             logprobs.append(IMPOSSIBLE if listed.logprob is None else listed.logprob)
         entries.append(Entry(token, drafted.logprob, candidates, logprobs))
     return entries
 
 
-def _read_listed(listed: Listed, end_tokens: tuple[str, ...]) -> Token:
+def _read_listed(listed: Listed, names: TokenNames) -> Token:
     try:
         given = bytes(msgspec.json.decode(listed.bytes, type=list[int] | None) or ())
     except ValueError:
         given = None
-    token = read_token(listed.token, end_tokens, given)
-    known = _known_tokens(end_tokens)
+    token = read_token(listed.token, names, given)
+    known = _known_tokens(names)
     text_says_it_all = token.resumable and token.bytes == listed.token.encode(errors="ignore")
     if text_says_it_all and len(known) < _KNOWN_TOKENS:
         known[listed.token] = token
@@ -244,13 +264,11 @@ def _read_listed(listed: Listed, end_tokens: tuple[str, ...]) -> Token:
 
 
 @functools.cache
-def _known_tokens(end_tokens: tuple[str, ...]) -> dict[str, Token]:
+def _known_tokens(names: TokenNames) -> dict[str, Token]:
     return {}
 
 
-def _entries(
-    choice: _Choice, text: str, end_tokens: tuple[str, ...], token_of: Callable[[str], Token]
-) -> list[Entry]:
+def _entries(choice: _Choice, text: str, names: TokenNames, token_of: Callable[[str], Token]) -> list[Entry]:
     logprobs = choice.logprobs
     if isinstance(logprobs, float):  # Together's chat stream: one bare number for the chunk's token
         tops = [choice.top_logprobs]
@@ -258,13 +276,13 @@ def _entries(
     if logprobs is None:
         return []
     if logprobs.content or logprobs.reasoning_content:
-        return listed_entries([*(logprobs.reasoning_content or ()), *(logprobs.content or ())], end_tokens)
+        return listed_entries([*(logprobs.reasoning_content or ()), *(logprobs.content or ())], names)
 
-    names = logprobs.tokens or ()
+    drafted = logprobs.tokens or ()
     maps = [logprobs.top_logprobs] if isinstance(logprobs.top_logprobs, dict) else logprobs.top_logprobs or []
     entries = []
-    for index, (name, logprob) in enumerate(zip(names, logprobs.token_logprobs or (), strict=False)):
-        top = (maps[index] if len(maps) == len(names) else None) or {}
+    for index, (name, logprob) in enumerate(zip(drafted, logprobs.token_logprobs or (), strict=False)):
+        top = (maps[index] if len(maps) == len(drafted) else None) or {}
         ranked = sorted(top, key=top.__getitem__, reverse=True)
         entries.append(
             Entry(
@@ -284,4 +302,13 @@ def _texts(choice: _Choice) -> tuple[str, str]:
         text = "".join(part.get("text", "") for part in delta.content)
         reasoning = "".join(thought.get("text", "") for thought in thoughts)
         return text, reasoning
-    return delta.content or delta.refusal or "", delta.reasoning_content or delta.reasoning or ""
+    reasoning = delta.reasoning_content or delta.reasoning or delta.reasoning_text or ""
+    return delta.content or delta.refusal or "", reasoning
+
+
+def _attachments(delta: _Delta) -> dict[str, Any]:
+    fields = {name: value for name, value in zip(ATTACHMENTS, _attachments_of(delta), strict=True) if value}
+    for part in delta.content if isinstance(delta.content, list) else ():
+        if part.get("signature"):
+            fields["reasoning_signature"] = part["signature"]
+    return fields

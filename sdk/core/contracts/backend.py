@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Note
+from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
@@ -115,8 +116,17 @@ class Cursor(ABC):
     cursor, or forks would be copies.
     """
 
+    format: ModelFormat = ModelFormat()
+    """How the model marks its thinking and its calls."""
     call_openers: tuple[bytes, ...] = ()
     """Text with which the model begins a tool call, where the backend shows that unparsed."""
+    is_raw: bool = False
+    """Whether every form of reply comes as the model's own tokens, and can go on from any of them.
+
+    Calls are then parsed here, by `format`, and the model may think before a call or a schema binds it.
+    """
+    binds_calls: bool = True
+    """False lets a raw call that the model has chosen go on as it is written, without a grammar."""
     calls_beside_schema: bool = False
     """Whether typed output may turn out to be a tool call instead. Most grammars rule that out."""
     context: int | None = None
@@ -157,6 +167,11 @@ class Cursor(ABC):
     def ids(self) -> list[int]:
         """The ids of the prompt and the output, for a backend whose tokens have them."""
         return [*(self.prompt_ids or ()), *ids_of(self.tokens)]
+
+    @property
+    def attachments(self) -> Mapping[str, Any]:
+        """Fields that the provider has put on this turn, and wants back with it."""
+        return {}
 
     @property
     def node(self) -> Node:

@@ -39,6 +39,8 @@ class Rule(Settings, Generic[State]):
     name: ClassVar[str] = ""
     reads_text: ClassVar[bool] = True
     """Whether its `review` or `ending` judges `run.text`, which lacks reasoning that a server sends apart."""
+    steers_answer: ClassVar[bool] = True
+    """False if it acts on thinking alone, and so misses nothing where a schema or a call binds the answer."""
 
     @property
     def needs(self) -> Needs:

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.fidelity import Code
+from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
@@ -76,8 +77,16 @@ class Run(Generic[State]):
         return self._transcript.text
 
     @property
+    def format(self) -> ModelFormat:
+        """How the model marks its thinking and its calls."""
+        return self._transcript.format
+
+    @property
     def sections(self) -> Sequence[range]:
-        """The offsets of a thinking block, less its tags, and of the answer."""
+        """The offsets of a thinking block, less its markers, and of the answer.
+
+        A model that writes several messages in a turn, as gpt-oss may, has more sections between the two.
+        """
         return self._transcript.sections
 
     @property

@@ -17,6 +17,7 @@ plan         whether the backend's own draws follow the rules (a binding plan), 
 context      what the sequences of one call share
 evidence     what happened on the way to a decision
 rule_set     runs the rules' hooks, and records that in the evidence
+openers      finds the markers that open a tool call
 tool_gate    whether a reply is prose or a tool call; skip it on a first reading
 decision     the things that a step can come to
 target       from the rules' reshaping to the distribution that is drawn from

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 
 from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.decision import Audit, Commit, Decision, Emit
+from forkpoint.core.decoding.decision import Audit, Commit, Decision, Emit, Finish
 from forkpoint.core.decoding.evidence import Event, Evidence
 from forkpoint.core.decoding.plan import Plan, unsupported_settings
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.tool_gate import Phase
 from forkpoint.core.fidelity import EXPLANATIONS, Note
+from forkpoint.core.formats.model_format import unread_marker_message
 from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import ALL, Step
 
@@ -28,6 +29,9 @@ _EVENT_NOTES = {
     Event.SKEWED_CALL: _NOTES["skewed_call"],
     Event.OBJECTED_TO_CALL: Note(
         "unsteered_output", "A rule objects to text in a tool call, which none steers."
+    ),
+    Event.UNREAD_CALL: Note(
+        "unknown_format", "Part of what the model wrote with a tool call could not be read, and was left out."
     ),
     Event.OUT_OF_STEPS: _NOTES["step_limit"],
 }
@@ -54,6 +58,8 @@ def audit(decision: Decision, sequence: SequenceState) -> Audit:
         return Audit(tuple(notes), _behavior_logprob(decision, sequence))
     if isinstance(decision, Commit) and _was_not_reviewed(decision, sequence):
         notes.append(_NOTES["unsteered_output"])
+    if isinstance(decision, Finish):
+        notes += _audit_markers(sequence)
     return Audit(tuple(notes)) if notes else _EXACT
 
 
@@ -82,11 +88,15 @@ def _audit_token(emit: Emit, sequence: SequenceState) -> list[Note]:
         # It is taken back unless it leads to a call. Reasoning has swayed that choice either way.
         return [_REASONED_FIRST] if step.channel == "reasoning" and _is_steered_later(sequence) else []
     notes = _audit_record(emit, sequence) if sequence.context.reads_records else []
-    if step.channel == "tool":
+    if step.channel == "tool" or sequence.is_call_markup(step):
         return notes  # rules steer prose
     if sequence.is_steered:
         return notes + _audit_steered(emit, sequence)
-    if emit.token.bytes.strip() and not sequence.plan.only_samples(sequence.context.unsteered):
+    if (
+        emit.source != "inserted"
+        and emit.token.bytes.strip()
+        and not sequence.plan.only_samples(sequence.context.unsteered)
+    ):
         notes.append(_NOTES["unsteered_output"])
     return notes
 
@@ -129,6 +139,13 @@ def _audit_record(emit: Emit, sequence: SequenceState) -> list[Note]:
     if context.top_logprobs and is_drawn_text and not step.tokens and step.withheld == "no_logprobs":
         return [_NOTES["no_logprobs"]]
     return []
+
+
+def _audit_markers(sequence: SequenceState) -> list[Note]:
+    """Control tokens in a finished reply that its format does not account for."""
+    text = sequence.transcript.text
+    unread = [token for token in sequence.cursor.format.unread_tokens if token.encode() in text]
+    return [Note("unknown_format", unread_marker_message(token)) for token in unread[:1]]
 
 
 def _lacks_logprob(emit: Emit) -> bool:
@@ -189,10 +206,19 @@ def audit_set_aside(rules: Sequence[AnyRule], search_title: str | None) -> list[
         notes.append(Note("fallback", f"{search_title} works on prose, so plain samples were drawn instead."))
     plan = Plan.ideal(rules)
     if plan.native is None or not plan.only_samples(plan.native):
-        names = " + ".join(rule.title() for rule in rules)
+        names = " + ".join(rule.title() for rule in rules if rule.steers_answer)
         message = f"Rules steer prose, so {names} was not applied to a required call or typed output."
         notes.append(Note("unsteered_output", message))
     return notes
+
+
+def audit_unsteered_thinking(rules: Sequence[AnyRule]) -> list[Note]:
+    """The rules for thinking, where the backend gives them no say before a call or a schema binds it."""
+    names = " + ".join(rule.title() for rule in rules if not rule.steers_answer)
+    message = (
+        f"No thinking can be steered before this required call or typed output, so {names} was not applied."
+    )
+    return [Note("unsteered_output", message)] if names else []
 
 
 def audit_peek(step: Step, ranks: int) -> list[Note]:

@@ -13,9 +13,9 @@ import numpy as np
 
 from forkpoint.core.decoding.decision import Emit
 from forkpoint.core.decoding.evidence import Event
+from forkpoint.core.decoding.openers import MARKER_RANKS, Markers
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.target import plain_target
-from forkpoint.core.decoding.tool_gate import MARKER_RANKS, Markers
 from forkpoint.core.sampling.distribution import NEUTRAL
 from forkpoint.core.sampling.step import ALL, Step
 
@@ -63,7 +63,7 @@ def refused_markers(step: Step, sequence: SequenceState) -> Markers:
     gate = sequence.gate
     if gate is None or not gate.is_out_of_redraws(sequence.transcript):
         return {}
-    markers = gate.towards_call(sequence.transcript, step, with_draft=True)
+    markers = gate.openers.towards_call(sequence.transcript, step, with_draft=True)
     rules_out_only_calls = all(markers.values()) and gate.opens_as_prose(sequence.position)
     if markers and not rules_out_only_calls:
         sequence.rules.evidence.events.add(Event.SKEWED_CALL)

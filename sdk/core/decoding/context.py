@@ -9,6 +9,7 @@ from typing import Any
 
 from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.results.sample import Chunk
 from forkpoint.core.results.trace import RANKS, Trace
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
@@ -19,6 +20,7 @@ class GenerationContext:
     capabilities: Capabilities
     ledger: Ledger
     max_tokens: int
+    reply: ReplyFormat = field(default_factory=ReplyFormat)
     top_logprobs: int = 0
     """How many alternatives of each token the caller asked for."""
     search_ranks: int = 0

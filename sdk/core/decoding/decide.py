@@ -15,6 +15,7 @@ from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds, 
 from forkpoint.core.decoding.decision import (
     NOT_FETCHED,
     Backtrack,
+    BeginCall,
     Commit,
     Decision,
     Emit,
@@ -28,7 +29,6 @@ from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.target import rules_target
 from forkpoint.core.decoding.tool_gate import Phase, Switch, ToolGate
 from forkpoint.core.errors import BackendError
-from forkpoint.core.request.prompt import THINK_CLOSE
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.step import ALL, Step
@@ -101,7 +101,8 @@ def _take_pending(pending: Pending, step: Step, sequence: SequenceState) -> Emit
 
     # It carries on from the token before it, even where the server was about to stop thinking.
     channel = sequence.cursor.channels[-1] if sequence.cursor.channels else step.channel
-    if b"".join(token.bytes for token in pending.tokens).startswith(THINK_CLOSE.encode()):
+    closer = sequence.cursor.format.thinking.closer.encode()
+    if b"".join(token.bytes for token in pending.tokens).startswith(closer):
         channel = "answer"
     return Emit(token, "inserted", replace(step, channel=channel), step.logprob_of(token), 0.0)
 
@@ -216,7 +217,7 @@ def _draw_beside_tools(
     gate: ToolGate, step: Step, excluded: frozenset[Token], sequence: SequenceState
 ) -> Decision:
     """First the model's own chance of heading for a call, and then the rules' choice among the rest."""
-    found = gate.towards_call(sequence.transcript, step)
+    found = gate.openers.towards_call(sequence.transcript, step)
     markers = {token: is_whole for token, is_whole in found.items() if token not in excluded}
     marker_ranks = ranks_for_call_odds(markers, sequence)
     ranks = min(sequence.plan.target_ranks + len(excluded) + len(markers), ALL)
@@ -296,15 +297,17 @@ def _dead_end(step: Step, sequence: SequenceState) -> Decision:
 # After a token.
 
 
-def review(sequence: SequenceState) -> Backtrack | Commit | Finish:
+def review(sequence: SequenceState) -> Backtrack | BeginCall | Commit | Finish:
     """What follows from the newest token: a switch to or from a call, a rule's objection, or the end."""
     transcript = sequence.transcript
     kept = transcript.kept[-1]
     gate = sequence.gate
     if gate:
         switch = _switch_after_token(gate, sequence)
+        if switch.position is not None and switch.is_in_place:
+            return BeginCall(switch.position, switch.gate)
         if switch.position is not None:
-            return Backtrack(switch.position, switch.gate, then=switch.text_before_call)
+            return Backtrack(switch.position, switch.gate, then=switch.then)
         gate = switch.gate
 
     # `sequence` still has the gate under which the token came, and `gate` is the one that follows it.
@@ -321,7 +324,11 @@ def review(sequence: SequenceState) -> Backtrack | Commit | Finish:
         return Commit(sequence.rules.reach(), None)
     if gate.phase is Phase.PROSE_ENDING and not is_prose:
         return Commit(transcript.final, gate)  # a rule may yet object to the prose ending here
-    final = gate.reach(transcript, sequence.rules.reach() if is_prose else sequence.position)
+    if sequence.call_parser and not sequence.call_parser.names:
+        return Commit(transcript.final, gate)  # it may yet turn out to be no call that can be read
+    final = gate.reach(
+        transcript, sequence.rules.reach() if is_prose or gate.is_steered else sequence.position
+    )
     return Commit(final, gate if sequence.pending else gate.after_review(transcript))
 
 

@@ -64,6 +64,13 @@ class Backtrack(msgspec.Struct, frozen=True):
     """A token that must not come there again."""
 
 
+class BeginCall(msgspec.Struct, frozen=True):
+    """The tokens from `position` on came as prose, and are the start of a tool call. They stay."""
+
+    position: int
+    gate: ToolGate
+
+
 class Commit(msgspec.Struct, frozen=True):
     """Make the first `final` tokens final, and go on."""
 
@@ -75,7 +82,7 @@ class Finish(msgspec.Struct, frozen=True):
     reason: FinishReason
 
 
-Decision = Emit | Insert | Refetch | Backtrack | Commit | Finish
+Decision = Emit | Insert | Refetch | Backtrack | BeginCall | Commit | Finish
 
 
 class Audit(msgspec.Struct, frozen=True):

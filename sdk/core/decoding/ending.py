@@ -8,6 +8,8 @@ from forkpoint.core.decoding.decision import Backtrack, Commit, Finish
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.tool_gate import ToolGate
+from forkpoint.core.errors import CapabilityError
+from forkpoint.core.formats.call_parser import ToolCallParser
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import argument_texts, join_calls
 
@@ -19,21 +21,25 @@ def try_finish(reason: FinishReason, gate: ToolGate | None, sequence: SequenceSt
     """
     if gate and gate.must_try_again(sequence.transcript):
         return Backtrack(gate.opening, gate.second_try().gate)
-    if gate is None or gate.is_steered:
+    if gate is None or gate.ends_as_prose(sequence.transcript):
         objection = _objection_to_ending(sequence)
         if objection:
             return objection
+    if gate and reason == "stop" and sequence.call_parser:
+        if gate.form != "call" and not sequence.call_parser.names:
+            return Backtrack(gate.call_start, gate.with_grammar())
+        _check_calls(sequence.call_parser, gate, sequence)
     if gate and _objects_to_calls(sequence):
         sequence.rules.evidence.events.add(Event.OBJECTED_TO_CALL)
     return Finish(reason)
 
 
 def end_prose(gate: ToolGate, sequence: SequenceState) -> Backtrack | Commit:
-    """Go on to a tool call, unless a rule's `ending` hook rewinds the prose before it."""
+    """Go on to a tool call or typed output, unless a rule's `ending` hook rewinds the prose before it."""
     objection = _objection_to_ending(sequence)
     if objection:
         return objection
-    return Commit(sequence.transcript.final, gate.begin_call(sequence.position))
+    return Commit(sequence.transcript.final, gate.after_prose(sequence.position))
 
 
 def backtrack_for(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
@@ -46,6 +52,18 @@ def _objection_to_ending(sequence: SequenceState) -> Backtrack | None:
     if verdict is None or not isinstance(verdict.action, Rewind):
         return None
     return backtrack_for(verdict.action, verdict.rule, sequence)
+
+
+def _check_calls(parser: ToolCallParser, gate: ToolGate, sequence: SequenceState) -> None:
+    """For calls that were parsed here. Some servers take a grammar, and then ignore it."""
+    allowed = sequence.context.reply.parameters
+    if gate.form == "call" and not any(name in allowed for name in parser.names):
+        raise CapabilityError(
+            "The server ignored the grammar of the tool call, and made none of the kind that was required. "
+            "Set dialect={'route': 'chat'}, so that its own chat route makes the call."
+        )
+    if parser.unread:
+        sequence.rules.evidence.events.add(Event.UNREAD_CALL)
 
 
 def _objects_to_calls(sequence: SequenceState) -> bool:

@@ -27,6 +27,7 @@ class Event(IntEnum):
     SPLIT_CHARACTER = auto()
     SKEWED_CALL = auto()
     OBJECTED_TO_CALL = auto()
+    UNREAD_CALL = auto()
     OUT_OF_STEPS = auto()
 
 

@@ -11,7 +11,7 @@ from forkpoint.core.contracts.backend import Ask, Form
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.decoding.audit import audit
 from forkpoint.core.decoding.decide import decide, forced_decision, review
-from forkpoint.core.decoding.decision import NOT_FETCHED, Decision, Emit, Insert, Refetch
+from forkpoint.core.decoding.decision import NOT_FETCHED, BeginCall, Decision, Emit, Insert, Refetch
 from forkpoint.core.decoding.ending import end_prose, try_finish
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.plan import applicable
@@ -119,7 +119,7 @@ class DecodeLoop:
         """Audit a decision and apply it. A new token is then reviewed, which is a decision too."""
         sequence = self._sequence
         sequence.apply(decision, audit(decision, sequence))
-        if isinstance(decision, Emit):
+        if isinstance(decision, (Emit, BeginCall)):
             self._apply(review(sequence))
 
     async def _peek(self, ask: Ask) -> Step:
@@ -134,7 +134,7 @@ class DecodeLoop:
 
     async def _refetch(self, refetch: Refetch, step: Step, ask: Ask) -> Step:
         gate = self._sequence.gate
-        if gate and not gate.is_steered:
+        if gate and not gate.is_steered and not self._sequence.pending:
             return await self._cursor.fetch(self._unsteered_ask(gate.form))
         self._cursor.forget()
         if refetch.ranks is None:

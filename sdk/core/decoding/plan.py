@@ -27,6 +27,8 @@ class Plan:
     rules: Sequence[AnyRule]
     hooks: frozenset[str]
     """Those that some rule has, and that each token of prose is therefore owed."""
+    answer_hooks: frozenset[str]
+    """Those of them that have a say in the answer."""
     sampling: Sampling
     """How the backend is to draft."""
     binding: bool
@@ -44,8 +46,8 @@ class Plan:
     ignored_settings: tuple[str, ...] = ()
 
     def only_samples(self, sampling: Sampling) -> bool:
-        """Whether the rules do no more than the backend does under `sampling`."""
-        return self.native in (NEUTRAL, sampling) and self.hooks <= {"reshape"}
+        """Whether the rules do no more to an answer than the backend does under `sampling`."""
+        return self.native in (NEUTRAL, sampling) and self.answer_hooks <= {"reshape"}
 
     @classmethod
     def ideal(cls, rules: Sequence[AnyRule]) -> Plan:
@@ -57,7 +59,8 @@ class Plan:
         reads_logprobs = any(rule.reads_logprobs for rule in rules)
         plan = cls(
             rules=rules,
-            hooks=frozenset(hook for hook in HOOKS for rule in rules if rule.uses(hook)),
+            hooks=_hooks(rules),
+            answer_hooks=_hooks([rule for rule in rules if rule.steers_answer]),
             sampling=native or NEUTRAL,
             binding=True,
             native=native,
@@ -121,6 +124,10 @@ def _native_sampling(reshaping: Sequence[AnyRule]) -> Sampling | None:
     if len(reshaping) == 1:
         return reshaping[0].native
     return None  # two rules do not reduce to one set of settings
+
+
+def _hooks(rules: Sequence[AnyRule]) -> frozenset[str]:
+    return frozenset(hook for hook in HOOKS for rule in rules if rule.uses(hook))
 
 
 def _needs(rules: Iterable[AnyRule]) -> Needs:

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import msgspec
+
 from forkpoint.core.contracts.backend import Cursor
 from forkpoint.core.decoding.context import GenerationContext
-from forkpoint.core.decoding.decision import Audit, Backtrack, Commit, Decision, Emit, Finish, Insert, Source
+from forkpoint.core.decoding.decision import (
+    Audit,
+    Backtrack,
+    BeginCall,
+    Commit,
+    Decision,
+    Emit,
+    Finish,
+    Insert,
+    Source,
+)
+from forkpoint.core.decoding.openers import MARKER_RANKS
 from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.decoding.rule_set import RuleSet
 from forkpoint.core.decoding.target import traced_target
-from forkpoint.core.decoding.tool_gate import MARKER_RANKS, Phase, ToolGate
+from forkpoint.core.decoding.tool_gate import Phase, ToolGate
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.formats.call_parser import ToolCallParser
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Origin, Token
 from forkpoint.core.text.detokenizer import Detokenizer
 from forkpoint.core.text.transcript import Transcript
@@ -58,6 +74,8 @@ class SequenceState:
         self.pending: Pending | None = None
         self.fallback_position: int | None = None
         """Where the latest token stands that was drawn without the rules, at a dead end."""
+        self.call_parser: ToolCallParser | None = None
+        """Set once a call has begun in the model's own markup."""
         self.finish_reason: FinishReason | None = None
         self.rewinds = 0
         self.trace: Trace | None = context.trace
@@ -75,7 +93,7 @@ class SequenceState:
     @property
     def keeps_call_odds(self) -> bool:
         """Whether the rules reshape in a way that must be kept from the chance of a tool call."""
-        return self.gate is not None and len(self.gate.openers) > 0 and self.plan.native is None
+        return self.gate is not None and self.gate.openers.in_prose and self.plan.native is None
 
     @property
     def ranks(self) -> int:
@@ -87,9 +105,13 @@ class SequenceState:
     def is_in(self, phase: Phase) -> bool:
         return self.gate is not None and self.gate.phase is phase
 
+    def is_call_markup(self, step: Step) -> bool:
+        """Whether the backend's draft at this step is part of a call that is parsed here."""
+        return self.cursor.is_raw and step.channel != "tool" and self.is_in(Phase.CALL) and not self.pending
+
     def gate_at(self, position: int) -> ToolGate | None:
         """The tool gate as it would be after a rewind to `position`."""
-        return self.gate.rewound(position) if self.gate else None
+        return self.gate.rewound(self.transcript, position) if self.gate else None
 
     def require_steering(self) -> None:
         """A reply beside tools was to be taken as it comes, but a search now pauses it or gives it rules."""
@@ -112,6 +134,8 @@ class SequenceState:
             self._commit(decision)
         elif isinstance(decision, Backtrack):
             self._backtrack(decision)
+        elif isinstance(decision, BeginCall):
+            self._begin_call(decision)
         elif isinstance(decision, Finish):
             self._finish(decision.reason)
         elif isinstance(decision, Insert):
@@ -130,6 +154,7 @@ class SequenceState:
             fork.finish_reason = self.finish_reason
             fork.pending_text = self.pending_text
             fork.pending = self.pending
+            fork.call_parser = copy.copy(self.call_parser)
         else:
             cursor.rewind(at)
             transcript.restart_at(at)
@@ -165,6 +190,8 @@ class SequenceState:
             top_logprobs=top,
             tool_calls=step.tool_calls,
         )
+        if self.gate and self.is_call_markup(step):
+            kept = self._as_call(kept)
         if step.draft is None or emit.token != step.draft.token:
             self.context.ledger.produced_tokens += 1  # a draft was booked by its backend
         if self.trace:
@@ -179,6 +206,24 @@ class SequenceState:
             was_overruled = emit.token != self.pending.tokens[0]
             rest = () if was_overruled else self.pending.tokens[1:]
             self.pending = replace(self.pending, tokens=rest) if rest else None
+
+    def _as_call(self, kept: Kept) -> Kept:
+        if self.call_parser is None:
+            assert self.cursor.format.calls is not None
+            self.call_parser = ToolCallParser(self.cursor.format.calls, self.context.reply.parameters)
+        parts = self.call_parser.feed(kept.token.bytes)
+        return msgspec.structs.replace(kept, channel="tool", tool_calls=tuple(parts))
+
+    def _begin_call(self, call: BeginCall) -> None:
+        """The cursor stays where it is, so that an open draft goes on."""
+        marker = self.transcript.kept[call.position :]
+        self.gate = call.gate
+        self.pending = None
+        self.transcript.truncate(call.position)
+        self.rules.rewound(call.position, by=None)
+        for kept in marker:
+            self.transcript.append(self._as_call(kept))
+        self.cursor.channels[call.position :] = ["tool"] * len(marker)
 
     def _commit(self, commit: Commit) -> None:
         was_final = self.transcript.final
@@ -198,6 +243,7 @@ class SequenceState:
         self.gate = backtrack.gate
         self.pending_text = backtrack.then
         self.pending = None
+        self.call_parser = None
         if position == self.position:  # a first try that was cut off before its first token
             return
         if self.fallback_position is not None and self.fallback_position >= position:

@@ -11,8 +11,19 @@ from forkpoint.core.request.tools import Json, ReplyFormat
 
 Message = Mapping[str, Any]
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+"""The names under which APIs and templates keep an assistant's reasoning."""
+
+ATTACHMENTS = (
+    "reasoning_details",  # OpenRouter
+    "reasoning_signature",  # of Mistral's thinking chunk
+    "extra_content",  # Gemini
+    "thinking_blocks",  # Anthropic's, through LiteLLM
+    "reasoning_items",  # OpenAI's, through LiteLLM
+    "reasoning_opaque",  # GitHub Copilot
+    "encrypted_content",
+)
+"""Fields that a provider puts on an assistant's turn, and wants back untouched."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -42,13 +53,6 @@ class Prompt:
         has_used_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
         return has_used_tools or self.format.choice != "none"
 
-    def leaves_thinking_open(self, rendered: str | None) -> bool:
-        """Whether the output starts inside a thinking block, opened by the prefill or the template."""
-        if THINK_CLOSE in self.prefill:
-            return False
-        template = (rendered or "").removesuffix(self.prefill)
-        return self.prefill.lstrip().startswith(THINK_OPEN) or template.rstrip().endswith(THINK_OPEN)
-
 
 def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]:
     """Checked copies of the messages, and the prefill that a final assistant message stands for."""
@@ -64,6 +68,12 @@ def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]
     if not any(message["content"].strip() for message in messages):
         raise ConfigError("The prompt is empty. Give some text, or a user message that has content.")
     return messages, prefill
+
+
+def reasoning_of(message: Message) -> str:
+    """Under whichever name it is."""
+    texts = (message.get(name) for name in REASONING_FIELDS)
+    return next((text for text in texts if text and isinstance(text, str)), "")
 
 
 def require_unicode(text: str, what: str) -> str:
@@ -86,9 +96,10 @@ def _checked(message: object, where: str) -> Message:
 
     _check_calls(message.get("tool_calls") or [], where)
     content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
+    if content is None and message["role"] in ("assistant", "tool"):
+        content = message.get("refusal") or ""
     elif isinstance(content, list):
+        message = {**_thinking_chunks(content), **message}
         content = "".join(_text_of(part, where) for part in content)
     if not isinstance(content, str):
         raise ConfigError(f'{where} needs a "content" that is a string or a list of text parts.')
@@ -106,9 +117,26 @@ def _check_calls(calls: object, where: str) -> None:
         )
 
 
+def _thinking_chunks(parts: Sequence[object]) -> dict[str, Any]:
+    """Reasoning that is given within the content, as Mistral's API gives it."""
+    fields: dict[str, Any] = {}
+    texts = []
+    for part in parts:
+        match part:
+            case {"type": "thinking", "thinking": str() | list() as thinking, **rest}:
+                chunks = [{"type": "text", "text": thinking}] if isinstance(thinking, str) else thinking
+                texts += [_text_of(chunk, "A thinking chunk") for chunk in chunks]
+                if isinstance(rest.get("signature"), str):
+                    fields["reasoning_signature"] = rest["signature"]
+    return {**fields, "reasoning_content": "".join(texts)} if texts else fields
+
+
 def _text_of(part: object, where: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
-        return str(part["text"])
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "thinking", "thinking": str() | list()}:
+            return ""
     raise ConfigError(
         f"{where} has a part that is not text, and images, audio and files are not supported. "
         'Use only {"type": "text", "text": ...} parts.'

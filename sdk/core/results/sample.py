@@ -59,10 +59,12 @@ class Sample:
     selected: bool = False
     """Whether a search picked it, or its start, by looking at what had been written."""
     tool_calls: tuple[ToolCall, ...] = ()
+    attachments: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    """Fields that the provider put on the turn and wants back, such as signed `reasoning_details`."""
 
     def to_message(self) -> dict[str, Any]:
         """The assistant message, to send back in the next turn."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        message: dict[str, Any] = {"role": "assistant", "content": self.text, **self.attachments}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:

@@ -20,10 +20,10 @@ class ToolCall:
     """What a vendor attaches to a call, and wants back with its result."""
 
     def to_openai(self) -> dict[str, Any]:
-        if not self.id:
-            return {"function": {"arguments": self.arguments}}
-        function = {"name": self.name, "arguments": self.arguments}
         extra = {"extra_content": self.extra_content} if self.extra_content else {}
+        if not self.id:
+            return {"function": {"arguments": self.arguments}, **extra}
+        function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function, **extra}
 
 
@@ -39,7 +39,8 @@ def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     calls = []
     for call_parts in parts_by_index.values():
         arguments = "".join(part.arguments for part in call_parts)
-        calls.append(replace(call_parts[0], arguments=arguments))
+        extra = {name: value for part in call_parts for name, value in (part.extra_content or {}).items()}
+        calls.append(replace(call_parts[0], arguments=arguments, extra_content=extra or None))
     return tuple(calls)
 
 

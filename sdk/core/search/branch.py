@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forkpoint.core.contracts.backend import Capabilities
@@ -125,7 +125,10 @@ class Branch:
 
     def sample(self) -> Sample:
         """What it has written so far."""
-        return read_sample(self._sequence.transcript, self.finish_reason or "error", self._sequence.rewinds)
+        sequence = self._sequence
+        sample = read_sample(sequence.transcript, self.finish_reason or "error", sequence.rewinds)
+        attachments = sequence.cursor.attachments
+        return replace(sample, attachments=attachments) if attachments else sample
 
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
         """Return an independent branch that shares this one's tokens.
@@ -153,7 +156,7 @@ class Branch:
         """Whether a backend can take up the output there: in prose, and in no character or call's marker."""
         transcript = self._sequence.transcript
         gate = self._sequence.gate
-        if gate and transcript.start_of(gate.openers, position) < position:
+        if gate and transcript.start_of(gate.openers.texts, position) < position:
             return False
         is_prose = self.tokens[position - 1].channel == self.tokens[position].channel == "answer"
         return is_prose and not transcript.is_inside_character(position)
@@ -183,7 +186,7 @@ class Branch:
     def excluded(self, step: Step) -> Collection[Token]:
         """The tokens of `step` not to choose: those that the rules exclude, or that begin a tool call."""
         sequence = self._sequence
-        markers = sequence.gate.towards_call(sequence.transcript, step) if sequence.gate else ()
+        markers = sequence.gate.openers.towards_call(sequence.transcript, step) if sequence.gate else ()
         return set(sequence.rules.exclude(step).union(markers))
 
     def choose(self, token: Token, step: Step) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from forkpoint.core.contracts.backend import Backend, Cursor
+from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.decoding import audit
 from forkpoint.core.decoding.context import GenerationContext
 from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.decoding.sequence import SequenceState
-from forkpoint.core.decoding.tool_gate import ToolGate
+from forkpoint.core.decoding.tool_gate import ToolGate, may_think_first
 from forkpoint.core.errors import BackendError, ForkpointError
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
@@ -25,6 +25,7 @@ from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.branch import Branch, BranchRegistry
 from forkpoint.core.search.checks import check_backend_for, is_too_long
 from forkpoint.core.search.search import Independent, Search, Strategy
+from forkpoint.core.text.channels import state_after
 from forkpoint.core.text.transcript import Transcript
 
 # Default budgets, per sample. They are well above what any built-in strategy spends on an ordinary
@@ -47,28 +48,33 @@ async def generate(
     n = options.n or strategy.search.default_n
     ledger = _open_ledger(options, strategy.search.breadth(n))
     unsteered = _plain_sampling(strategy.rules, options)
+    given_rules = strategy.rules
     if prompt.format.is_constrained:
         strategy, unsteered = _without_steering(strategy, options, ledger)
     search = strategy.search
 
     try:
         async with asyncio.timeout_at(ledger.deadline):
-            capabilities = await check_backend_for(backend, prompt, strategy, options)
-            search_runs = search.runs_on(capabilities)
-            plan = Plan.fit(search.rules_for(strategy.rules) if search_runs else strategy.rules, capabilities)
-            ledger.record(audit.audit_plan(plan, capabilities))
+            capabilities, plan = await _plan_for(backend, prompt, strategy, options, ledger)
             if not prompt.format.is_prose:
                 ledger.record(audit.audit_unsteered(unsteered, capabilities))
             cursor = await backend.open(prompt, ledger)
+            if prompt.format.is_constrained and not may_think_first(cursor):
+                ledger.record(audit.audit_unsteered_thinking(given_rules))
+            elif prompt.format.is_constrained and not Strategy(Independent(), given_rules).only_samples:
+                strategy = Strategy(search, given_rules)  # thinking is prose, whatever follows it
+                capabilities, plan = await _plan_for(backend, prompt, strategy, options, ledger)
     except TimeoutError:
         raise _timed_out(backend, "was ready") from None
     if is_too_long(cursor, options):
         return _placeholders(backend, cursor, ledger, options, n)
 
+    search_runs = search.runs_on(capabilities)
     context = GenerationContext(
         capabilities=capabilities,
         ledger=ledger,
         max_tokens=options.max_tokens,
+        reply=prompt.format,
         top_logprobs=options.top_logprobs,
         search_ranks=search.watches if search_runs else 0,
         search_reads_logprobs=search_runs and search.reads_logprobs,
@@ -77,9 +83,11 @@ async def generate(
         trace=Trace() if options.trace else None,
         emit=emit,
     )
-    is_steered = not strategy.only_samples or plan.native != unsteered or options.top_logprobs > 0
-    gate = None if prompt.format.is_prose else ToolGate.begin(prompt, cursor, is_steered)
-    transcript = Transcript(options.stops, prompt.leaves_thinking_open(cursor.prompt_text), cursor.prompt_ids)
+    transcript = _empty_transcript(prompt, cursor, options)
+    is_steered = not strategy.only_samples
+    if not prompt.format.is_constrained:
+        is_steered = is_steered or plan.native != unsteered or options.top_logprobs > 0
+    gate = ToolGate.begin(prompt, cursor, transcript.is_thinking, is_steered)
     registry = BranchRegistry(n)
     root = Branch(SequenceState(context, cursor, transcript, plan, rng, gate), registry)
     try:
@@ -99,6 +107,25 @@ async def generate(
     for index, branch in enumerate(branches):
         branch.publish(index)
     return _result(backend, cursor, context, registry, branches)
+
+
+async def _plan_for(
+    backend: Backend, prompt: Prompt, strategy: Strategy, options: Options, ledger: Ledger
+) -> tuple[Capabilities, Plan]:
+    capabilities = await check_backend_for(backend, prompt, strategy, options)
+    search = strategy.search
+    rules = search.rules_for(strategy.rules) if search.runs_on(capabilities) else strategy.rules
+    plan = Plan.fit(rules, capabilities)
+    ledger.record(audit.audit_plan(plan, capabilities))
+    return capabilities, plan
+
+
+def _empty_transcript(prompt: Prompt, cursor: Cursor, options: Options) -> Transcript:
+    state = state_after(cursor.format.thinking, cursor.prompt_text, prompt.prefill)
+    # Raw text and a prefill are continued, so a space that follows them is part of the text.
+    begins_text = prompt.messages is not None and not prompt.prefill
+    drops_space = begins_text and cursor.format.has_dummy_space
+    return Transcript(options.stops, cursor.prompt_ids, cursor.format, state, drops_space)
 
 
 async def _search(search: Search, root: Branch, registry: BranchRegistry, ledger: Ledger) -> Sequence[Branch]:

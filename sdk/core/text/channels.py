@@ -1,73 +1,140 @@
-"""Parts a reply's text into a thinking block and the answer."""
+"""Parts a reply's text into thinking and answer, by the markers of the model's format."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+import functools
+from typing import NamedTuple
 
-from forkpoint.core.request.prompt import THINK_CLOSE, THINK_OPEN
-from forkpoint.core.sampling.tokens import Channel, Kept
-from forkpoint.core.text.stops import partial_match_length
+from forkpoint.core.formats.thinking import State, ThinkingFormat
+from forkpoint.core.sampling.tokens import Channel
+from forkpoint.core.text.stops import Text, held_back
 
-Spans = dict[Channel, range]
-"""Where in the text each channel lies, less its tags."""
-
-_OPEN = THINK_OPEN.encode()
-_CLOSE = THINK_CLOSE.encode()
-
-HEAD = 16 + len(_OPEN)
-"""An opening tag must end within this many bytes, after nothing but whitespace."""
+_LEADING_WHITESPACE = 16  # bytes; after more, no thinking opens
 
 
-@dataclass(slots=True)
+class Span(NamedTuple):
+    """Where in the text a stretch of one channel lies, less its markers."""
+
+    channel: Channel
+    offsets: range
+
+
+class Section(NamedTuple):
+    """The text from one marker to the next."""
+
+    state: State
+    marker_start: int = 0
+    start: int = 0
+    found_at: int = 0
+    """How long the text was when this section became known."""
+
+
 class Channels:
-    prompt_thinks: bool
-    """Whether the template or the prefill has opened a thinking block."""
-    starts_thinking: bool
-    """Whether the text begins inside that block. It does not where the server sends reasoning apart."""
-    is_plain: bool = False
-    """Whether final text has ruled out a thinking block."""
+    """Follows a text that grows and shrinks at its end. A token costs the same however long the text is."""
 
-    def before_token(self, text: bytearray, kept: Kept) -> None:
-        """The first token of the text settles where that begins."""
-        if text:
-            return
-        if kept.channel != "answer":
-            self.starts_thinking = False
-        elif self.prompt_thinks and kept.origin == "inserted" and kept.token.bytes.startswith(_CLOSE):
-            self.starts_thinking = True  # the tag ends reasoning that the server kept apart
+    def __init__(self, thinking: ThinkingFormat, state: State, drops_space: bool = False) -> None:
+        self._markers = _markers_by_state(thinking)
+        self._drops_space = drops_space
+        self.sections = [Section(state)]
 
-    def is_thinking(self, text: bytearray) -> bool:
-        """Whether `text` ends inside a thinking block."""
-        has_block = self.starts_thinking or text[:HEAD].lstrip().startswith(_OPEN)
-        return has_block and _CLOSE not in text
+    @property
+    def state(self) -> State:
+        return self.sections[-1].state
 
-    def may_yet_think(self, text: bytearray) -> bool:
-        """Whether `text` could be the start of an opening tag."""
-        return not self.starts_thinking and len(text) <= HEAD and _OPEN.startswith(text.lstrip())
+    def restart(self, state: State) -> None:
+        self.sections = [Section(state)]
 
-    def split(self, text: bytearray, end: int, final_end: int, finished: bool) -> Spans:
-        """The channels of `text[:end]`. Unless it is `finished`, what may be part of a tag is in neither."""
-        if self.is_plain:
-            return {"reasoning": range(0), "answer": range(end)}
-        if self.starts_thinking:
-            return _split_block(text, 0, end, finished)
+    def fork(self) -> Channels:
+        twin = copy.copy(self)
+        twin.sections = self.sections.copy()
+        return twin
 
-        head = bytes(text[: min(end, HEAD)])
-        if head.lstrip().startswith(_OPEN):
-            return _split_block(text, head.index(_OPEN) + len(_OPEN), end, finished)
-        is_undecided = len(head) == end and _OPEN.startswith(head.lstrip())
-        self.is_plain = not is_undecided and end <= final_end
-        answer_start = end if is_undecided and not finished else 0
-        return {"reasoning": range(0), "answer": range(answer_start, end)}
+    def scan(self, text: Text, new_from: int) -> None:
+        """Take in what has been added to `text`."""
+        while self._markers[self.sections[-1].state]:
+            section = self._opening(text) if self.state == "start" else self._next_section(text, new_from)
+            if section is None:
+                return
+            self.sections.append(section)
+
+    def truncate(self, length: int) -> None:
+        while self.sections[-1].found_at > length:
+            self.sections.pop()
+
+    def spans(self, text: Text, end: int, finished: bool) -> list[Span]:
+        """The channels of `text[:end]`: first reasoning and last answer, though either may be empty.
+
+        Unless the text is `finished`, what may yet become a marker is in neither.
+        """
+        spans = []
+        stop = end
+        is_last = True
+        for section in reversed(self.sections):
+            if section.found_at > end and not finished:
+                continue
+            start = self.content_start(section, text, stop)
+            if section.state == "start":
+                if is_last and finished:
+                    spans.append(Span("answer", range(start, stop)))
+            elif section.state != "header":
+                markers = self._markers[section.state]
+                if markers and is_last and not finished:
+                    stop -= held_back(text, list(markers), range(start, stop))
+                spans.append(Span(section.state, range(start, stop)))
+            stop = min(end, section.marker_start)
+            is_last = False
+
+        if not spans or spans[0].channel != "answer":
+            spans.insert(0, Span("answer", range(end, end)))
+        if spans[-1].channel != "reasoning":
+            spans.append(Span("reasoning", range(0)))
+        spans.reverse()
+        return spans
+
+    def content_start(self, section: Section, text: Text, stop: int) -> int:
+        """Past the newlines that belong to a marker, or the space that a tokenizer puts before a text."""
+        start = min(section.start, stop)
+        if section.start == 0:
+            return 1 if self._drops_space and stop > 0 and text.startswith(b" ") else 0
+        while start < stop and text[start] == ord("\n"):
+            start += 1
+        return start
+
+    def _opening(self, text: Text) -> Section | None:
+        """The section that a reply begins with, once that is certain."""
+        written = text.lstrip()
+        blank = len(text) - len(written)
+        markers = self._markers["start"] if blank <= _LEADING_WHITESPACE else {}
+        for marker, enters in markers.items():
+            if written.startswith(marker):
+                return Section(enters, blank, blank + len(marker), len(text))
+        if any(marker.startswith(written) for marker in markers):
+            return None
+        return Section("answer", found_at=len(text))
+
+    def _next_section(self, text: Text, new_from: int) -> Section | None:
+        """The one after the first marker that the new text completes."""
+        current = self.sections[-1]
+        found = []
+        for marker, enters in self._markers[current.state].items():
+            offset = text.find(marker, max(current.start, new_from - len(marker) + 1))
+            if offset >= 0:
+                found.append(Section(enters, offset, offset + len(marker), len(text)))
+        return min(found, key=lambda section: section.marker_start, default=None)
 
 
-def _split_block(text: bytearray, start: int, end: int, finished: bool) -> Spans:
-    """For a thinking block whose content begins at `start`."""
-    close = text.find(_CLOSE, start, end)
-    if close < 0:
-        held = 0 if finished else partial_match_length(text, _CLOSE, range(start, end))
-        return {"reasoning": range(start, end - held), "answer": range(end, end)}
-    answer_start = close + len(_CLOSE)
-    while answer_start < end and text[answer_start] == ord("\n"):
-        answer_start += 1
-    return {"reasoning": range(start, close), "answer": range(answer_start, end)}
+def state_after(thinking: ThinkingFormat, prompt_text: str | None, prefill: str) -> State:
+    """The state in which a reply begins. `prompt_text` ends with the prefill, where it is known."""
+    template = (prompt_text or "").removesuffix(prefill)
+    channels = Channels(thinking, "reasoning" if thinking.is_opened_by(template) else "start")
+    channels.scan(prefill.encode(), 0)
+    return channels.state
+
+
+@functools.cache
+def _markers_by_state(thinking: ThinkingFormat) -> dict[State, dict[bytes, State]]:
+    by_state: dict[State, dict[bytes, State]] = {"start": {}, "reasoning": {}, "answer": {}, "header": {}}
+    for marker in thinking.markers:
+        by_state[marker.after][marker.text.encode()] = marker.enters
+    return by_state

@@ -5,12 +5,13 @@ The tokens keep them.
 """
 
 import codecs
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.tokens import Channel
+from forkpoint.core.text.channels import Span
 from forkpoint.core.text.transcript import Transcript
 
 
@@ -22,7 +23,7 @@ class Detokenizer:
         self._tokens = TokenReader() if with_tokens else None
         self._apart_decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._position = 0
-        self._offsets: dict[Channel, int] = {"reasoning": 0, "answer": 0}
+        self._offset = 0
 
     def read(self, transcript: Transcript, finished: bool) -> list[Chunk]:
         """What has become final since the last reading."""
@@ -36,10 +37,13 @@ class Detokenizer:
                 chunks.append(Chunk(self._index, reasoning=text))
 
         spans = transcript.visible(finished)
-        reasoning = self._new_text(transcript, "reasoning", spans["reasoning"]) if spans["reasoning"] else ""
-        if reasoning:
-            chunks.append(Chunk(self._index, reasoning=reasoning))
-        answer = self._new_text(transcript, "answer", spans["answer"])
+        for channel, offsets in spans[:-1]:
+            text = self._new_text(transcript, offsets) if offsets.stop > self._offset else ""
+            if text:
+                chunks.append(
+                    Chunk(self._index, text) if channel == "answer" else Chunk(self._index, reasoning=text)
+                )
+        answer = self._new_text(transcript, spans[-1].offsets)
         # At the end, tokens can come without text: the last may have been shown up to a stop string.
         tokens = self._whole_tokens(transcript, spans, finished) if answer or finished else ()
         if answer or tokens:
@@ -50,21 +54,21 @@ class Detokenizer:
                 chunks.append(Chunk(self._index, tool_calls=kept.tool_calls))
         return chunks
 
-    def _new_text(self, transcript: Transcript, channel: Channel, span: range) -> str:
+    def _new_text(self, transcript: Transcript, span: range) -> str:
         """The whole characters of `span` that have not been handed out."""
-        start = max(span.start, self._offsets[channel])
+        start = max(span.start, self._offset)
         if start >= span.stop:
             return ""
         text, length = codecs.utf_8_decode(transcript.text[start : span.stop], "ignore", False)
-        self._offsets[channel] = start + length
+        self._offset = start + length
         return text
 
     def _whole_tokens(
-        self, transcript: Transcript, spans: Mapping[Channel, range], finished: bool
+        self, transcript: Transcript, spans: Sequence[Span], finished: bool
     ) -> tuple[SampleToken, ...]:
         if self._tokens is None:
             return ()
-        shown = transcript.position_of(spans["answer"].stop)
+        shown = transcript.position_of(spans[-1].offsets.stop)
         until = self._position if finished else min(self._position, shown)
         tokens = [token for token in self._tokens.read(transcript, spans, until) if token.channel == "answer"]
         return tuple(answer_tokens(tokens) if finished else tokens)
@@ -78,10 +82,8 @@ class TokenReader:
         """The start of a character that a later token may complete."""
         self._position = 0
 
-    def read(
-        self, transcript: Transcript, spans: Mapping[Channel, range], until: int
-    ) -> Iterator[SampleToken]:
-        answer_start = spans["answer"].start
+    def read(self, transcript: Transcript, spans: Sequence[Span], until: int) -> Iterator[SampleToken]:
+        answer = spans[-1].offsets
         offsets = transcript.offsets
         for position in range(self._position, until):
             kept = transcript.kept[position]
@@ -90,10 +92,10 @@ class TokenReader:
             if channel == "answer":
                 start = offsets[position]
                 end = offsets[position + 1]
-                is_before_answer = start < answer_start and end <= answer_start
-                channel = "reasoning" if is_before_answer else "answer"
-                span = spans[channel]
-                shown = transcript.text[max(start, span.start) : min(end, span.stop)]
+                if start < answer.start or end > answer.stop:  # unlike nearly every token
+                    channel = _channel_of(start, end, spans)
+                    inside = [Span(span.channel, _overlap(span.offsets, start, end)) for span in spans]
+                    shown = transcript.text_of(inside, channel)
             self._position += 1
             yield SampleToken(
                 text=self._decode(channel, shown),
@@ -115,15 +117,26 @@ class TokenReader:
         return text
 
 
+def _channel_of(start: int, end: int, spans: Sequence[Span]) -> Channel:
+    """For the token between two offsets. Markers and headers count as reasoning."""
+    if start >= spans[-1].offsets.start:
+        return "answer"
+    is_in_answer = any(channel == "answer" and _overlap(offsets, start, end) for channel, offsets in spans)
+    return "answer" if is_in_answer else "reasoning"
+
+
+def _overlap(offsets: range, start: int, end: int) -> range:
+    return range(max(start, offsets.start), min(end, offsets.stop))
+
+
 def read_sample(transcript: Transcript, finish_reason: FinishReason, rewinds: int) -> Sample:
     spans = transcript.visible(finished=True)
-    inline = {channel: transcript.text[span.start : span.stop] for channel, span in spans.items()}
     apart = b"".join(kept.token.bytes for kept in transcript.kept if kept.channel == "reasoning")
     return Sample(
-        text=inline["answer"].decode(errors="ignore"),
+        text=transcript.text_of(spans, "answer").decode(errors="ignore"),
         finish_reason=finish_reason,
         tokens=tuple(TokenReader().read(transcript, spans, len(transcript.kept))),
-        reasoning=(apart + inline["reasoning"]).decode(errors="ignore"),
+        reasoning=(apart + transcript.text_of(spans, "reasoning")).decode(errors="ignore"),
         rewinds=rewinds,
         tool_calls=join_calls(part for kept in transcript.kept for part in kept.tool_calls),
     )

@@ -7,18 +7,30 @@ from __future__ import annotations
 
 import bisect
 import copy
+import itertools
 from collections.abc import Sequence
 
-from forkpoint.core.sampling.tokens import Kept, ends_inside_character
-from forkpoint.core.text.channels import HEAD, Channels, Spans
+from forkpoint.core.formats.model_format import ModelFormat
+from forkpoint.core.formats.thinking import State
+from forkpoint.core.sampling.tokens import Channel, Kept, ends_inside_character
+from forkpoint.core.text.channels import Channels, Span
 from forkpoint.core.text.stops import find_stop, held_back
 
 
 class Transcript:
-    def __init__(self, stops: Sequence[str], thinking: bool, prompt_ids: Sequence[int] | None) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        prompt_ids: Sequence[int] | None,
+        format: ModelFormat,
+        state: State,
+        drops_space: bool = False,
+    ) -> None:
+        """`state` is the one that the prompt leaves. `drops_space` hides a space that opens the text."""
+        self.format = format
         self.kept: list[Kept] = []
         self.text = bytearray()
-        """The bytes of the answer channel, with any inline thinking block and stop text."""
+        """The bytes of the answer channel, with any inline thinking, markers and stop text."""
         self.offsets = [0]
         """Where in `text` each position lies."""
         self.final = 0
@@ -27,18 +39,21 @@ class Transcript:
         """Where in `text` a stop string begins."""
         self.prompt_ids = prompt_ids
         self.stops = [stop.encode() for stop in stops]
-        self._channels = Channels(prompt_thinks=thinking, starts_thinking=thinking)
+        self._first_state = state
+        self._channels = Channels(format.thinking, state, drops_space)
 
     def append(self, kept: Kept) -> None:
         new_from = len(self.text)
-        self._channels.before_token(self.text, kept)
         self.kept.append(kept)
         if kept.channel == "answer":
             self.text += kept.token.bytes
+            self._channels.scan(self.text, new_from)
+        elif not self.text:
+            self._channels.restart("start")  # the server sends thinking apart, so the text has none
         self.offsets.append(len(self.text))
-        # No stop string counts inside a thinking block, so none is looked for while one may be opening.
-        if self.stops and not self._channels.may_yet_think(self.text):
-            self.stopped_at = self._find_stop(new_from if new_from > HEAD else 0)
+        if self.stops and self.state == "answer":
+            has_just_begun = self._channels.sections[-1].found_at > new_from
+            self.stopped_at = self._find_stop(0 if has_just_begun else new_from)
 
     def commit(self, position: int) -> None:
         """Make what lies before `position` final."""
@@ -52,23 +67,23 @@ class Transcript:
         del self.text[self.offsets[position] :]
         del self.offsets[position + 1 :]
         self.stopped_at = None
+        self._channels.truncate(len(self.text))
         if not self.text:
             # Reasoning that came apart may have been taken back too, and may come inline this time.
-            self._channels.starts_thinking = self._channels.prompt_thinks and not self._reasons_apart
+            self._channels.restart("start" if self._reasons_apart else self._first_state)
 
     def fork(self) -> Transcript:
         twin = copy.copy(self)
         twin.kept = self.kept.copy()
         twin.text = self.text.copy()
         twin.offsets = self.offsets.copy()
-        twin._channels = copy.copy(self._channels)
+        twin._channels = self._channels.fork()
         return twin
 
     def restart_at(self, position: int) -> None:
         """Cut back even into final text, and make all that is left final. For a fork that nobody has read."""
         self.truncate(position)
         self.final = position
-        self._channels.is_plain = False
 
     def position_of(self, offset: int) -> int:
         """The position of the token that holds this byte of `text`."""
@@ -92,49 +107,70 @@ class Transcript:
         return self.position_of(end - held) if held else position
 
     @property
+    def state(self) -> State:
+        """The state in which `text` ends."""
+        return self._channels.state
+
+    @property
     def sections(self) -> list[range]:
-        """Where in `text` an inline thinking block lies, less its tags, and then the answer."""
-        return list(self._split(len(self.text), finished=True).values())
+        """Where in `text` inline thinking lies, less its markers, and then the answer."""
+        return [span.offsets for span in self._channels.spans(self.text, len(self.text), finished=True)]
 
     @property
     def answer_start(self) -> int:
-        """Where in `text` the answer begins, which is its end while a thinking block is open."""
-        return self._split(len(self.text), finished=True)["answer"].start
+        """Where in `text` the answer begins, which is its end while the model thinks or writes a header."""
+        section = self._channels.sections[-1]
+        if section.state in ("reasoning", "header"):
+            return len(self.text)
+        return self._channels.content_start(section, self.text, len(self.text))
+
+    @property
+    def thinking_end(self) -> int:
+        """The offset after the marker that last closed thinking, or 0."""
+        pairs = itertools.pairwise(self._channels.sections)
+        return max((after.start for before, after in pairs if before.state == "reasoning"), default=0)
+
+    @property
+    def follows_marker(self) -> bool:
+        """Whether the latest stretch of thinking or answer was opened by a marker in `text`."""
+        return self._channels.sections[-1].start > 0
 
     @property
     def is_thinking(self) -> bool:
-        """Whether `text` ends inside an inline thinking block, or in reasoning that can be gone on with."""
-        if self._reasons_apart:
-            return self._channels.prompt_thinks
-        return self._channels.is_thinking(self.text)
+        """Whether `text` ends inside inline thinking, or in reasoning that can be gone on with."""
+        return (self._first_state if self._reasons_apart else self.state) == "reasoning"
 
     def answer_with(self, more: bytes) -> tuple[str, bool]:
         """What the answer would show with `more` added, and whether a stop string would end it."""
-        answer = self.text[self.answer_start :] + more
+        spans = self._channels.spans(self.text, len(self.text), finished=True)
+        answer = self.text_of(spans, "answer") + more
         stop = find_stop(answer, self.stops, start=0)
         if stop is not None:
             return answer[:stop].decode(errors="ignore"), True
         end = len(answer) - held_back(answer, self.stops, range(len(answer)))
         return answer[:end].decode(errors="ignore"), False
 
-    def visible(self, finished: bool) -> Spans:
+    def visible(self, finished: bool) -> list[Span]:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
-            stop = self._find_stop(0) if self._channels.may_yet_think(self.text) else self.stopped_at
-            return self._split(len(self.text) if stop is None else stop, finished=True)
-        spans = self._split(self.offsets[self.final], finished=False)
+            # No stop string counts in thinking, so none was looked for while that might have been opening.
+            stop = self._find_stop(0) if self.state == "start" else self.stopped_at
+            return self._channels.spans(self.text, len(self.text) if stop is None else stop, finished=True)
+        spans = self._channels.spans(self.text, self.offsets[self.final], finished=False)
         if self.stops:
-            answer = spans["answer"]
-            spans["answer"] = range(answer.start, answer.stop - held_back(self.text, self.stops, answer))
+            answer = spans[-1].offsets
+            held = held_back(self.text, self.stops, answer)
+            spans[-1] = Span("answer", range(answer.start, answer.stop - held))
         return spans
+
+    def text_of(self, spans: Sequence[Span], channel: Channel) -> bytes:
+        stretches = [span.offsets for span in spans if span.channel == channel]
+        return b"".join(self.text[offsets.start : offsets.stop] for offsets in stretches)
 
     @property
     def _reasons_apart(self) -> bool:
         """Whether the newest token is reasoning that the server has sent apart from the text."""
         return len(self.kept) > 0 and self.kept[-1].channel == "reasoning"
-
-    def _split(self, end: int, finished: bool) -> Spans:
-        return self._channels.split(self.text, end, self.offsets[self.final], finished)
 
     def _find_stop(self, new_from: int) -> int | None:
         return find_stop(self.text, self.stops, self.answer_start, new_from)

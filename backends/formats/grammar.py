@@ -1,0 +1,91 @@
+"""The grammar of a turn of tool calls, in a model's own markup."""
+
+from __future__ import annotations
+
+import re
+
+from forkpoint.backends.formats.notations import Notation
+from forkpoint.backends.formats.values import UNENFORCED, Values, each_once, named_properties, required_keys
+from forkpoint.core.formats.calls import CALL_ID, CallFormat, JsonArguments, TaggedArguments
+from forkpoint.core.formats.schemas import (
+    Schema,
+    alternatives,
+    json_type,
+    listed_values,
+    properties_of,
+    resolved,
+    types_of,
+)
+from forkpoint.core.request.tools import ReplyFormat
+
+
+def call_grammar(notation: Notation, format: CallFormat, reply: ReplyFormat) -> str:
+    """One or more calls to the tools that `reply` may call, and nothing after them."""
+
+    def markup(piece: str) -> str:
+        return notation.any_of(_markup(notation, spelling) for spelling in format.spellings(piece))
+
+    calls = []
+    for name, schema in reply.parameters.items():
+        if isinstance(format.arguments, TaggedArguments):
+            arguments = _tagged_arguments(notation, format.arguments, schema)
+        else:
+            arguments = Values(notation, format.arguments, schema).of(schema)
+        calls.append(f"{notation.literal(name)} {markup(format.between)} {arguments}")
+    call = notation.rule(" | ".join(calls))
+
+    may_repeat = reply.parallel is not False and not reply.named
+    more = f"({markup(format.joint)} {call})*" if format.joint and may_repeat else ""
+    # A tokenizer may join whitespace to the first token, and some models end on a newline.
+    lead = notation.one_of(r"[ \n]") + "{0,2}"
+    return notation.finish(rf'{lead} {markup(format.before)} {call} {more} {markup(format.after)} "\n"?')
+
+
+def _markup(notation: Notation, markup: str) -> str:
+    """Its whitespace is optional."""
+    parts = []
+    for part in re.split(rf"(\s+|{re.escape(CALL_ID)})", markup):
+        if part == CALL_ID:
+            parts.append(notation.one_of("[a-zA-Z0-9]") + "{9}")
+        elif part:
+            parts.append(notation.literal(part) + ("?" if part.isspace() else ""))
+    return " ".join(parts)
+
+
+def _tagged_arguments(notation: Notation, tags: TaggedArguments, root: Schema) -> str:
+    schema = resolved(root, root)
+    notation.unenforced |= UNENFORCED & schema.keys()
+    if alternatives(schema):
+        notation.unenforced.add("anyOf")
+    values = Values(notation, JsonArguments(), root)
+    pairs = {}
+    for key, given in (properties_of(root, root) | named_properties(schema)).items():
+        value_schema = resolved(given, root)
+        types = types_of(value_schema, root)
+        listed = listed_values(value_schema)
+        after_value = _markup(notation, tags.after_value)
+        if listed and types == {"string"}:
+            value = f"{notation.any_of(map(notation.literal, listed))} {after_value}"
+        elif types and "string" not in types:
+            # Some templates write a constant as Python prints it, and so do their models.
+            constants = [constant for constant in (True, False, None) if json_type(constant) in types]
+            printed = [
+                notation.literal(str(constant)) for constant in constants if not listed or constant in listed
+            ]
+            value = f"{notation.any_of([values.of(value_schema), *printed])} {after_value}"
+        else:
+            notation.unenforced |= UNENFORCED & value_schema.keys()
+            closing = tags.after_value.strip()
+            value = f"{notation.until(closing)} {_markup(notation, tags.after_value.partition(closing)[2])}"
+        opening = [
+            _markup(notation, tags.before_key),
+            notation.literal(key),
+            _markup(notation, tags.before_value),
+        ]
+        pairs[key] = notation.rule(" ".join([*opening, value]))
+
+    if not pairs and schema.get("additionalProperties", True) is not False:
+        any_key = notation.one_of("[a-zA-Z0-9_]") + "+"
+        opening = [_markup(notation, tags.before_key), any_key, _markup(notation, tags.before_value)]
+        return rf'({" ".join(opening)} {notation.until(tags.after_value.strip())} "\n"?)*'
+    return each_once(notation, pairs, required_keys(schema), separator="")

@@ -1,0 +1,155 @@
+"""The grammar of the values that a JSON schema allows, in JSON or in a syntax like it.
+
+No library writes the syntaxes of all families, and the base install has none that writes GBNF.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from forkpoint.backends.formats.notations import Notation
+from forkpoint.core.formats.calls import JsonArguments, QuotedArguments
+from forkpoint.core.formats.schemas import Schema, alternatives, declared_types, listed_values, resolved
+
+UNENFORCED = frozenset(
+    {
+        *("pattern", "format", "minLength", "maxLength"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+        *("prefixItems", "uniqueItems", "contains", "patternProperties", "minProperties", "maxProperties"),
+        *("allOf", "not", "if", "dependentRequired", "propertyNames"),
+    }
+)
+
+_TYPES = ("object", "array", "string", "number", "boolean", "null")
+_MOST_KEYS_IN_ANY_ORDER = 6  # it takes a rule for each subset of them
+_MOST_COUNTED_ITEMS = 64  # servers unroll a repetition
+
+
+class Values:
+    def __init__(self, notation: Notation, syntax: JsonArguments | QuotedArguments, root: Schema) -> None:
+        self._notation = notation
+        self._syntax = syntax
+        self._root = root
+        self._rules: dict[str, str] = {}
+        self._comma = '"," " "?'
+
+    def of(self, schema: Any) -> str:
+        """The rule for a value of `schema`, which is the root or part of it."""
+        notation = self._notation
+        schema = resolved(schema, self._root)
+        own = notation.json(schema, self._root) if isinstance(self._syntax, JsonArguments) else None
+        if own:
+            return own
+        key = json.dumps(schema, default=str)
+        if key not in self._rules:
+            self._rules[key] = notation.rule()  # before its body, which may refer to it
+            notation.unenforced |= UNENFORCED & schema.keys()
+            notation.define(self._rules[key], notation.any_of(self._options(schema)))
+        return self._rules[key]
+
+    def _options(self, schema: Schema) -> list[str]:
+        if listed_values(schema):
+            return [self._notation.literal(self._syntax.write(value)) for value in listed_values(schema)]
+        if alternatives(schema) and "properties" not in schema:
+            return [self.of(member) for member in alternatives(schema)]
+        if alternatives(schema):
+            self._notation.unenforced.add("anyOf")
+        implied = ["object"] if "properties" in schema else _TYPES
+        types = [name for name in declared_types(schema) if name in (*_TYPES, "integer")]
+        return [self._of_type(name, schema) for name in types or implied]
+
+    def _of_type(self, name: str, schema: Schema) -> str:
+        one_of = self._notation.one_of
+        digits = f"{one_of('[0-9]')}{{1,16}}"
+        integer = f'"-"? ("0" | {one_of("[1-9]")} {one_of("[0-9]")}{{0,18}})'
+        match name:
+            case "object":
+                return self._object(schema)
+            case "array":
+                return self._array(schema)
+            case "string":
+                return self._string()
+            case "integer":
+                return integer
+            case "number":
+                return f'{integer} ("." {digits})? ({one_of("[eE]")} ("-" | "+")? {one_of("[0-9]")}{{1,2}})?'
+            case "boolean":
+                return '("true" | "false")'
+        return '("null" | "None")' if isinstance(self._syntax, QuotedArguments) else '"null"'
+
+    def _string(self) -> str:
+        notation = self._notation
+        if isinstance(self._syntax, QuotedArguments):
+            return f"{notation.literal(self._syntax.quote)} {notation.until(self._syntax.quote)}"
+        plain = notation.one_of(r'[^"\\\x00-\x1f]')
+        escaped = notation.one_of(r'["\\/bfnrt]')
+        code = notation.one_of("[0-9a-fA-F]")
+        return rf'"\"" ({plain} | "\\" ({escaped} | "u" {code}{{4}}))* "\""'
+
+    def _array(self, schema: Schema) -> str:
+        item = self.of(schema.get("items", {}))
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
+        if not all(isinstance(count, int) and count <= _MOST_COUNTED_ITEMS for count in (least, most or 0)):
+            self._notation.unenforced.add("minItems or maxItems")
+            least = 0
+            most = None
+        if most == 0:
+            return '"[" "]"'
+        counts = f"{{{max(0, least - 1)},{'' if most is None else most - 1}}}"
+        items = item if most == 1 else f"{item} ({self._comma} {item}){counts}"
+        return f'"[" {items} "]"' if least else f'"[" ({items})? "]"'
+
+    def _object(self, schema: Schema) -> str:
+        notation = self._notation
+        is_json = isinstance(self._syntax, JsonArguments)
+        properties = named_properties(schema)
+        others = schema.get("additionalProperties", True)
+        if not properties and others is not False:
+            any_key = self._string() if is_json else notation.one_of("[a-zA-Z0-9_]") + "+"
+            pair = f'{any_key} ":" " "? {self.of(others)}'
+            return f'"{{" ({pair} ({self._comma} {pair})*)? "}}"'
+
+        pairs = {}
+        for key in properties if is_json else sorted(properties):  # as that family's template writes them
+            written = json.dumps(key, ensure_ascii=False) if is_json else key
+            pairs[key] = notation.rule(f'{notation.literal(written + ":")} " "? {self.of(properties[key])}')
+        return f'"{{" {each_once(notation, pairs, required_keys(schema), self._comma)} "}}"'
+
+
+def named_properties(schema: Schema) -> dict[str, Any]:
+    """With those that are only required, which may have any value."""
+    properties = schema.get("properties")
+    declared = dict(properties) if isinstance(properties, Mapping) else {}
+    return declared | {key: {} for key in required_keys(schema) if key not in declared}
+
+
+def required_keys(schema: Schema) -> list[str]:
+    required = schema.get("required")
+    return [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+
+
+def each_once(notation: Notation, pairs: Mapping[str, str], required: Collection[str], separator: str) -> str:
+    """All the required pairs and any of the others. A few come in any order, and many in the given one."""
+    in_any_order = len(pairs) <= _MOST_KEYS_IN_ANY_ORDER
+
+    def rest(left: tuple[str, ...], lead: str) -> str:
+        if not left:
+            return ""
+        is_optional = not any(key in required for key in left)
+        return f"({lead} {some_of(left)})?" if is_optional else f"{lead} {some_of(left)}"
+
+    @functools.cache
+    def some_of(left: tuple[str, ...]) -> str:
+        options = []
+        for index, key in enumerate(left):
+            skipped = left[:index] if in_any_order else ()
+            options.append(f"{pairs[key]} {rest(skipped + left[index + 1 :], separator)}")
+            if key in required and not in_any_order:
+                break
+        return notation.rule(" | ".join(options))
+
+    return rest(tuple(pairs), "")

@@ -85,7 +85,12 @@ class LocalBackend(Backend):
 
     async def describe(self) -> dict[str, str]:
         engine = (await self._scheduler()).engine
-        cache = f"{engine.cache.limit} tokens" if engine.cache else "none; every step recomputes"
+        if engine.cache:
+            cache = f"{engine.cache.limit} tokens"
+        else:
+            cache = (
+                "the model's own, a sequence at a time" if engine.own_cache else "none; every step recomputes"
+            )
         facts = {"device": str(engine.model.device), "context": f"{engine.context} tokens", "cache": cache}
         return facts | engine.model.codec.chat.describe()
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from forkpoint.backends.local.attention import Group, Packing, Span
-from forkpoint.backends.local.cache import Arena, Cache, Layout
+from forkpoint.backends.local.cache import Arena, Cache
 from forkpoint.backends.local.job import Job
 from forkpoint.backends.local.model import Model
+from forkpoint.backends.local.own_cache import OwnCache
 from forkpoint.backends.local.settings import LocalSettings
 from forkpoint.backends.local.signals import read_steps
 from forkpoint.core.errors import BackendError
@@ -40,8 +41,12 @@ class Engine:
         self._halvings = self._calm_passes = 0
         self.cache: Cache | None = None
         self.context = model.context
+        self.own_cache: OwnCache | None = None
+        if model.stepper:
+            budget = _cache_bytes(model.device)
+            self.own_cache = OwnCache(model.stepper, self._batch_tokens, budget, settings.cache_tokens)
         if model.layout:
-            limit = settings.cache_tokens or _default_cache_tokens(model.layout)
+            limit = settings.cache_tokens or _cache_bytes(model.device) // model.layout.bytes_per_token
             # On a GPU a launch costs more than masked-out work, so far more sequences share an arena.
             self.cache = Cache(model.layout, limit, spare=8192 if on_cuda else 512)
             self.context = min(self.context, limit)
@@ -68,6 +73,8 @@ class Engine:
             self._halvings, self._calm_passes = self._halvings + 1, 0
             if self.cache:
                 self.cache.shed()
+            if self.own_cache:
+                self.own_cache.clear()
         elif len(jobs) > 1:  # find whose fault it is
             for job in jobs:
                 self.step([job])
@@ -78,7 +85,9 @@ class Engine:
 
     def _run(self, jobs: Sequence[Job]) -> None:
         if self.cache is None:
-            finishing, (logits, attention) = jobs[:1], self._recompute(jobs[0])
+            finishing = jobs[:1]
+            logits = self._unpacked(jobs[0])
+            attention = torch.zeros(1, 4, device=logits.device)
         else:
             self.cache.begin_pass()
             planned = self._plan(self.cache, jobs)
@@ -167,12 +176,15 @@ class Engine:
         _score(logits[len(rows) :], scored)
         return logits[: len(rows)], attention
 
-    def _recompute(self, job: Job) -> tuple[Tensor, Tensor]:
+    def _unpacked(self, job: Job) -> Tensor:
+        """The logits of one job, from a model that takes one sequence at a time."""
+        if self.own_cache and not job.targets:
+            return self.own_cache.logits(job)
         job.computed = len(job.ids)
         ids = torch.tensor([job.ids], device=self.model.device)
-        logits = self.model.network(input_ids=ids, use_cache=False).logits[0]
+        logits: Tensor = self.model.network(input_ids=ids, use_cache=False).logits[0]
         _score(logits, [(job, at) for at in range(len(job.targets))])
-        return logits[-1:], torch.zeros(1, 4, device=logits.device)
+        return logits[-1:]
 
 
 def _score(logits: Tensor, positions: Sequence[tuple[Job, int]]) -> None:
@@ -183,11 +195,8 @@ def _score(logits: Tensor, positions: Sequence[tuple[Job, int]]) -> None:
             job.scores[at] = -loss
 
 
-def _default_cache_tokens(layout: Layout) -> int:
-    budget = (
-        torch.cuda.mem_get_info(layout.device)[0] // 2 if layout.device.type == "cuda" else _HOST_CACHE_BYTES
-    )
-    return budget // layout.bytes_per_token
+def _cache_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _HOST_CACHE_BYTES
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -14,7 +14,7 @@ from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import Step
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Seat:
     """Where a cursor's tokens last lay in the cache. It is only a hint, and only the engine touches it."""
 

@@ -16,6 +16,7 @@ from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.local import attention
 from forkpoint.backends.local.cache import Layout
 from forkpoint.backends.local.kernels import speed_up
+from forkpoint.backends.local.own_cache import Stepper, find_stepper
 from forkpoint.backends.local.settings import LocalSettings
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.core.errors import ConfigError
@@ -51,6 +52,8 @@ class Model:
     device: torch.device
     layout: Layout | None
     """None if the architecture cannot use the packed cache."""
+    stepper: Stepper | None
+    """For one that cannot, the way to use its own. None if it has none that works."""
 
 
 def load(source: Any, tokenizer: Any, settings: LocalSettings, format: FormatChoice) -> Model:
@@ -63,6 +66,7 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings, format: FormatCho
     codec = AsyncTokenizer(tokenizer, network, config.vocab_size, format)
 
     layout = None
+    stepper = None
     if _packable(network):
         heads = config.num_attention_heads
         key_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -72,11 +76,13 @@ def load(source: Any, tokenizer: Any, settings: LocalSettings, format: FormatCho
         if owned:  # it keeps the weights in another form, which an owner's training would leave stale
             speed_up(network)
     else:
+        stepper = find_stepper(network, config.vocab_size)
+    if layout is None and stepper is None:
         logging.getLogger("forkpoint").warning(
             "This %s model has no cache that works here, so every step recomputes the whole sequence.",
             network.config.model_type,
         )
-    return Model(network, codec, _context(config), parameter.device, layout)
+    return Model(network, codec, _context(config), parameter.device, layout, stepper)
 
 
 def _from_pretrained(name: str, settings: LocalSettings) -> Any:

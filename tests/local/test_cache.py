@@ -6,14 +6,23 @@ import random
 import pytest
 import torch
 
-from forkpoint.backends.local import LocalBackend
+import forkpoint as fp
+from forkpoint.backends.local import LocalBackend, own_cache
 from forkpoint.backends.local.model import PACKABLE
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import ALL
-from tests.support.tiny_models import ARCHITECTURES, byte_tokenizer, eager_signals, fresh_logprobs, tiny_model
+from tests.support.tiny_models import (
+    ARCHITECTURES,
+    UNPACKED,
+    assert_teacher_forced,
+    byte_tokenizer,
+    eager_signals,
+    fresh_logprobs,
+    tiny_model,
+)
 
 needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -84,10 +93,45 @@ async def test_a_borrowed_model_under_any_memory_bound(seed, cache_tokens, devic
     await backend.aclose()
 
 
-@pytest.mark.parametrize("architecture", ["mamba", "bloom"])
-async def test_an_architecture_that_cannot_use_the_cache_recomputes(architecture, caplog):
-    model = tiny_model(architecture, state_size=4)
-    backend = LocalBackend(model, byte_tokenizer())
-    await wander(backend, model, seed=0, attention=False)
-    assert "recomputes" in caplog.text
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", UNPACKED)
+async def test_an_architecture_with_its_own_cache(architecture, device, monkeypatch):
+    monkeypatch.setattr(own_cache, "_CHECKPOINT_TOKENS", 4)
+    model = tiny_model(architecture).to(device)
+    backend = LocalBackend(model, byte_tokenizer(), cache_tokens=400, batch_tokens=7)
+    assert (await backend.describe())["cache"].startswith("the model's own")
+    await wander(backend, model, seed=architecture, attention=False)
     await backend.aclose()
+
+
+async def test_its_own_cache_spares_a_model_the_prompt_and_most_of_a_rewind():
+    model = tiny_model("qwen3_5_text")
+    computed = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    backend = LocalBackend(model, byte_tokenizer())
+    cursor = await backend.open(Prompt(token_ids=list(range(200))), Ledger())
+
+    async def walk(cursor, steps):
+        computed.clear()
+        for _ in range(steps):
+            cursor.advance((await cursor.fetch(Ask(1, 999, Rng(0)))).tokens[0])
+        return sum(computed)
+
+    late = cursor.fork()
+    assert await walk(cursor, 150) == 200 + 149
+    assert await walk(late, 5) == 4
+    assert await walk(cursor.fork(), 1) == 1
+    cursor.rewind(120)
+    assert await walk(cursor, 1) <= 32
+
+
+async def test_a_model_whose_cache_gives_other_logits_recomputes(caplog):
+    model = tiny_model("bloom")
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {"input_ids": kwargs["input_ids"], "use_cache": True}),
+        with_kwargs=True,
+    )
+    backend = LocalBackend(model, byte_tokenizer())
+    result = await fp.connect(backend).generate(token_ids=[1, 2, 3], max_tokens=6, seed=0)
+    assert_teacher_forced(tiny_model("bloom"), result)
+    assert "recomputes" in caplog.text

@@ -135,7 +135,12 @@ async def test_doctor_on_a_server_without_prefill(serve):
 
 async def test_doctor_on_llama_cpp(llama_url):
     _, out, _ = await forkpoint("doctor", llama_url)
-    for line in (r"prefill +yes, as token ids", r"diverse +exactly", r"entropy +approximately +no_attention"):
+    for line in (
+        r"prefill +yes, as token ids",
+        r"end tokens +<.im_end.>",
+        r"diverse +exactly",
+        r"entropy +approximately +no_attention",
+    ):
         assert re.search(f"^{line}", out, re.MULTILINE)
 
 

@@ -29,9 +29,8 @@ class HistoryStyle:
         turn = {name: value for name, value in message.items() if name not in left_out}
         calls = message.get("tool_calls")
         if calls:
-            turn["tool_calls"] = (
-                [with_parsed_arguments(call) for call in calls] if self.parses_arguments else calls
-            )
+            rewrite = with_parsed_arguments if self.parses_arguments else _with_valid_arguments
+            turn["tool_calls"] = [rewrite(call) for call in calls]
 
         reasoning = reasoning_of(message)
         text = message["content"]
@@ -56,6 +55,12 @@ def arguments_of(call: Message) -> dict[str, Any]:
 
 def with_parsed_arguments(call: Message) -> Message:
     return {**call, "function": {**call["function"], "arguments": arguments_of(call)}}
+
+
+def _with_valid_arguments(call: Message) -> Message:
+    """Servers parse them before their template sees them, and fail on text that is no JSON object."""
+    text = json.dumps(arguments_of(call), ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": text}}
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

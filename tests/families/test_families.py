@@ -8,6 +8,7 @@ import pytest
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
 from forkpoint.strategies import Think
+from tests.families.conversations import BARE_TOOLS, CONVERSATIONS
 from tests.families.table import ARGUMENTS, FORECAST, PARAMETERS, TABLE
 from tests.support import real_servers
 from tests.support.gguf_model import write_gguf
@@ -218,6 +219,14 @@ async def a_tool_loop_renders_in_the_template(family):
     assert history.count("PLAN it") == bool(family.thought and family.row.shows_reasoning)
 
 
+async def whatever_the_api_takes_renders(family):
+    words = ("FIRST", "SECOND", "COLD", "WARM", "Rome", "RULES", "STYLE", "HELLO", "LATE")
+    for name, messages in CONVERSATIONS.items():
+        prompt = (await family.generate(messages, tools=BARE_TOOLS, max_tokens=1)).prompt_text
+        assert [word for word in words if word in str(messages) and word not in prompt] == [], name
+        assert "note" in prompt
+
+
 CHECKS = [
     the_format_is_found,
     thinking_and_answer_come_apart,
@@ -227,4 +236,5 @@ CHECKS = [
     a_schema_or_a_required_call_leaves_the_thinking_free,
     an_end_token_that_a_rule_picks_ends_the_turn,
     a_tool_loop_renders_in_the_template,
+    whatever_the_api_takes_renders,
 ]

@@ -23,7 +23,8 @@ _RESULT = ("usage", "fidelity", "details", "model", "weights", "prompt_text", "p
 
 def sample_fields(sample: Sample) -> dict[str, Any]:
     """Without its tokens."""
-    return {name: getattr(sample, name) for name in _SAMPLE}
+    fields = {name: getattr(sample, name) for name in _SAMPLE}
+    return {**fields, "attachments": sample.attachments} if sample.attachments else fields
 
 
 def result_fields(result: Result) -> dict[str, Any]:

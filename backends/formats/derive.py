@@ -80,6 +80,7 @@ class ChatFormat:
     """Whether the template shows the calls of earlier turns."""
     writes_results: bool = True
     writes_parallel_calls: bool = True
+    takes_comments: bool = True
     style: HistoryStyle = field(default_factory=HistoryStyle)
 
     @property
@@ -145,6 +146,7 @@ async def derive(
         writes_calls=trials.writes_calls,
         writes_results=trials.writes_results,
         writes_parallel_calls=trials.writes_parallel_calls,
+        takes_comments=family is None or family.takes_comments,
         style=await style_with_reasoning(render, trials, thinking) if thinking else trials.style,
     )
 

@@ -12,6 +12,8 @@ class Family:
     thinking: ThinkingFormat | None
     calls: CallFormat
     end_tokens: tuple[str, ...]
+    takes_comments: bool = True
+    """False if its template has no place for prose before a call. That is then shown as reasoning."""
 
 
 def _deepseek(words: str) -> str:
@@ -42,6 +44,7 @@ _GLM = CallFormat(
     arguments=TaggedArguments("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
 )
 
+_GEMMA_THINKING = ThinkingFormat("<|channel>thought", "<channel|>")
 _GEMMA = CallFormat(
     before="<|tool_call>call:",
     between="",
@@ -55,6 +58,7 @@ _HARMONY_THINKING = ThinkingFormat(
     closer="<|end|>",
     next_message="<|start|>assistant",
     answer_header="<|channel|>final<|message|>",
+    recipient="to=",
     header_markers=(
         Marker("<|channel|>", "start", "header"),
         Marker("to=", "start", "header"),
@@ -132,10 +136,8 @@ _TABLE = (
     Family("qwen3", THINK_TAGS, HERMES, ("<|im_end|>",)),
     Family("qwen3.5", THINK_TAGS, _QWEN_XML, ("<|im_end|>",)),
     Family("qwen3-coder", None, _QWEN_XML, ("<|im_end|>",)),
-    Family("gpt-oss", _HARMONY_THINKING, _HARMONY, ("<|return|>", "<|call|>")),
-    Family(
-        "gemma4", ThinkingFormat("<|channel>thought", "<channel|>"), _GEMMA, ("<turn|>", "<|tool_response>")
-    ),
+    Family("gpt-oss", _HARMONY_THINKING, _HARMONY, ("<|return|>", "<|call|>"), takes_comments=False),
+    Family("gemma4", _GEMMA_THINKING, _GEMMA, ("<turn|>", "<|tool_response>"), takes_comments=False),
     Family("ministral", _MISTRAL_THINKING, _MINISTRAL, ("</s>",)),
     Family("mistral-small", None, _MISTRAL_SMALL, ("</s>",)),
     Family("mistral-nemo", None, _MISTRAL_NEMO, ("</s>",)),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from typing import Any
 
 from forkpoint.backends.formats.notations import Notation
 from forkpoint.backends.formats.values import UNENFORCED, Values, each_once, named_properties, required_keys
@@ -60,21 +62,10 @@ def _tagged_arguments(notation: Notation, tags: TaggedArguments, root: Schema) -
     values = Values(notation, JsonArguments(), root)
     pairs = {}
     for key, given in (properties_of(root, root) | named_properties(schema)).items():
-        value_schema = resolved(given, root)
-        types = types_of(value_schema, root)
-        listed = listed_values(value_schema)
-        after_value = _markup(notation, tags.after_value)
-        if listed and types == {"string"}:
-            value = f"{notation.any_of(map(notation.literal, listed))} {after_value}"
-        elif types and "string" not in types:
-            # Some templates write a constant as Python prints it, and so do their models.
-            constants = [constant for constant in (True, False, None) if json_type(constant) in types]
-            printed = [
-                notation.literal(str(constant)) for constant in constants if not listed or constant in listed
-            ]
-            value = f"{notation.any_of([values.of(value_schema), *printed])} {after_value}"
+        options = _bare_values(notation, values, given, root)
+        if options:
+            value = f"{notation.any_of(options)} {_markup(notation, tags.after_value)}"
         else:
-            notation.unenforced |= UNENFORCED & value_schema.keys()
             closing = tags.after_value.strip()
             value = f"{notation.until(closing)} {_markup(notation, tags.after_value.partition(closing)[2])}"
         opening = [
@@ -85,7 +76,32 @@ def _tagged_arguments(notation: Notation, tags: TaggedArguments, root: Schema) -
         pairs[key] = notation.rule(" ".join([*opening, value]))
 
     if not pairs and schema.get("additionalProperties", True) is not False:
-        any_key = notation.one_of("[a-zA-Z0-9_]") + "+"
+        any_key = notation.one_of("[^<>]") + "+"
         opening = [_markup(notation, tags.before_key), any_key, _markup(notation, tags.before_value)]
         return rf'({" ".join(opening)} {notation.until(tags.after_value.strip())} "\n"?)*'
     return each_once(notation, pairs, required_keys(schema), separator="")
+
+
+def _bare_values(notation: Notation, values: Values, given: Any, root: Schema) -> list[str]:
+    """The ways to write a tagged value. There are none to list if it may be any text."""
+    schema = resolved(given, root)
+    options = []
+    may_be_any_text = False
+    for alternative in alternatives(schema) or [schema]:
+        member = resolved(alternative, root)
+        types = types_of(member, root)
+        listed = listed_values(member)
+        if listed:
+            options += [
+                notation.literal(value if isinstance(value, str) else json.dumps(value)) for value in listed
+            ]
+        elif types and "string" not in types:
+            options.append(values.of(member))
+        else:
+            notation.unenforced |= (UNENFORCED | {"anyOf", "oneOf"}) & member.keys()
+            may_be_any_text = True
+        # Some templates write a constant as Python prints it, and so do their models.
+        for constant in (True, False, None):
+            if json_type(constant) in types and (not listed or constant in listed):
+                options.append(notation.literal(str(constant)))
+    return [] if may_be_any_text else options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -63,6 +64,19 @@ def _with_valid_arguments(call: Message) -> Message:
     return {**call, "function": {**call["function"], "arguments": text}}
 
 
+def results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Most templates show no ids, so that a result belongs to a call only by its place."""
+    ordered: list[Message] = []
+    place: dict[object, int] = {}
+    for is_result, run in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        if is_result:
+            ordered += sorted(run, key=lambda result: place.get(result.get("tool_call_id"), len(place)))
+        else:
+            ordered += run
+            place = {call.get("id"): index for index, call in enumerate(ordered[-1].get("tool_calls") or ())}
+    return ordered
+
+
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Parallel calls as turns of their own, each followed by its result."""
     split: list[Message] = []
@@ -113,6 +127,8 @@ def regular(messages: Sequence[Message], has_system: bool) -> list[Message]:
         last = merged[-1] if merged else {"role": "system"}
         if message["role"] == "assistant" and last["role"] == "system":
             merged.append({"role": "user", "content": ""})
+        elif message["role"] == "user" and last["role"] == "tool":
+            merged.append({"role": "assistant", "content": "..."})
         elif merged and message["role"] == last["role"] != "tool" and not last.get("tool_calls"):
             texts = [merged.pop()["content"], message["content"]]
             message["content"] = "\n\n".join(filter(None, texts))

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 
 from forkpoint.backends.formats.derive import ChatFormat
 from forkpoint.backends.formats.families import HERMES
-from forkpoint.backends.formats.history import arguments_of, one_call_a_turn, regular, spelled_out
+from forkpoint.backends.formats.history import (
+    arguments_of,
+    one_call_a_turn,
+    regular,
+    results_in_order,
+    spelled_out,
+)
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, ConfigError, ContextLengthError, ForkpointError
 from forkpoint.core.formats.calls import CallFormat
@@ -31,7 +37,7 @@ def with_usable_tools(
 
     ledger.note("emulated_tools")
     calls = chat.model.calls or HERMES
-    messages = list(prompt.messages or ())
+    messages = results_in_order(prompt.messages or ())
     if not (is_readable and chat.writes_calls):
         messages = _calls_as_text(messages, calls, keeps_results=is_readable and chat.writes_results)
     if prompt.shown_tools:
@@ -48,38 +54,46 @@ def with_usable_tools(
 async def render_fitted(prompt: Prompt, chat: ChatFormat, render: Callable[[Prompt], Awaitable[str]]) -> str:
     """Render the messages as they are if the template takes them, and else in a more regular form."""
     messages = list(prompt.messages or ())
-    if chat.model.thinking.has_headers:
+    if not chat.takes_comments:
         messages = [_comment_as_reasoning(message) for message in messages]
+    messages = results_in_order(messages)
     if not chat.writes_parallel_calls:
         messages = one_call_a_turn(messages)
-    # Given a system message after the first, some templates drop one of them without a word.
-    has_later_system = any(message["role"] == "system" for message in messages[1:])
-    at_risk = [
-        message["content"].strip() for message in messages if has_later_system and message["role"] == "system"
-    ]
+    at_risk = _system_texts_at_risk(messages)
 
-    refusal = None
-    try:
-        fitted = replace(prompt, messages=chat.style.apply(messages))
-        rendering = await render(fitted)
-        if all(text in rendering for text in at_risk):
-            return rendering
-    except ForkpointError as error:
-        if not is_refusal(error):
-            raise
-        refusal = error
-
-    reply = replace(prompt.format, tools=[spelled_out(tool) for tool in prompt.format.tools])
-    for has_system in (True, False):
-        fitted = replace(prompt, messages=chat.style.apply(regular(messages, has_system)), format=reply)
+    refusals = []
+    text = None
+    for fitted in _narrower_forms(replace(prompt, messages=messages)):
         try:
-            return await render(fitted)
+            text = await render(replace(fitted, messages=chat.style.apply(fitted.messages or ())))
         except ForkpointError as error:
             if not is_refusal(error):
                 raise
-            refusal = refusal or error
-    assert refusal is not None
-    raise refusal
+            refusals.append(error)
+            continue
+        if all(system_text in text for system_text in at_risk):
+            break
+    if text is None:
+        raise refusals[0]
+    return text
+
+
+def _narrower_forms(prompt: Prompt) -> Iterator[Prompt]:
+    yield prompt
+    reply = replace(prompt.format, tools=[spelled_out(tool) for tool in prompt.format.tools])
+    for has_system in (True, False):
+        yield replace(prompt, messages=regular(prompt.messages or (), has_system), format=reply)
+
+
+def _system_texts_at_risk(messages: Sequence[Message]) -> list[str]:
+    """Some templates drop a system message without a word: beside a second one, or after a tool's result."""
+    has_later_system = any(message["role"] == "system" for message in messages[1:])
+    if not (has_later_system or messages[-1]["role"] == "tool"):
+        return []
+    texts = [message["content"].strip() for message in messages if message["role"] == "system"]
+    return [
+        text.partition("/")[0].rstrip() for text in texts
+    ]  # a template may take out a switch like /no_think
 
 
 def is_refusal(error: ForkpointError) -> bool:
@@ -92,10 +106,10 @@ def is_refusal(error: ForkpointError) -> bool:
 
 
 def _comment_as_reasoning(message: Message) -> Message:
-    """A template with headers has room for one message before a call, and takes that for reasoning."""
-    if not (message.get("tool_calls") and message["content"] and reasoning_of(message)):
+    if not (message.get("tool_calls") and message["content"].strip()):
         return message
-    return {**message, "content": "", "reasoning_content": f"{reasoning_of(message)}\n\n{message['content']}"}
+    reasoning = "\n\n".join(filter(None, [reasoning_of(message), message["content"]]))
+    return {**message, "content": "", "reasoning_content": reasoning}
 
 
 def _calls_as_text(messages: Sequence[Message], calls: CallFormat, keeps_results: bool) -> list[Message]:

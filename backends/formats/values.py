@@ -5,7 +5,6 @@ No library writes the syntaxes of all families, and the base install has none th
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -24,7 +23,7 @@ UNENFORCED = frozenset(
 )
 
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
-_MOST_KEYS_IN_ANY_ORDER = 6  # it takes a rule for each subset of them
+_MOST_KEYS_IN_ANY_ORDER = 6
 _MOST_COUNTED_ITEMS = 64  # servers unroll a repetition
 
 
@@ -40,7 +39,8 @@ class Values:
         """The rule for a value of `schema`, which is the root or part of it."""
         notation = self._notation
         schema = resolved(schema, self._root)
-        own = notation.json(schema, self._root) if isinstance(self._syntax, JsonArguments) else None
+        is_left_to_notation = isinstance(self._syntax, JsonArguments) and not _has_keys_to_order(schema)
+        own = notation.json(schema, self._root) if is_left_to_notation else None
         if own:
             return own
         key = json.dumps(schema, default=str)
@@ -109,7 +109,7 @@ class Values:
         properties = named_properties(schema)
         others = schema.get("additionalProperties", True)
         if not properties and others is not False:
-            any_key = self._string() if is_json else notation.one_of("[a-zA-Z0-9_]") + "+"
+            any_key = self._string() if is_json else notation.one_of("[^:{},<]") + "+"
             pair = f'{any_key} ":" " "? {self.of(others)}'
             return f'"{{" ({pair} ({self._comma} {pair})*)? "}}"'
 
@@ -118,6 +118,24 @@ class Values:
             written = json.dumps(key, ensure_ascii=False) if is_json else key
             pairs[key] = notation.rule(f'{notation.literal(written + ":")} " "? {self.of(properties[key])}')
         return f'"{{" {each_once(notation, pairs, required_keys(schema), self._comma)} "}}"'
+
+
+def _has_keys_to_order(schema: Schema) -> bool:
+    """llguidance takes keys only in order, so a model that begins with a later one loses the earlier.
+
+    So objects and what holds them are written out here, unless that would leave a keyword unenforced.
+    """
+    has_others = isinstance(schema.get("additionalProperties"), Mapping)
+    if UNENFORCED & schema.keys() or has_others or listed_values(schema):
+        return False
+    if "properties" in schema:
+        return (
+            declared_types(schema) in ([], ["object"])
+            and not alternatives(schema)
+            and len(named_properties(schema)) > 0
+        )
+    is_array = declared_types(schema) == ["array"] and "items" in schema
+    return is_array or (len(alternatives(schema)) > 0 and not declared_types(schema))
 
 
 def named_properties(schema: Schema) -> dict[str, Any]:
@@ -133,23 +151,30 @@ def required_keys(schema: Schema) -> list[str]:
 
 
 def each_once(notation: Notation, pairs: Mapping[str, str], required: Collection[str], separator: str) -> str:
-    """All the required pairs and any of the others. A few come in any order, and many in the given one."""
-    in_any_order = len(pairs) <= _MOST_KEYS_IN_ANY_ORDER
+    """All the required pairs and any of the others, in any order.
+
+    It takes a rule for each set of keys that may be left. So of many keys only the required ones are counted,
+    and the others may repeat. Many required ones must come in their given order.
+    """
+    has_few = len(pairs) <= _MOST_KEYS_IN_ANY_ORDER
+    counted = tuple(key for key in pairs if has_few or key in required)
+    uncounted = [key for key in pairs if key not in counted]
+    rules: dict[tuple[str, ...], str] = {}
 
     def rest(left: tuple[str, ...], lead: str) -> str:
-        if not left:
+        if not (left or uncounted):
             return ""
         is_optional = not any(key in required for key in left)
         return f"({lead} {some_of(left)})?" if is_optional else f"{lead} {some_of(left)}"
 
-    @functools.cache
     def some_of(left: tuple[str, ...]) -> str:
-        options = []
-        for index, key in enumerate(left):
-            skipped = left[:index] if in_any_order else ()
-            options.append(f"{pairs[key]} {rest(skipped + left[index + 1 :], separator)}")
-            if key in required and not in_any_order:
-                break
-        return notation.rule(" | ".join(options))
+        if left not in rules:
+            rules[left] = notation.rule()
+            may_come = [*(left if len(counted) <= _MOST_KEYS_IN_ANY_ORDER else left[:1]), *uncounted]
+            then = {key: tuple(other for other in left if other != key) for key in may_come}
+            notation.define(
+                rules[left], " | ".join(f"{pairs[key]} {rest(then[key], separator)}" for key in may_come)
+            )
+        return rules[left]
 
-    return rest(tuple(pairs), "")
+    return rest(counted, "")

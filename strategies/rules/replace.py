@@ -54,13 +54,28 @@ class Replace(Rule[list[Swap]]):
             start = offset + 1
             if run.tokens[run.position_of(offset)].origin == "inserted":
                 continue  # two such rules could otherwise replace each other's text for ever
-            is_text = any(offset in section for section in run.sections)
-            if run.format.thinking.has_headers and not is_text:
-                continue  # a word of a header, such as "final"
+            if self._is_in_marker(offset, run):
+                continue
             if offset >= open_from:
                 return offset
             run.note("dead_end", "Text that replace looks for stands, since a fork had made its start final.")
         return None
+
+    def _is_in_marker(self, offset: int, run: Run[list[Swap]]) -> bool:
+        """As the word "think" may be. A marker is replaced only if it is what is looked for."""
+        thinking = run.format.thinking
+        if thinking.opener in self.find or thinking.closer in self.find:
+            return False
+        match = range(offset, offset + len(self.find.encode()))
+        is_in_text = any(match.start in section and match.stop <= section.stop for section in run.sections)
+        may_become_marker = offset > run.offset_of(self._marker_start(run.position, run))
+        return may_become_marker or not is_in_text
+
+    def _marker_start(self, position: int, run: Run[list[Swap]]) -> int:
+        thinking = run.format.thinking
+        if run.is_thinking:
+            return run.start_of(thinking.closer, position)
+        return 0 if run.start_of(thinking.opener, position) == 0 else position
 
     def objects_to(self, text: str) -> bool:
         return self.find in text
@@ -74,4 +89,8 @@ class Replace(Rule[list[Swap]]):
 
     def reach(self, position: int, run: Run[list[Swap]]) -> int:
         is_spent = sum(swap.position < position for swap in run.state) == self.count
-        return position if is_spent else run.start_of(self.find, position)
+        return (
+            position
+            if is_spent
+            else min(run.start_of(self.find, position), self._marker_start(position, run))
+        )

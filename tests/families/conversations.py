@@ -10,14 +10,14 @@ def call(id, arguments='{"city": "Oslo"}'):
 
 
 CONVERSATIONS = {
-    "parallel calls with long ids": history(
+    "parallel calls with long ids, whose results came out of order": history(
         {
             "role": "assistant",
             "content": None,
             "tool_calls": [call("call_" + "a" * 24), call("call_2", '{"city": "Rome"}')],
         },
-        {"role": "tool", "tool_call_id": "call_" + "a" * 24, "content": "COLD"},
         {"role": "tool", "tool_call_id": "call_2", "content": [{"type": "text", "text": "WARM"}]},
+        {"role": "tool", "tool_call_id": "call_" + "a" * 24, "content": "COLD"},
     ),
     "a comment, reasoning and no arguments": history(
         {
@@ -31,6 +31,11 @@ CONVERSATIONS = {
     ),
     "a turn that ended while thinking": history(
         {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": []},
+        {"role": "user", "content": "SECOND"},
+    ),
+    "the user after a result": history(
+        {"role": "assistant", "content": "", "tool_calls": [call("1")]},
+        {"role": "tool", "tool_call_id": "1", "content": "COLD"},
         {"role": "user", "content": "SECOND"},
     ),
     "roles in any order": [

@@ -167,3 +167,44 @@ def test_what_is_no_call_is_not_passed_over_in_silence():
     parser = ToolCallParser(HERMES, {})
     parser.feed(call.partition("}")[0].encode())
     assert parser.unread
+
+
+def tool_with(parameters):
+    return ReplyFormat.parse(
+        [{"type": "function", "function": {"name": "f", "parameters": parameters}}], None, None, None
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize("count", [2, 9])
+def test_no_argument_is_lost_for_coming_late(family, count):
+    keys = [f"key{index}" for index in range(count)]
+    reply = tool_with({"properties": {key: {"type": "integer"} for key in keys}, "required": ["key0"]})
+    format = FAMILIES[family].calls
+    assert accepts(format, format.write(("f", dict.fromkeys(reversed(keys), 1))), reply)
+    assert not accepts(format, format.write(("f", dict.fromkeys(keys[1:], 1))), reply)
+
+
+@pytest.mark.parametrize(("value", "is_valid"), [("auto", True), (3, True), (None, True), ("many", False)])
+def test_a_tagged_value_keeps_to_its_alternatives(value, is_valid):
+    reply = tool_with(
+        {"properties": {"n": {"anyOf": [{"const": "auto"}, {"type": "integer"}, {"type": "null"}]}}}
+    )
+    format = FAMILIES["glm"].calls
+    assert accepts(format, format.write(("f", {"n": value})), reply) == is_valid
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters", "arguments"),
+    [
+        ("glm", {"additionalProperties": {"type": "string"}}, {"zip": "12345"}),
+        ("glm", {"properties": {"a": {"allOf": [{"type": "string"}, {"minLength": 1}]}}}, {"a": "12"}),
+        ("glm", {"properties": {"a": {"anyOf": [{"enum": ["None"]}, {"type": "null"}]}}}, {"a": "None"}),
+        ("glm", {"properties": {"a": {"type": ["string", "integer"]}, "b": {}}}, {"a": "1_000", "b": "0x1F"}),
+        ("gemma4", {}, {"dc:title": "a", "ids[]": [1, 2], "Content-Type": {"x:1": None}}),
+    ],
+)
+def test_a_value_comes_back_as_it_was_meant(family, parameters, arguments):
+    format = FAMILIES[family].calls
+    (call,) = ToolCallParser(format, {"f": parameters}).feed(format.write(("f", arguments)).encode())
+    assert json.loads(call.arguments) == arguments

@@ -168,6 +168,12 @@ async def read(pieces, family="qwen3", **options):
         ("qwen3", ["<tool_call>", "get_time()"], ("", "", [{}], ())),
         ("qwen3", [CALL, "Done."], ("", "", [{}], ("unknown_format",))),
         ("llama3", ['{"name": "', 'Ada"}'], ("", '{"name": "Ada"}', [], ())),
+        ("llama3", ['{\n  "name"', ':"get_time",', '"parameters":{}\n}'], ("", "", [{}], ())),
+        (
+            "gpt-oss",
+            ["<|channel|>analysis to=python code<|message|>", "1"],
+            ("", "1", [], ("unknown_format",)),
+        ),
         ("ministral", ["[THINK]", "Hm", "[/THINK]", "[T", "wo]"], ("Hm", "[Two]", [], ())),
         ("gemma4", ["<|channel>", "thought\n", "<channel|>", "Hi"], ("", "Hi", [], ())),
         ("gpt-oss", ["No header"], ("", "No header", [], ())),
@@ -199,7 +205,16 @@ async def read(pieces, family="qwen3", **options):
             "a call that ends thinking",
             "a call beyond reading",
         ),
-        *("prose after a call", "JSON that is no call", "no marker", "no thought", "no header", "a comment"),
+        *(
+            "prose after a call",
+            "JSON that is no call",
+            "other spacing",
+            "another recipient",
+            "no marker",
+            "no thought",
+            "no header",
+            "a comment",
+        ),
     ],
 )
 async def test_a_turn_comes_apart_alike_however_it_is_cut(family, pieces, expected, by_character, strategy):
@@ -231,3 +246,17 @@ async def test_a_model_that_thinks_again_after_its_budget_is_sent_to_its_answer(
         }
     )
     assert await replies(RawBackend(model, family="gpt-oss"), Think(max_tokens=3)) == {("xx", "A", 0): 1}
+
+
+async def test_no_reshaping_changes_the_chance_of_thinking():
+    rows = {"": {"<think>": 0.5, "A": 0.3, "B": 0.2}, "<think>": {"x": 1}, "x": {"</think>": 1}}
+    found = await replies(RawBackend(by_last_piece(rows)), Unlikeliest())
+    assert found == pytest.approx({("x", "", 0): 0.5, ("", "B", 0): 0.5})
+
+
+@pytest.mark.parametrize("pieces", [["<think>", "</think>"], ["<", "think", ">", "</", "think", ">"]])
+async def test_replace_leaves_a_marker_alone(pieces):
+    model = by_last_piece(
+        {"".join(pieces[:index]): {piece: 1} for index, piece in enumerate([*pieces, "I think"])}
+    )
+    assert await replies(RawBackend(model), Replace(find="think", text="know")) == {("", "I know", 0): 1}

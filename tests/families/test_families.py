@@ -7,7 +7,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
-from forkpoint.strategies import Think
+from forkpoint.strategies import Replace, Think
 from tests.families.conversations import BARE_TOOLS, CONVERSATIONS
 from tests.families.table import ARGUMENTS, FORECAST, PARAMETERS, TABLE
 from tests.support import real_servers
@@ -100,6 +100,8 @@ class Family:
         )
         of_the_route |= {"text_prefill", "unverified_end"} if self.route == "ollama" else set()
         emulated = {"emulated_tools"} if options.get("tools") and not self.row.lists_tools else set()
+        if self.row.family == "gpt-oss" and not options.get("tools"):
+            of_the_route.add("unknown_format")  # for its call, to a tool that was not offered
         assert set(result.fidelity.codes) - of_the_route == {*notes, *emulated}, result.fidelity.notes
         return result
 
@@ -153,6 +155,21 @@ async def calls_come_apart_from_both(family):
     for strategy, text in (("sample", "Yes sir."), ("typical", "Yes sir."), (BAN, "Yes madam.")):
         replies = await family.replies(2, strategy=strategy, tools=[FORECAST], parallel_tool_calls=False)
         assert replies == {family.answer(text), family.call}
+
+
+async def no_strategy_takes_the_opening_marker_for_text(family):
+    if not family.row.opening:
+        return
+    for strategy in (Replace(find="th", text="X"), {"name": "ban", "phrases": ["channel", "think"]}):
+        assert (await family.generate(strategy=strategy)).samples[0].reasoning == "PLAN it"
+    for strategy in ("diverse", "creative"):
+        result = await family.llm.generate(
+            QUESTION, strategy=strategy, n=2, max_tokens=6, seed=0, chat_template_kwargs=family.row.switches
+        )
+        assert all(
+            [token.bytes.decode() for token in sample.tokens[: len(family.row.opening)]] == family.row.opening
+            for sample in result.samples
+        )
 
 
 async def think_budgets_and_extends(family):
@@ -225,12 +242,15 @@ async def whatever_the_api_takes_renders(family):
         prompt = (await family.generate(messages, tools=BARE_TOOLS, max_tokens=1)).prompt_text
         assert [word for word in words if word in str(messages) and word not in prompt] == [], name
         assert "note" in prompt
+        assert prompt.find("COLD") <= prompt.find("WARM") or "WARM" not in prompt
+        assert "Looking." in prompt or "Looking." not in str(messages) or family.row.family == "llama3"
 
 
 CHECKS = [
     the_format_is_found,
     thinking_and_answer_come_apart,
     calls_come_apart_from_both,
+    no_strategy_takes_the_opening_marker_for_text,
     think_budgets_and_extends,
     a_prefill_lands_in_the_answer_unless_it_thinks,
     a_schema_or_a_required_call_leaves_the_thinking_free,

@@ -145,7 +145,13 @@ def _audit_markers(sequence: SequenceState) -> list[Note]:
     """Control tokens in a finished reply that its format does not account for."""
     text = sequence.transcript.text
     unread = [token for token in sequence.cursor.format.unread_tokens if token.encode() in text]
-    return [Note("unknown_format", unread_marker_message(token)) for token in unread[:1]]
+    notes = [Note("unknown_format", unread_marker_message(token)) for token in unread[:1]]
+    recipient = sequence.cursor.format.thinking.recipient.encode()
+    if recipient and any(recipient in header for header in sequence.transcript.headers):
+        notes.append(
+            Note("unknown_format", "The model wrote to a tool that was not offered. That is in the text.")
+        )
+    return notes
 
 
 def _lacks_logprob(emit: Emit) -> bool:

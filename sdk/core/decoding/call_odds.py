@@ -1,6 +1,6 @@
-"""Within prose, the rules must not change the chance of a tool call.
+"""Within prose, the rules must not change the chance of a tool call, nor that of opening thinking.
 
-So the draw has two stages. First, each token that leads towards a call's marker comes with the probability
+So the draw has two stages. First, each token that leads towards such a marker comes with the probability
 that the model gives it. If none of them comes, the rules choose among the other tokens.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from forkpoint.core.decoding.decision import Emit
 from forkpoint.core.decoding.evidence import Event
-from forkpoint.core.decoding.openers import MARKER_RANKS, Markers
+from forkpoint.core.decoding.openers import MARKER_RANKS, Markers, towards_thinking
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.target import plain_target
 from forkpoint.core.sampling.distribution import NEUTRAL
@@ -24,6 +24,16 @@ class NoCall(NamedTuple):
     logprob: float
 
 
+def protected_markers(step: Step, sequence: SequenceState) -> Markers:
+    """The tokens that keep the model's own probability. Under a plain sampler, all are treated alike."""
+    if sequence.plan.native is not None:
+        return {}
+    markers = towards_thinking(sequence.transcript, step)
+    if sequence.gate:
+        markers |= sequence.gate.openers.towards_call(sequence.transcript, step)
+    return markers
+
+
 def ranks_for_call_odds(markers: Markers, sequence: SequenceState) -> int:
     """The window that it takes to find the markers, and to know their probabilities."""
     sampling = sequence.context.unsteered
@@ -32,7 +42,9 @@ def ranks_for_call_odds(markers: Markers, sequence: SequenceState) -> int:
     if sampling.top_k:
         return sampling.top_k
     # Any other setting renormalises over the whole vocabulary.
-    return ALL if markers and sampling != NEUTRAL else MARKER_RANKS
+    if markers and sampling != NEUTRAL:
+        return ALL
+    return MARKER_RANKS if sequence.keeps_call_odds else 1
 
 
 def draw_marker(step: Step, markers: Markers, sequence: SequenceState) -> Emit | NoCall:

@@ -11,7 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from forkpoint.core.contracts.run import Rewind, Stop
-from forkpoint.core.decoding.call_odds import draw_marker, ranks_for_call_odds, refused_markers
+from forkpoint.core.decoding.call_odds import (
+    draw_marker,
+    protected_markers,
+    ranks_for_call_odds,
+    refused_markers,
+)
 from forkpoint.core.decoding.decision import (
     NOT_FETCHED,
     Backtrack,
@@ -25,6 +30,7 @@ from forkpoint.core.decoding.decision import (
 )
 from forkpoint.core.decoding.ending import backtrack_for, try_finish
 from forkpoint.core.decoding.evidence import Event, WindowMissing
+from forkpoint.core.decoding.openers import Markers, towards_thinking
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.target import rules_target
 from forkpoint.core.decoding.tool_gate import Phase, Switch, ToolGate
@@ -69,6 +75,19 @@ def forced_decision(step: Step, sequence: SequenceState) -> Decision | None:
     if isinstance(action.what, str):
         return Insert(action.what)
     return _take(action.what, step, sequence)
+
+
+def decide_markup(step: Step, sequence: SequenceState) -> Decision | None:
+    """What settles a step before a search may choose at it. The opening of thinking is not the search's."""
+    decision = forced_decision(step, sequence)
+    if decision is not None or not step.tokens:
+        return decision
+    transcript = sequence.transcript
+    likeliest = step.tokens[0]
+    # A newline that follows the marker is part of it.
+    has_just_opened = transcript.is_thinking and transcript.follows_marker and not transcript.sections[0]
+    is_newline = has_just_opened and likeliest.bytes.startswith(b"\n") and likeliest.bytes.isspace()
+    return _draw(step, sequence) if is_newline or likeliest in towards_thinking(transcript, step) else None
 
 
 # Without a draw.
@@ -193,8 +212,9 @@ def _draw(step: Step, sequence: SequenceState) -> Decision:
 
     if not step.tokens:
         return _without_window(step, excluded.union(refused), sequence)
-    if sequence.gate and sequence.keeps_call_odds:
-        return _draw_beside_tools(sequence.gate, step, excluded.union(refused), sequence)
+    markers = protected_markers(step, sequence)
+    if markers or sequence.keeps_call_odds:
+        return _draw_beside_markers(markers, step, excluded.union(refused), sequence)
     ranks = min(plan.target_ranks + len(excluded), ALL)
     if _can_widen(step, ranks, sequence):
         return _wider_window(ranks, sequence)
@@ -213,11 +233,10 @@ def _without_window(step: Step, excluded: frozenset[Token], sequence: SequenceSt
     return _accept_draft(step, sequence) if is_allowed else _dead_end(step, sequence)
 
 
-def _draw_beside_tools(
-    gate: ToolGate, step: Step, excluded: frozenset[Token], sequence: SequenceState
+def _draw_beside_markers(
+    found: Markers, step: Step, excluded: frozenset[Token], sequence: SequenceState
 ) -> Decision:
-    """First the model's own chance of heading for a call, and then the rules' choice among the rest."""
-    found = gate.openers.towards_call(sequence.transcript, step)
+    """First the model's own chance of heading for a call or for thinking, and then the rules' choice."""
     markers = {token: is_whole for token, is_whole in found.items() if token not in excluded}
     marker_ranks = ranks_for_call_odds(markers, sequence)
     ranks = min(sequence.plan.target_ranks + len(excluded) + len(markers), ALL)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from forkpoint.core.contracts.backend import Ask, Form
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.decoding.audit import audit
-from forkpoint.core.decoding.decide import decide, forced_decision, review
+from forkpoint.core.decoding.decide import decide, decide_markup, review
 from forkpoint.core.decoding.decision import NOT_FETCHED, BeginCall, Decision, Emit, Insert, Refetch
 from forkpoint.core.decoding.ending import end_prose, try_finish
 from forkpoint.core.decoding.evidence import Event
@@ -62,7 +62,7 @@ class DecodeLoop:
         async with self._within_budget():
             while sequence.finish_reason is None:
                 ask = Ask(ranks, sequence.position + 1, sequence.rng, attention=self._wants_attention)
-                undecided = await self._step(ask, forced_decision)
+                undecided = await self._step(ask, decide_markup)
                 if undecided is not None:
                     return undecided
         return None

@@ -1,12 +1,13 @@
-"""Finding, in a reply's text, the markers that open a tool call."""
+"""Finding, in a reply's text, the markers that open a tool call or thinking."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
-from forkpoint.core.text.stops import find_stop, partial_match_length
+from forkpoint.core.text.stops import Text, find_stop, partial_match_length
 from forkpoint.core.text.transcript import Transcript
 
 MARKER_RANKS = 64
@@ -16,63 +17,109 @@ Markers = dict[Token, bool]
 """Tokens that lead towards a call, each with whether it completes the marker."""
 
 
+_LONGEST_JSON_OPENING = 256  # bytes, with whatever whitespace a model puts in
+
+
 @dataclass(frozen=True, slots=True)
 class Openers:
-    texts: tuple[bytes, ...] = ()
+    tags: tuple[bytes, ...] = ()
+    bare_json: tuple[bytes, ...] = ()
+    """Compared without whitespace. These open a call only at the start of the answer."""
     in_headers: bool = False
     """Whether a call is named in the header of a message, and so never opens within prose."""
 
+    @classmethod
+    def of(cls, texts: Sequence[bytes], in_headers: bool) -> Openers:
+        tags = tuple(text for text in texts if not text.startswith(b"{"))
+        return cls(tags, tuple(_squeezed(text) for text in texts if text not in tags), in_headers)
+
     @property
     def in_prose(self) -> bool:
-        return len(self.texts) > 0 and not self.in_headers
+        return len(self.tags + self.bare_json) > 0 and not self.in_headers
 
-    def may_begin(self, text: bytearray) -> bool:
+    def may_begin(self, text: Text) -> bool:
         """Whether `text` could still grow into one."""
         written = text.lstrip()
-        return not written or any(opener.startswith(written) for opener in self.texts)
+        if not written or any(tag.startswith(written) for tag in self.tags):
+            return True
+        return self._may_begin_json(text)
 
     def completed(self, transcript: Transcript) -> int | None:
         """The offset of one that the newest token has completed, outside thinking."""
         text = transcript.text
         new_from = transcript.offsets[-2]
         if self.in_headers:
-            return find_stop(text, self.texts, 0, new_from) if transcript.state == "header" else None
-        for opener in self.texts:
-            offset = text.find(opener, max(0, new_from - len(opener) + 1))
-            if offset < 0 or offset < transcript.answer_start:
-                continue
-            if not (_is_bare_json(opener) and text[transcript.answer_start : offset].strip()):
-                return offset
-        return None
+            return find_stop(text, self.tags, 0, new_from) if transcript.state == "header" else None
+        start = transcript.answer_start
+        if self.bare_json and new_from - start < _LONGEST_JSON_OPENING:
+            answer = text[start:]
+            if _squeezed(answer).startswith(self.bare_json):
+                return len(text) - len(answer.lstrip())
+        return find_stop(text, self.tags, start, new_from)
 
     def completed_in_thinking(self, transcript: Transcript) -> int | None:
         if not (self.in_prose and transcript.is_thinking):
             return None
-        tags = [opener for opener in self.texts if not _is_bare_json(opener)]
-        return find_stop(transcript.text, tags, 0, transcript.offsets[-2])
+        return find_stop(transcript.text, self.tags, 0, transcript.offsets[-2])
+
+    def start_before(self, transcript: Transcript, position: int) -> int:
+        """The earliest position from which the text up to `position` could still grow into one."""
+        start = transcript.answer_start
+        end = transcript.offsets[position]
+        if self.bare_json and 0 < end - start < _LONGEST_JSON_OPENING:
+            answer = transcript.text[start:end]
+            if answer.strip() and self._may_begin_json(answer):
+                return transcript.position_of(end - len(answer.lstrip()))
+        return transcript.start_of(self.tags, position)
 
     def towards_call(self, transcript: Transcript, step: Step, with_draft: bool = False) -> Markers:
         """The likely tokens that begin a marker or go on with one."""
         if not self.in_prose or transcript.is_thinking:
             return {}
         text = transcript.text
-        answer_start = transcript.answer_start
-        candidates = list(step.tokens[:MARKER_RANKS])
-        if with_draft and step.draft:
+        answer = range(transcript.answer_start, len(text))
+        candidates = [token for token in step.tokens[:MARKER_RANKS] if token.resumable]
+        if with_draft and step.draft and step.draft.token.resumable:
             candidates.append(step.draft.token)
+
         markers: Markers = {}
-        for opener in self.texts:
-            written = partial_match_length(text, opener, range(answer_start, len(text)))
-            if _is_bare_json(opener) and text[answer_start : len(text) - written].strip():
-                continue
-            rest = opener[written:]
+        for tag in self.tags:
+            written = partial_match_length(text, tag, answer)
             for token in candidates:
-                data = token.bytes if written else token.bytes.lstrip()
-                if data and token.resumable and data[: len(rest)] == rest[: len(data)]:
-                    markers[token] = markers.get(token, False) or len(data) >= len(rest)
+                _add_if_on_the_way(
+                    markers, token, token.bytes if written else token.bytes.lstrip(), tag[written:]
+                )
+        if len(answer) < _LONGEST_JSON_OPENING:
+            so_far = _squeezed(text[answer.start :])
+            for rest in {opener[len(so_far) :] for opener in self.bare_json if opener.startswith(so_far)}:
+                for token in candidates:
+                    _add_if_on_the_way(markers, token, _squeezed(token.bytes), rest)
         return markers
 
+    def _may_begin_json(self, text: Text) -> bool:
+        written = _squeezed(text) if len(text) < _LONGEST_JSON_OPENING else None
+        return written is not None and any(opener.startswith(written) for opener in self.bare_json)
 
-def _is_bare_json(opener: bytes) -> bool:
-    """Such an opener makes a call only where it is the start of the answer."""
-    return opener.startswith(b"{")
+
+def towards_thinking(transcript: Transcript, step: Step) -> Markers:
+    """The likely tokens that begin the marker which opens thinking, or go on with it."""
+    if transcript.state != "start" or not transcript.format.thinks:
+        return {}
+    opener = transcript.format.thinking.opener.encode()
+    written = bytes(transcript.text.lstrip())
+    markers: Markers = {}
+    if opener.startswith(written):
+        for token in step.tokens[:MARKER_RANKS]:
+            data = token.bytes if written else token.bytes.lstrip()
+            _add_if_on_the_way(markers, token, data, opener[len(written) :])
+    return {token: False for token in markers if token.resumable}  # none of them completes a call's marker
+
+
+def _add_if_on_the_way(markers: Markers, token: Token, data: bytes, rest: bytes) -> None:
+    """`data` is what the token would add to a marker that still lacks `rest`."""
+    if data and data[: len(rest)] == rest[: len(data)]:
+        markers[token] = markers.get(token, False) or len(data) >= len(rest)
+
+
+def _squeezed(text: Text) -> bytes:
+    return b"".join(text.split())

@@ -88,7 +88,7 @@ class ToolGate:
         gate = cls(
             phase=Phase.FIRST_TRY if is_steered else Phase.PLAIN,
             form="any",
-            openers=Openers(() if reply.choice == "none" else cursor.call_openers, has_headers),
+            openers=Openers.of(() if reply.choice == "none" else cursor.call_openers, has_headers),
             form_if_no_call="call" if is_required else "prose" if reply.schema is None else "typed",
             is_raw=cursor.is_raw,
             binds_calls=cursor.binds_calls or is_required,
@@ -285,7 +285,7 @@ class ToolGate:
             return transcript.final
         if self.opener_in_thinking is not None:
             position = min(position, transcript.position_of(self.opener_in_thinking))
-        return transcript.start_of(self.openers.texts, position)
+        return self.openers.start_before(transcript, position)
 
     # What bears on the next token.
 

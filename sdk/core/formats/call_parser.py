@@ -6,16 +6,17 @@ import ast
 import codecs
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from forkpoint.core.formats.calls import CallFormat, QuotedArguments, TaggedArguments, markup_pattern
-from forkpoint.core.formats.schemas import Schema, json_type, properties_of, types_of
+from forkpoint.core.formats.schemas import Schema, enumerated, json_type, properties_of, types_of
 from forkpoint.core.sampling.calls import ToolCall, new_call_id
 
 _NAME = r"\s*(?P<name>[\w.:-]+)"
-_BARE_KEY = re.compile(r'(?<=[{,])\s*([^{}\[\],:"]+?)\s*:')
+_VALUE_BEGINS = r"\s*(?:\Z|[{\[]|(?:-?\d[\d.eE+-]*|(?i:true|false|null|none))\s*[,}])"
+_BARE_KEY = re.compile(rf'(?<=[{{,])\s*([^{{}},"]+?)\s*:(?={_VALUE_BEGINS})')  # a key may hold a colon too
 _PYTHON_CONSTANTS = {"None": "null", "True": "true", "False": "false"}  # as some templates write them
 
 
@@ -136,8 +137,9 @@ class ToolCallParser:
         if tags.after_value.startswith("\n"):
             text = text.removesuffix("\n")
         root = self._parameters.get(self.names[-1], {})
-        schema = properties_of(root, root).get(key.strip(), {})
-        pair = {key.strip(): _typed(text, types_of(schema, root))}
+        schema = properties_of(root, root).get(key.strip(), root.get("additionalProperties"))
+        is_listed = text in enumerated(schema, root)
+        pair = {key.strip(): text if is_listed else _typed(text, types_of(schema, root))}
         return json.dumps(pair, ensure_ascii=False)[1:-1]
 
     def _read_quoted(self, quote: str) -> str:
@@ -183,7 +185,10 @@ def _typed(text: str, types: frozenset[str]) -> Any:
     """The value that bare text stands for, where a schema allows these types. Text that fits none stays."""
     if types == {"string"}:
         return text
-    for parse in (json.loads, ast.literal_eval):  # older templates write a value as Python prints it
+    # Older templates write a value as Python prints it. Python's ways of writing numbers are only text.
+    may_be_python = text.strip() in _PYTHON_CONSTANTS or text.lstrip().startswith(("{", "["))
+    parsers: list[Callable[[str], Any]] = [json.loads, ast.literal_eval] if may_be_python else [json.loads]
+    for parse in parsers:
         try:
             value = parse(text.strip())
             json.dumps(value, allow_nan=False)

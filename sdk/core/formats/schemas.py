@@ -51,6 +51,11 @@ def types_of(schema: Any, root: Schema) -> frozenset[str]:
     return frozenset(types)
 
 
+def enumerated(schema: Any, root: Schema) -> list[Any]:
+    """The values that are listed under any of the schema's alternatives."""
+    return [value for option in _options(schema, root) for value in listed_values(option)]
+
+
 def properties_of(schema: Any, root: Schema) -> dict[str, Any]:
     """The properties that an object may have, under any of the schema's alternatives."""
     properties: dict[str, Any] = {}
@@ -68,7 +73,8 @@ def json_type(value: Any) -> str:
 def _options(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
     schema = resolved(schema, root)
     yield schema
-    for member in alternatives(schema) if depth < 3 else ():
+    parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+    for member in [*alternatives(schema), *parts] if depth < 3 else ():
         yield from _options(member, root, depth + 1)
 
 

@@ -33,6 +33,8 @@ class ThinkingFormat:
     answer_header: str = ""
     """Goes on from there into the answer."""
     header_markers: tuple[Marker, ...] = ()
+    recipient: str = ""
+    """In a header, it says that the message is for a tool."""
 
     @property
     def has_headers(self) -> bool:

@@ -156,7 +156,7 @@ class Branch:
         """Whether a backend can take up the output there: in prose, and in no character or call's marker."""
         transcript = self._sequence.transcript
         gate = self._sequence.gate
-        if gate and transcript.start_of(gate.openers.texts, position) < position:
+        if gate and gate.openers.start_before(transcript, position) < position:
             return False
         is_prose = self.tokens[position - 1].channel == self.tokens[position].channel == "answer"
         return is_prose and not transcript.is_inside_character(position)

@@ -10,6 +10,7 @@ import copy
 import itertools
 from collections.abc import Sequence
 
+from forkpoint.core.formats.calls import TAG
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.formats.thinking import State
 from forkpoint.core.sampling.tokens import Channel, Kept, ends_inside_character
@@ -114,7 +115,23 @@ class Transcript:
     @property
     def sections(self) -> list[range]:
         """Where in `text` inline thinking lies, less its markers, and then the answer."""
+        if (
+            self.state == "start"
+            and self.format.thinks
+            and TAG.match(self.text.lstrip().decode(errors="ignore"))
+        ):
+            return [range(0), range(len(self.text), len(self.text))]  # a control token has begun the marker
         return [span.offsets for span in self._channels.spans(self.text, len(self.text), finished=True)]
+
+    @property
+    def headers(self) -> list[bytearray]:
+        """Those of the messages in `text` that have begun."""
+        pairs = itertools.pairwise(self._channels.sections)
+        return [
+            self.text[header.marker_start : after.start]
+            for header, after in pairs
+            if header.state == "header"
+        ]
 
     @property
     def answer_start(self) -> int:

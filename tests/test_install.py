@@ -1,6 +1,7 @@
 """The wheel, in a clean environment outside the checkout. Its dependencies come through pip."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,7 +23,16 @@ def run(*command):
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     """The bin folder of a base install, with the example plugin beside it."""
-    folder = tmp_path_factory.mktemp("install")
+    # Each test process has a folder of its own within the run's. They share one install.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "install"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            install_into(folder)
+    return folder / "env/bin"
+
+
+def install_into(folder):
     junk = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, folder / "source", ignore=junk)
     run(sys.executable, "-m", "venv", folder / "env")
@@ -30,7 +41,6 @@ def programs(tmp_path_factory):
     (wheel,) = folder.glob("*.whl")
     run(pip, "install", "--constraint", ROOT / "constraints.txt", wheel, source / "examples/plugin")
     shutil.rmtree(source)
-    return folder / "env/bin"
 
 
 def test_the_base_install_steers_an_endpoint_without_torch(programs, llama_url):

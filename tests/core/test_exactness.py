@@ -104,7 +104,10 @@ TARGETS = {
 @pytest.mark.parametrize("rule", TARGETS)
 async def test_sequences_follow_the_target(rule, server):
     strategy, target = TARGETS[rule]
-    got = await text_distribution(ToyBackend(MODEL, **SERVERS[server]), strategy, max_tokens=LENGTH)
+    backend = ToyBackend(MODEL, **SERVERS[server])
+    if (rule, server) == ("creative", "unknown q"):
+        backend.draft = fp.Sampling(temperature=0)  # with its rewinds, random drafts have too many outcomes
+    got = await text_distribution(backend, strategy, max_tokens=LENGTH)
     assert distance(got, target()) < 1e-9
 
 

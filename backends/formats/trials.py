@@ -53,12 +53,16 @@ class Trials:
 
     @property
     def lists_tools(self) -> bool:
-        """A template that shows nothing at all is given the benefit of the doubt, and so are those below."""
-        return NAME in self.with_tools or _ANSWER not in self.two_turns
+        return NAME in self.with_tools or self._show_nothing
 
     @property
     def writes_calls(self) -> bool:
-        return _count_calls(self.tool_loop) > 0 or _ANSWER not in self.two_turns
+        return _count_calls(self.tool_loop) > 0 or self._show_nothing
+
+    @property
+    def _show_nothing(self) -> bool:
+        """Where even a plain conversation is not rendered, nothing can be held against the template."""
+        return _ANSWER not in self.two_turns
 
     @property
     def writes_results(self) -> bool:

@@ -81,7 +81,7 @@ class ToolGate:
     def begin(cls, prompt: Prompt, cursor: Cursor, is_thinking: bool, is_steered: bool) -> ToolGate | None:
         """None where the whole reply is the rules' to steer."""
         reply = prompt.format
-        has_headers = cursor.format.thinking.has_headers
+        has_headers = cursor.is_raw and cursor.format.thinking.has_headers
         if reply.is_prose and not (has_headers and is_steered):
             return None
         is_required = reply.choice == "required"

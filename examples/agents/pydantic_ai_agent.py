@@ -25,8 +25,9 @@ def get_weather(city: Literal["Oslo", "Paris"]) -> str:
 
 
 def call_first(context: RunContext[None]) -> ModelSettings:
-    """A small model calls no tool unless it must."""
-    return ModelSettings(tool_choice="required" if context.run_step == 1 else "none", max_tokens=48)
+    """A small model calls no tool unless it must, and then may not know when to stop."""
+    tool_choice: Literal["required", "none"] = "required" if context.run_step == 1 else "none"
+    return ModelSettings(tool_choice=tool_choice, parallel_tool_calls=False, max_tokens=48)
 
 
 async def main() -> None:

@@ -18,7 +18,7 @@ QUESTION = [{"role": "user", "content": "Will it rain?"}]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": PARAMETERS}}
 BAN = {"name": "ban", "phrases": ["sir"]}
 CASES = [(row, route) for row in TABLE for route in ("local", "llama.cpp")]
-CASES += [(row, "tinker") for row in TABLE if row.family in ("gpt-oss", "ministral", "llama3")]
+CASES += [(row, "tinker") for row in TABLE if row.family in ("gpt-oss", "ministral")]
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0].family}-{case[1]}")

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from forkpoint.backends.formats.families import HERMES
 from forkpoint.backends.formats.grammar import call_grammar
 from forkpoint.backends.formats.notations import Gbnf
 from forkpoint.backends.remote.dialects import Dialect
@@ -63,6 +64,8 @@ def _grammar(route: Route, exchange: Exchange) -> str | None:
     reply = exchange.context.prompt.format
     if route.constraints != "grammar" or format is None:
         return None
+    if format == HERMES and exchange.context.prompt.tools_in_messages and reply.parallel is None:
+        reply = replace(reply, parallel=False)  # a model that was not trained on tools goes on calling
     notation = Gbnf()
     grammar = call_grammar(notation, format, reply)
     return None if notation.unenforced and reply.choice == "required" else grammar

@@ -1,15 +1,11 @@
 """The wheel, in a clean environment outside the checkout. Its dependencies come through pip."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-from filelock import FileLock
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,19 +16,19 @@ def run(*command):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    """The bin folder of a base install, with the example plugin beside it."""
-    # Each test process has a folder of its own within the run's. They share one install.
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "install"
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            install_into(folder)
-    return folder / "env/bin"
+def test_a_clean_install(tmp_path_factory, llama_url):
+    """One test, so that only one of the test processes waits for the install."""
+    folder = tmp_path_factory.mktemp("install")
+    install_into(folder)
+    programs = folder / "env/bin"
+    it_steers_an_endpoint_without_torch(programs, llama_url)
+    a_missing_extra_is_named(programs)
+    a_rule_from_another_package_is_compared_and_traced(programs, llama_url)
+    users_scripts_pass_strict_mypy(programs)
 
 
 def install_into(folder):
+    """The base install, with the example plugin beside it."""
     junk = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, folder / "source", ignore=junk)
     run(sys.executable, "-m", "venv", folder / "env")
@@ -43,7 +39,7 @@ def install_into(folder):
     shutil.rmtree(source)
 
 
-def test_the_base_install_steers_an_endpoint_without_torch(programs, llama_url):
+def it_steers_an_endpoint_without_torch(programs, llama_url):
     assert not re.search("torch|transformers", run(programs / "pip", "freeze"))
     strategy = '["diverse", "entropy", {name = "ban", phrases = "the"}]'
     options = ["--backend", llama_url, "--strategy", strategy, "-n", "3", "--max-tokens", "12", "--json"]
@@ -51,12 +47,12 @@ def test_the_base_install_steers_an_endpoint_without_torch(programs, llama_url):
     assert len({sample["tokens"][0]["id"] for sample in result["samples"]}) == 3
 
 
-def test_a_missing_extra_is_named(programs):
+def a_missing_extra_is_named(programs):
     done = subprocess.run([programs / "forkpoint", "generate", "Hi"], capture_output=True, text=True)
     assert (done.returncode, 'pip install "forkpoint[local]"' in done.stderr) == (2, True)
 
 
-def test_a_rule_from_another_package_is_compared_and_traced(programs, llama_url):
+def a_rule_from_another_package_is_compared_and_traced(programs, llama_url):
     Path("data.jsonl").write_text('{"question": "What is 2 + 2?", "answer": "4"}')
     options = ["--backend", llama_url, "--max-tokens", "8", "--strategy", "no_stutter"]
     scores = run(programs / "forkpoint", "compare", "data.jsonl", *options, "--strategy", "greedy", "--json")
@@ -65,7 +61,7 @@ def test_a_rule_from_another_package_is_compared_and_traced(programs, llama_url)
     assert "<h1>no_stutter on " in Path("trace.html").read_text()
 
 
-def test_users_scripts_pass_strict_mypy(programs):
+def users_scripts_pass_strict_mypy(programs):
     """Those of the examples and the docs that need only the base install."""
     pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/plugin/*.py")]

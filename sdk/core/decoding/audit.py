@@ -88,7 +88,7 @@ def _audit_token(emit: Emit, sequence: SequenceState) -> list[Note]:
         # It is taken back unless it leads to a call. Reasoning has swayed that choice either way.
         return [_REASONED_FIRST] if step.channel == "reasoning" and _is_steered_later(sequence) else []
     notes = _audit_record(emit, sequence) if sequence.context.reads_records else []
-    if step.channel == "tool" or sequence.is_call_markup(step):
+    if step.channel == "tool" or (sequence.gate and sequence.is_call_markup(step)):
         return notes  # rules steer prose
     if sequence.is_steered:
         return notes + _audit_steered(emit, sequence)

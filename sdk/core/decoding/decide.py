@@ -212,9 +212,10 @@ def _draw(step: Step, sequence: SequenceState) -> Decision:
 
     if not step.tokens:
         return _without_window(step, excluded.union(refused), sequence)
-    markers = protected_markers(step, sequence)
-    if markers or sequence.keeps_call_odds:
-        return _draw_beside_markers(markers, step, excluded.union(refused), sequence)
+    if sequence.gate or sequence.cursor.format.thinks:
+        markers = protected_markers(step, sequence)
+        if markers or sequence.keeps_call_odds:
+            return _draw_beside_markers(markers, step, excluded.union(refused), sequence)
     ranks = min(plan.target_ranks + len(excluded), ALL)
     if _can_widen(step, ranks, sequence):
         return _wider_window(ranks, sequence)

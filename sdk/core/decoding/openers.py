@@ -103,7 +103,7 @@ class Openers:
 
 def towards_thinking(transcript: Transcript, step: Step) -> Markers:
     """The likely tokens that begin the marker which opens thinking, or go on with it."""
-    if transcript.state != "start" or not transcript.format.thinks:
+    if not transcript.format.thinks or transcript.state != "start":
         return {}
     opener = transcript.format.thinking.opener.encode()
     written = bytes(transcript.text.lstrip())

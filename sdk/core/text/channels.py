@@ -20,6 +20,9 @@ class Span(NamedTuple):
     offsets: range
 
 
+_NO_REASONING = Span("reasoning", range(0))
+
+
 class Section(NamedTuple):
     """The text from one marker to the next."""
 
@@ -36,6 +39,7 @@ class Channels:
     def __init__(self, thinking: ThinkingFormat, state: State, drops_space: bool = False) -> None:
         self._markers = _markers_by_state(thinking)
         self._drops_space = drops_space
+        self._has_plain_answers = not (drops_space or self._markers["answer"])
         self.sections = [Section(state)]
 
     @property
@@ -67,6 +71,12 @@ class Channels:
 
         Unless the text is `finished`, what may yet become a marker is in neither.
         """
+        latest = self.sections[-1]
+        if (
+            latest.start == 0 and 0 < latest.found_at <= end and self._has_plain_answers
+        ):  # as most replies are
+            return [_NO_REASONING, Span("answer", range(end))]
+
         spans = []
         stop = end
         is_last = True
@@ -88,7 +98,7 @@ class Channels:
         if not spans or spans[0].channel != "answer":
             spans.insert(0, Span("answer", range(end, end)))
         if spans[-1].channel != "reasoning":
-            spans.append(Span("reasoning", range(0)))
+            spans.append(_NO_REASONING)
         spans.reverse()
         return spans
 

@@ -283,8 +283,11 @@ class RemoteCursor(DraftCursor):
         return self._server.continues and (not in_reasoning or self._resumes_reasoning)
 
     def _ranks(self, ask: Ask) -> int:
-        if not self.is_raw and ask.form != "prose" and (self._context.prompt.shown_tools or not ask.ranks):
+        has_tools = bool(self._context.prompt.shown_tools)
+        if not self.is_raw and ask.form != "prose" and (has_tools or not ask.ranks):
             return 0  # llama.cpp refuses to stream logprobs beside tools
+        if has_tools and not ask.ranks and self._server.dialect.route == "chat":
+            return 0
         is_recorded = self.ledger.logprobs and self._server.dialect.streams_logprobs
         if not (ask.ranks or is_recorded):
             return 0

@@ -29,6 +29,10 @@ Code = Literal[
     "skewed_call",
     "mixed_models",
     "unknown_format",
+    "redrawn",
+    "whole_reply",
+    "edited_text",
+    "cut_short",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -57,6 +61,10 @@ EXPLANATIONS: dict[Code, str] = {
     "skewed_call": "A reply that had opened as prose kept opening with a tool call when it was steered.",
     "mixed_models": "The server named more than one model for the samples of this call.",
     "unknown_format": "The model used markers that could not be read, so the reply may be parted wrongly.",
+    "redrawn": "Without logprobs no token can be excluded, so text that a rule takes back is drawn again.",
+    "whole_reply": "Without prefill, a reply that a rule objects to is asked for again from its start.",
+    "edited_text": "Without prefill a rule's text was edited in, and the model went on from its own words.",
+    "cut_short": "No way was found round text that a rule objects to, so the reply ends before it.",
 }
 
 

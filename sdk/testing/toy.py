@@ -7,12 +7,14 @@ import math
 import random
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from forkpoint.core.contracts.backend import Ask, Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.drafts import DraftCursor
-from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.contracts.ledger import Halt, Ledger
+from forkpoint.core.errors import CapabilityError
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import NEUTRAL, SETTINGS, Distribution, Sampling
 from forkpoint.core.sampling.step import ALL, Attention, Draft, Step
@@ -79,10 +81,13 @@ class ToyBackend(Backend):
     attention: Attention | None = None
     token_seconds: float = 0.0
     model: str = "toy"
+    prefill: bool = True
+    """False makes it an API that cannot go on from given output."""
 
     async def capabilities(self, needs: Needs) -> Capabilities:
         settings = SETTINGS - {"repetition_penalty"}  # it has no logits
-        return Capabilities(self.window, attention=self.attention is not None, settings=settings)
+        prefill: Literal["ids", "none"] = "ids" if self.prefill else "none"
+        return Capabilities(self.window, prefill, attention=self.attention is not None, settings=settings)
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         return _ToyCursor(self, prompt, ledger)
@@ -99,6 +104,10 @@ class _ToyCursor(DraftCursor):
         return [self._backend.toy.token(text)] if text else []
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
+        if self.position >= ask.limit and ask.sampling:
+            raise Halt("length")  # an edit has left the reply with fewer tokens than were drafted
+        if self.tokens and not self._backend.prefill:
+            raise CapabilityError("The strategy needs prefill, which this toy backend was made without.")
         text = self._prefill + b"".join(token.bytes for token in self.tokens)
         prompt_tokens, drafted = len(self.prompt_ids or ()) + self.position, 0
         length = await self.ledger.open_request(prompt_tokens, length)

@@ -2,14 +2,14 @@
 
 On a match it goes back to the token where the match began, and draws again without that token. That
 also loses the token's innocent continuations, so the result is not the model conditioned on the ban.
-It costs one request, and one more for each rewind.
+It costs one request, and one more for each rewind. Without logprobs or prefill, the plan has other means.
 """
 
 import functools
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -19,8 +19,7 @@ from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Rewind, Run
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import require_unicode
-from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Natural, Text
 from forkpoint.strategies.phrase_files import read_phrases
 from forkpoint.strategies.phrases import Matcher, matcher
@@ -28,8 +27,6 @@ from forkpoint.strategies.phrases import Matcher, matcher
 
 @dataclass(slots=True)
 class BanState:
-    tried: dict[int, set[Token]] = field(default_factory=dict)
-    """For a position, the tokens that led to a match there."""
     reach: int | None = None
     """Its last answer, since the newest token."""
 
@@ -52,6 +49,8 @@ class Ban(Rule[BanState]):
     """Tokens that stay open before a possible match, to back out into at a dead end."""
     ranks: Count = 20
     """How many alternatives to have an endpoint list."""
+    tries: Count = 16
+    """Without logprobs or prefill: how many draws at one place, or whole replies, before it gives up."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,13 +73,10 @@ class Ban(Rule[BanState]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(ranks=self.ranks, prefill=True)
+        return Needs(ranks=self.ranks, prefill=True, fallback="whole_reply", tries=self.tries)
 
     def start(self) -> BanState:
         return BanState()
-
-    def exclude(self, step: Step, run: Run[BanState]) -> Collection[Token]:
-        return run.state.tried.get(run.position, ())
 
     def review(self, kept: Kept, run: Run[BanState]) -> Rewind | None:
         run.state.reach = None
@@ -91,10 +87,6 @@ class Ban(Rule[BanState]):
 
     def objects_to(self, text: str) -> bool:
         return any(self._matcher.matches(text, 0, ended=True))
-
-    def rewound(self, position: int, own: bool, run: Run[BanState]) -> None:
-        for later in [at for at in run.state.tried if at > position]:
-            del run.state.tried[later]
 
     def reach(self, position: int, run: Run[BanState]) -> int:
         # With a long list nearly every word begins some phrase, so going back from its own answer would
@@ -108,14 +100,11 @@ class Ban(Rule[BanState]):
 
     def _rewind_to_match(self, run: Run[BanState], end: int, ended: bool) -> Rewind | None:
         for first, last in self._matches(run, end, ended):
-            # Where the first token is final or had no alternative, any other breaks the match too.
-            for position in range(max(first, run.final), min(last + 1, run.position)):
-                token = run.tokens[position].token
-                tried = run.state.tried.setdefault(position, set())
-                if token not in tried:
-                    tried.add(token)
-                    return Rewind(position)
-            run.note("dead_end", "A banned phrase stands, since no way round it was left.")
+            # Where the first token is final, a later one breaks the match too.
+            position = max(first, run.final)
+            if position <= last and position < run.position:
+                return Rewind(position, exclude=True)
+            run.note("dead_end", "A banned phrase stands, since a fork had made all of it final.")
         return None
 
     def _matches(self, run: Run[BanState], end: int, ended: bool) -> Iterator[tuple[int, int]]:

@@ -1,12 +1,13 @@
 """Swap text as it is written, so that the model goes on from the new words.
 
-It needs prefill but no logprobs, and costs one request for each swap.
+It costs one request for each swap. Without prefill the text is edited as it streams, at no cost.
 """
 
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Rewind, Run
 from forkpoint.core.sampling.tokens import Kept
@@ -34,6 +35,10 @@ class Replace(Rule[list[Swap]]):
     count: Count | None = None
     """How many times at most."""
 
+    @property
+    def needs(self) -> Needs:
+        return Needs(prefill=True, fallback="edit")
+
     def start(self) -> list[Swap]:
         return []
 
@@ -42,7 +47,7 @@ class Replace(Rule[list[Swap]]):
         offset = None if len(swaps) == self.count else self._next_match(run)
         if offset is None:
             return None
-        rewind = run.cut(offset, then=self.text)
+        rewind = run.splice(offset, offset + len(self.find.encode()), self.text)
         swaps.append(Swap(rewind.position, offset + len(self.text.encode())))
         return rewind
 

@@ -293,7 +293,7 @@ async def test_a_scorers_own_time_out_is_not_taken_for_the_deadline():
 # The default needs, and the least that a backend can be.
 
 
-async def test_a_review_that_rewinds_is_refused_without_prefill_and_one_that_stops_is_not(serve):
+async def test_without_prefill_a_review_that_rewinds_asks_again_and_one_that_stops_does_not(serve):
     @dataclass(frozen=True)
     class Rewinds(fp.Rule):
         def review(self, kept, run):
@@ -305,10 +305,11 @@ async def test_a_review_that_rewinds_is_refused_without_prefill_and_one_that_sto
             return fp.Stop() if kept.token.text == "b" else None
 
     server, llm = await serve(Simulated(ToyModel.script(*"abc")), **NO_PREFILL)
-    with pytest.raises(fp.CapabilityError, match="Rewinds needs prefill"):
-        await llm.generate("x", strategy=Rewinds())
+    with pytest.raises(fp.CapabilityError, match="whole_reply"):
+        await llm.generate("x", strategy=Rewinds(), strict=True)
     assert server.requests == []
-    assert (await llm.generate("x", strategy=Stops())).text == "ab"
+    stopped = await llm.generate("x", strategy=Stops(), strict=True)
+    assert (stopped.text, stopped.usage.requests) == ("ab", 1)
 
 
 @dataclass

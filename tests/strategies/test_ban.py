@@ -88,8 +88,8 @@ async def test_at_a_dead_end_it_backs_out_but_never_into_final_text():
     model = table({"": {"A": 1}, "A": {" big": 0.9, " dog": 0.1}, "A big": {" cat": 1}})
     assert await text(model, Ban(phrases="cat")) == "A dog"
     result = await toy(model).generate("x", strategy=[Ban(phrases="cat", depth=0), "greedy"])
-    assert (result.text, result.fidelity.codes) == ("A big cat", ("dead_end",))
-    assert result.samples[0].finish_reason == "stop"
+    assert (result.text, result.fidelity.codes) == ("A big", ("dead_end", "cut_short"))
+    assert result.samples[0].finish_reason == "rejected"
     with pytest.raises(fp.CapabilityError, match="dead_end"):
         await text(model, Ban(phrases="cat", depth=0), strict=True)
 

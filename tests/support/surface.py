@@ -69,6 +69,13 @@ _ATTRIBUTES = {
     "BackendError": "status",
 }
 
+# Optional fields that follow a constructor's first release. Each has its own line, and the old one stays.
+_ADDED_FIELDS = {
+    "Needs": "fallback tries",
+    "Rewind": "exclude rest",
+    "ToyBackend": "prefill",
+}
+
 
 def lines():
     for package in PACKAGES:
@@ -132,6 +139,9 @@ def _signature(function):
         for it in inspect.signature(function).parameters.values()
         if it.name != "self" and not it.name.startswith("_")
     ]
+    added = _ADDED_FIELDS.get(function.__name__, "").split()
+    while parameters and parameters[-1].name in added and parameters[-1].default is ...:
+        parameters.pop()
     kind = " async" if inspect.iscoroutinefunction(function) else ""
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...") + kind
 

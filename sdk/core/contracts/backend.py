@@ -25,6 +25,12 @@ Form = Literal[
     "typed",  # output to the prompt's schema
 ]
 
+Fallback = Literal[
+    "whole_reply",  # ask for the whole reply again
+    "edit",  # put the rule's text in, and read on in the reply that the model is writing
+    "cut",  # end the reply before the text that the rule objects to
+]
+
 _WIDEST_REMEMBERED = 1024  # a window of all logits is cheaper to compute again than to hold
 
 
@@ -37,8 +43,16 @@ class Needs:
     prefill: bool = False
     attention: bool = False
     """Wanted, not required: without it the signals are 0, and that is noted."""
+    fallback: Fallback | None = None
+    """For a rule that only judges text: what stands in for its rewinds where there is no prefill.
+
+    Such a rule runs on every backend. It wants `ranks` only to exclude a token after a rewind.
+    """
+    tries: int = 16
+    """How often text may be drawn at one place, or a reply asked for, where nothing can be excluded."""
 
     def __or__(self, other: Needs) -> Needs:
+        """What both require. A fallback belongs to one rule, and is not kept."""
         return Needs(
             max(self.ranks, other.ranks), self.prefill or other.prefill, self.attention or other.attention
         )

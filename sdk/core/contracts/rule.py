@@ -7,8 +7,9 @@ import inspect
 from collections.abc import Collection
 from typing import Any, ClassVar, Generic, cast
 
-from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.backend import Fallback, Needs
 from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
+from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
@@ -41,6 +42,8 @@ class Rule(Settings, Generic[State]):
     """Whether its `review` or `ending` judges `run.text`, which lacks reasoning that a server sends apart."""
     steers_answer: ClassVar[bool] = True
     """False if it acts on thinking alone, and so misses nothing where a schema or a call binds the answer."""
+    gives_up_as: ClassVar[FinishReason] = "rejected"
+    """The finish reason of a reply that is cut, since no way was found round what the rule rewinds."""
 
     @property
     def needs(self) -> Needs:
@@ -102,6 +105,14 @@ class Rule(Settings, Generic[State]):
         return False
 
     @property
+    def fallback(self) -> Fallback | None:
+        """The one that its `needs` name. A rule that only reviews text has one without naming it."""
+        needs = self.needs
+        acts_on_steps = needs.ranks > 0 or any(map(self.uses, ("exclude", "force", "reshape")))
+        rewinds = needs.prefill and (self.uses("review") or self.uses("ending"))
+        return needs.fallback or ("whole_reply" if rewinds and not acts_on_steps else None)
+
+    @property
     def ranks_read(self) -> int:
         """The window to show it. A `force` that names no needs gets all there is, and runs on any."""
         is_guess = type(self).needs is Rule.needs
@@ -118,7 +129,7 @@ class Rule(Settings, Generic[State]):
 
         One that hides its rewind elsewhere meets the same error later, when it first rewinds.
         """
-        return not _names_used(cast(Any, type(self))).isdisjoint({"Rewind", "cut"})
+        return not _names_used(cast(Any, type(self))).isdisjoint({"Rewind", "cut", "splice"})
 
     @property
     def intervenes(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from forkpoint.core.contracts.ledger import Ledger
@@ -29,6 +29,10 @@ class Rewind:
 
     position: int
     then: str = ""
+    exclude: bool = False
+    """Whether the token that stood at `position` must not come there again."""
+    rest: bytes = b""
+    """Text that is taken back only since it shares a token with what `then` replaces. An edit keeps it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +140,10 @@ class Run(Generic[State]):
         position = max(self.position_of(offset), self.final)
         _, start_of_token = self.text_between(self.offset_of(position), offset)
         return Rewind(position, start_of_token + then)
+
+    def splice(self, start: int, end: int, text: str) -> Rewind:
+        """Put `text` in place of what lies between two offsets."""
+        return replace(self.cut(start, then=text), rest=bytes(self.text[end:]))
 
     def label(self, name: str, value: str) -> None:
         """Record something about the token being decided, in its `labels`."""

@@ -22,5 +22,7 @@ tool_gate    whether a reply is prose or a tool call; skip it on a first reading
 decision     the things that a step can come to
 target       from the rules' reshaping to the distribution that is drawn from
 call_odds    the part of a draw that the rules must leave to the model, beside tools
+rewinds      how a rule's rewind is carried out, where the backend lacks logprobs or prefill too
+attempts     whole replies, asked for until one passes, where it lacks prefill
 ending       what must be settled before a reply may end
 """

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.decision import Audit, Commit, Decision, Emit, Finish
+from forkpoint.core.decoding.decision import Audit, Backtrack, Commit, Decision, Edit, Emit, Finish
 from forkpoint.core.decoding.evidence import Event, Evidence
-from forkpoint.core.decoding.plan import Plan, unsupported_settings
+from forkpoint.core.decoding.plan import Plan, means_for, unsupported_settings
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.tool_gate import Phase
 from forkpoint.core.fidelity import EXPLANATIONS, Note
@@ -34,7 +34,9 @@ _EVENT_NOTES = {
         "unknown_format", "Part of what the model wrote with a tool call could not be read, and was left out."
     ),
     Event.OUT_OF_STEPS: _NOTES["step_limit"],
+    Event.REDRAWN: _NOTES["redrawn"],
 }
+_WARMED = Note("ignored_setting", "Greedy text would only come again, so a redraw was made at temperature 1.")
 _REASONED_FIRST = Note(
     "unsteered_reasoning",
     "The server reasoned before it chose whether to call a tool, and that is not steered.",
@@ -58,6 +60,10 @@ def audit(decision: Decision, sequence: SequenceState) -> Audit:
         return Audit(tuple(notes), _behavior_logprob(decision, sequence))
     if isinstance(decision, Commit) and _was_not_reviewed(decision, sequence):
         notes.append(_NOTES["unsteered_output"])
+    if isinstance(decision, Edit):
+        notes.append(_NOTES["edited_text"])
+    if isinstance(decision, Backtrack) and _cuts_reply(decision, sequence):
+        notes.append(_NOTES["cut_short"])
     if isinstance(decision, Finish):
         notes += _audit_markers(sequence)
     return Audit(tuple(notes)) if notes else _EXACT
@@ -107,6 +113,8 @@ def _audit_steered(emit: Emit, sequence: SequenceState) -> list[Note]:
     notes: list[Note] = []
     if emit.source == "drawn":
         notes += sequence.cursor.drawn_notes
+    if sequence.position < sequence.warm_until:
+        notes.append(_WARMED)
     if emit.source == "fallback":
         notes.append(_NOTES["dead_end"])
     elif not _hooks_owed(emit, plan) <= sequence.rules.evidence.hooks_run:
@@ -154,6 +162,13 @@ def _audit_markers(sequence: SequenceState) -> list[Note]:
     return notes
 
 
+def _cuts_reply(backtrack: Backtrack, sequence: SequenceState) -> bool:
+    """Under whole_reply, a rule that gives up ends only one attempt."""
+    if not backtrack.gives_up or backtrack.by is None:
+        return False
+    return means_for(backtrack.by, sequence.context.capabilities) != "whole_reply"
+
+
 def _lacks_logprob(emit: Emit) -> bool:
     """Whether full logits would have given one."""
     return emit.logprob is None and emit.step.unlisted_mass > 0
@@ -197,6 +212,11 @@ def _is_steered_later(sequence: SequenceState) -> bool:
 def audit_plan(plan: Plan, capabilities: Capabilities) -> list[Note]:
     """What the backend cannot give the rules, as far as that is known before any request."""
     notes = [_NOTES["no_attention"]] if plan.needs.attention and not capabilities.attention else []
+    if "whole_reply" in plan.means:
+        notes.append(_NOTES["whole_reply"])
+    # An edit or a cut is noted when it happens. A redraw changes which replies come at all.
+    if "text" in plan.means and any(rule.needs.fallback == "whole_reply" for rule in plan.rules):
+        notes.append(_NOTES["redrawn"])
     return notes + _ignored(plan.ignored_settings)
 
 

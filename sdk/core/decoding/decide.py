@@ -23,14 +23,16 @@ from forkpoint.core.decoding.decision import (
     BeginCall,
     Commit,
     Decision,
+    Edit,
     Emit,
     Finish,
     Insert,
     Refetch,
 )
-from forkpoint.core.decoding.ending import backtrack_for, try_finish
+from forkpoint.core.decoding.ending import try_finish
 from forkpoint.core.decoding.evidence import Event, WindowMissing
 from forkpoint.core.decoding.openers import Markers, towards_thinking
+from forkpoint.core.decoding.rewinds import carry_out
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.target import rules_target
 from forkpoint.core.decoding.tool_gate import Phase, Switch, ToolGate
@@ -183,6 +185,8 @@ def _can_ask_for_window(sequence: SequenceState) -> bool:
 def _can_resume(sequence: SequenceState) -> bool:
     """Whether a request can begin here. Only a backend of token ids can begin inside a character."""
     transcript = sequence.transcript
+    if sequence.is_edited:
+        return False
     return not transcript.is_inside_character(sequence.position) or transcript.kept[-1].token.resumable
 
 
@@ -317,7 +321,7 @@ def _dead_end(step: Step, sequence: SequenceState) -> Decision:
 # After a token.
 
 
-def review(sequence: SequenceState) -> Backtrack | BeginCall | Commit | Finish:
+def review(sequence: SequenceState) -> Backtrack | Edit | BeginCall | Commit | Finish:
     """What follows from the newest token: a switch to or from a call, a rule's objection, or the end."""
     transcript = sequence.transcript
     kept = transcript.kept[-1]
@@ -334,21 +338,19 @@ def review(sequence: SequenceState) -> Backtrack | BeginCall | Commit | Finish:
     is_prose = sequence.is_steered and kept.channel != "tool"
     verdict = sequence.rules.review(kept) if is_prose else None
     if verdict and isinstance(verdict.action, Rewind):
-        return backtrack_for(verdict.action, verdict.rule, sequence)
+        return carry_out(verdict.action, verdict.rule, sequence)
     if verdict or kept.token.is_end or transcript.stopped_at is not None:
         return try_finish("stop", gate, sequence)
     if sequence.position >= sequence.context.max_tokens:
         return try_finish("length", gate, sequence)
 
     if gate is None:
-        return Commit(sequence.rules.reach(), None)
+        return Commit(sequence.reach(), None)
     if gate.phase is Phase.PROSE_ENDING and not is_prose:
         return Commit(transcript.final, gate)  # a rule may yet object to the prose ending here
     if sequence.call_parser and not sequence.call_parser.names:
         return Commit(transcript.final, gate)  # it may yet turn out to be no call that can be read
-    final = gate.reach(
-        transcript, sequence.rules.reach() if is_prose or gate.is_steered else sequence.position
-    )
+    final = gate.reach(transcript, sequence.reach() if is_prose or gate.is_steered else sequence.position)
     return Commit(final, gate if sequence.pending else gate.after_review(transcript))
 
 

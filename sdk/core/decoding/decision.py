@@ -52,6 +52,14 @@ class Refetch(msgspec.Struct, frozen=True):
     """For a window this wide. None asks for a fresh draft."""
 
 
+class Redraws(msgspec.Struct, frozen=True):
+    """The failures in a row to get past one place."""
+
+    position: int = -1
+    """The furthest at which a rule has objected."""
+    failures: int = 0
+
+
 class Backtrack(msgspec.Struct, frozen=True):
     """Keep the first `position` tokens."""
 
@@ -62,6 +70,21 @@ class Backtrack(msgspec.Struct, frozen=True):
     """Text to go on with."""
     forbid: Token | None = None
     """A token that must not come there again."""
+    redraws: Redraws | None = None
+    """Set if the text is drawn again for want of an exclusion."""
+    gives_up: bool = False
+    """Whether the reply ends there, since `by` objects to what followed."""
+
+
+class Edit(msgspec.Struct, frozen=True):
+    """Replace the text from `position` on, and go on reading the reply that the backend is writing."""
+
+    position: int
+    gate: ToolGate | None
+    by: AnyRule
+    then: str
+    rest: bytes
+    """The model's own text, which follows `then` again."""
 
 
 class BeginCall(msgspec.Struct, frozen=True):
@@ -82,7 +105,7 @@ class Finish(msgspec.Struct, frozen=True):
     reason: FinishReason
 
 
-Decision = Emit | Insert | Refetch | Backtrack | BeginCall | Commit | Finish
+Decision = Emit | Insert | Refetch | Backtrack | Edit | BeginCall | Commit | Finish
 
 
 class Audit(msgspec.Struct, frozen=True):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.contracts.run import Rewind
-from forkpoint.core.decoding.decision import Backtrack, Commit, Finish
+from forkpoint.core.decoding.decision import Backtrack, Commit, Edit, Finish
 from forkpoint.core.decoding.evidence import Event
+from forkpoint.core.decoding.rewinds import carry_out
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.decoding.tool_gate import ToolGate
 from forkpoint.core.errors import CapabilityError
@@ -14,7 +14,9 @@ from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import argument_texts, join_calls
 
 
-def try_finish(reason: FinishReason, gate: ToolGate | None, sequence: SequenceState) -> Backtrack | Finish:
+def try_finish(
+    reason: FinishReason, gate: ToolGate | None, sequence: SequenceState
+) -> Backtrack | Edit | Finish:
     """Finish the sequence, unless a rule's `ending` hook rewinds it or the rules have had no say yet.
 
     `gate` is the sequence's own, or the one that its newest token has led to.
@@ -34,7 +36,7 @@ def try_finish(reason: FinishReason, gate: ToolGate | None, sequence: SequenceSt
     return Finish(reason)
 
 
-def end_prose(gate: ToolGate, sequence: SequenceState) -> Backtrack | Commit:
+def end_prose(gate: ToolGate, sequence: SequenceState) -> Backtrack | Edit | Commit:
     """Go on to a tool call or typed output, unless a rule's `ending` hook rewinds the prose before it."""
     objection = _objection_to_ending(sequence)
     if objection:
@@ -42,16 +44,11 @@ def end_prose(gate: ToolGate, sequence: SequenceState) -> Backtrack | Commit:
     return Commit(sequence.transcript.final, gate.after_prose(sequence.position))
 
 
-def backtrack_for(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
-    """The decision that carries out a rule's rewind."""
-    return Backtrack(rewind.position, sequence.gate_at(rewind.position), by=rule, then=rewind.then)
-
-
-def _objection_to_ending(sequence: SequenceState) -> Backtrack | None:
+def _objection_to_ending(sequence: SequenceState) -> Backtrack | Edit | None:
     verdict = sequence.rules.ending()
     if verdict is None or not isinstance(verdict.action, Rewind):
         return None
-    return backtrack_for(verdict.action, verdict.rule, sequence)
+    return carry_out(verdict.action, verdict.rule, sequence)
 
 
 def _check_calls(parser: ToolCallParser, gate: ToolGate, sequence: SequenceState) -> None:

@@ -29,6 +29,7 @@ class Event(IntEnum):
     OBJECTED_TO_CALL = auto()
     UNREAD_CALL = auto()
     OUT_OF_STEPS = auto()
+    REDRAWN = auto()
 
 
 @dataclass(slots=True)

@@ -11,14 +11,23 @@ from forkpoint.core.contracts.backend import Ask, Form
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.decoding.audit import audit
 from forkpoint.core.decoding.decide import decide, decide_markup, review
-from forkpoint.core.decoding.decision import NOT_FETCHED, BeginCall, Decision, Emit, Insert, Refetch
+from forkpoint.core.decoding.decision import (
+    NOT_FETCHED,
+    Backtrack,
+    BeginCall,
+    Decision,
+    Emit,
+    Insert,
+    Refetch,
+)
 from forkpoint.core.decoding.ending import end_prose, try_finish
 from forkpoint.core.decoding.evidence import Event
 from forkpoint.core.decoding.plan import applicable
 from forkpoint.core.decoding.sequence import Pending, SequenceState
 from forkpoint.core.decoding.tool_gate import Phase
 from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.distribution import NEUTRAL
+from forkpoint.core.sampling.step import ALL, Draft, Step
 from forkpoint.core.sampling.tokens import Token
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever
@@ -50,9 +59,12 @@ class DecodeLoop:
             attention=self._wants_attention,
             watched=len(sequence.transcript.stops) > 0 or any(rule.intervenes for rule in plan.rules),
         )
+        warm_ask = replace(ask, sampling=NEUTRAL)
+        is_warm = False
         async with self._within_budget():
             while sequence.finish_reason is None and (sequence.position < until or not self._can_pause):
-                await self._step(ask, decide)
+                is_warm = sequence.position < sequence.warm_until or (is_warm and self._is_server_parsing)
+                await self._step(warm_ask if is_warm else ask, decide)
 
     async def next_window(self, ranks: int) -> Step | None:
         """Go on to the next step that the rules leave to a draw. None if the sequence ends first."""
@@ -76,6 +88,7 @@ class DecodeLoop:
 
     def halt(self, reason: FinishReason) -> None:
         """Nothing more can be drawn, so what a rule objects to is only cut off."""
+        self._sequence.is_halted = True
         while self._sequence.finish_reason is None:
             self._apply(try_finish(reason, self._sequence.gate, self._sequence))
 
@@ -121,16 +134,22 @@ class DecodeLoop:
         sequence.apply(decision, audit(decision, sequence))
         if isinstance(decision, (Emit, BeginCall)):
             self._apply(review(sequence))
+        elif isinstance(decision, Backtrack) and decision.gives_up and decision.by:
+            self.halt(decision.by.gives_up_as)
 
     async def _peek(self, ask: Ask) -> Step:
         sequence = self._sequence
         if sequence.pending:
             # It needs no draft, and so no request. A window that has been seen here will do.
-            remembered = self._cursor.node.step
+            remembered = None if sequence.is_edited else self._cursor.node.step
             return remembered.without_draft() if remembered else NOT_FETCHED
-        if sequence.gate and not sequence.is_steered:
-            return await self._cursor.fetch(self._unsteered_ask(sequence.gate.form))
-        return await self._cursor.peek(ask)
+        if sequence.put_back:
+            return Step(draft=Draft(sequence.put_back))
+        if sequence.gate is None or sequence.is_steered:
+            return await self._cursor.peek(ask)
+        if sequence.gate.form == "prose" and not self._cursor.is_raw:
+            return await self._cursor.fetch(ask)  # the server began a call within this draft, which goes on
+        return await self._cursor.fetch(self._unsteered_ask(sequence.gate.form))
 
     async def _refetch(self, refetch: Refetch, step: Step, ask: Ask) -> Step:
         gate = self._sequence.gate
@@ -174,6 +193,11 @@ class DecodeLoop:
         """
         sequence = self._sequence
         return sequence.pending is None and (sequence.gate is None or sequence.is_in(Phase.PROSE))
+
+    @property
+    def _is_server_parsing(self) -> bool:
+        """Whether the draft is in reasoning or a call that the server sends apart, and cannot resume."""
+        return not self._cursor.is_raw and self._cursor.channels[-1:] not in ([], ["answer"])
 
     @property
     def _wants_attention(self) -> bool:

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from forkpoint.core.contracts.backend import Capabilities, Needs
+from forkpoint.core.contracts.backend import Capabilities, Fallback, Needs
 from forkpoint.core.contracts.rule import HOOKS, AnyRule
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import ALL
 
+Means = Literal["token", "text"] | Fallback
+"""How a rule's rewinds are carried out, from the best to the worst.
+
+token   as the rule asks: go back, and exclude a token there if it says so
+text    go back and draw again, a bounded number of times and further back if the text keeps coming
+and, where there is no prefill, the rule's own fallback.
+"""
+
 _DEFAULT_HINT = Sampling(top_k=20)
+_EVERYTHING = Capabilities()
 
 
 class UnsupportedStrategyError(CapabilityError):
@@ -44,17 +54,34 @@ class Plan:
     target_ranks: int
     """The window that a draw made here reads, before exclusions."""
     ignored_settings: tuple[str, ...] = ()
+    means: frozenset[Means] = frozenset()
+    """Those by which its rules run."""
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the backend would write the same text again."""
+        return self.binding and (self.sampling.temperature == 0 or self.sampling.top_k == 1)
 
     def only_samples(self, sampling: Sampling) -> bool:
         """Whether the rules do no more to an answer than the backend does under `sampling`."""
         return self.native in (NEUTRAL, sampling) and self.answer_hooks <= {"reshape"}
 
+    def only_reads(self, sampling: Sampling) -> bool:
+        """Whether the rules leave each draw to the backend under `sampling`, and only judge what it wrote."""
+        return self.native == sampling and self.hooks.isdisjoint({"exclude", "force"})
+
     @classmethod
     def ideal(cls, rules: Sequence[AnyRule]) -> Plan:
-        """The plan for a backend that can apply every setting itself."""
+        """The plan for a backend that has all that the rules want, and can apply every setting itself."""
+        return cls._by_means(rules, _EVERYTHING)
+
+    @classmethod
+    def _by_means(cls, rules: Sequence[AnyRule], capabilities: Capabilities) -> Plan:
+        """Each rule runs by the best means that the backend has, and needs no more than those take."""
         reshaping = [rule for rule in rules if rule.uses("reshape")]
         native = _native_sampling(reshaping)
-        needs = _needs(rule for rule in rules if not rule.uses("reshape"))
+        as_written = [rule for rule in rules if means_for(rule, capabilities) == "token"]
+        needs = _needs(rule for rule in as_written if not rule.uses("reshape"))
         reads_window = [rule.ranks_read for rule in rules if rule.uses("exclude") or rule.uses("force")]
         reads_logprobs = any(rule.reads_logprobs for rule in rules)
         plan = cls(
@@ -69,6 +96,7 @@ class Plan:
             ranks=max([needs.ranks, *reads_window, 1 if reads_logprobs else 0]),
             # With no rule to reshape, the target is the model's whole distribution.
             target_ranks=max(_needs(reshaping).ranks, 1) if reshaping else ALL,
+            means=frozenset(means_for(rule, capabilities) for rule in rules),
         )
         return plan if native else plan._verified()
 
@@ -79,12 +107,9 @@ class Plan:
         Raises:
             UnsupportedStrategyError: If the rules cannot run on it at all.
         """
-        plan = cls.ideal(rules)
-        missing = capabilities.lacks(plan.needs)
-        if missing:
-            names = " + ".join(rule.title() for rule in rules)
-            message = f"{names} needs {' and '.join(missing)}, which this backend lacks."
-            raise UnsupportedStrategyError(message, capabilities)
+        plan = cls._by_means(rules, capabilities)
+        if capabilities.lacks(plan.needs):
+            raise _unsupported(plan, capabilities)
 
         unsupported = unsupported_settings(plan.sampling, capabilities)
         if not (plan.binding and unsupported):
@@ -106,6 +131,28 @@ class Plan:
             needs=needs,
             ranks=max(self.ranks, needs.ranks),
         )
+
+
+def means_for(rule: AnyRule, capabilities: Capabilities) -> Means:
+    """The best that this backend has for the rule."""
+    fallback = rule.fallback
+    if fallback is None:
+        return "token"
+    if not capabilities.resumes:
+        return fallback
+    return "token" if capabilities.ranks or fallback == "edit" else "text"
+
+
+def _unsupported(plan: Plan, capabilities: Capabilities) -> UnsupportedStrategyError:
+    """It names only the rules that are at fault."""
+    at_fault = [
+        rule
+        for rule in plan.rules
+        if rule.fallback is None and not (plan.binding and rule.native) and capabilities.lacks(rule.needs)
+    ]
+    names = " + ".join(rule.title() for rule in at_fault or plan.rules)
+    missing = " and ".join(capabilities.lacks(plan.needs))
+    return UnsupportedStrategyError(f"{names} needs {missing}, which this backend lacks.", capabilities)
 
 
 def unsupported_settings(sampling: Sampling, capabilities: Capabilities) -> tuple[str, ...]:

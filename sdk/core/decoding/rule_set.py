@@ -34,9 +34,7 @@ class _Member(NamedTuple):
     """The window that it needs."""
 
 
-class _Forbidden(NamedTuple):
-    position: int
-    tokens: Callable[[], Collection[Token]]
+_Forbidden = Callable[[], Collection[Token]]
 
 
 class RuleSet:
@@ -55,7 +53,7 @@ class RuleSet:
     ) -> None:
         self._rules = rules
         self._transcript = transcript
-        self._forbidden: list[_Forbidden] = parent._forbidden.copy() if parent else []
+        self._forbidden: dict[int, tuple[_Forbidden, ...]] = parent._forbidden.copy() if parent else {}
         self.evidence: Evidence = parent._evidence_for(rules) if parent else Evidence()
         self._last_shown: Step | None = parent._last_shown if parent else None
         """The latest step that a hook was given, and that a rule may have kept."""
@@ -94,11 +92,10 @@ class RuleSet:
             is_new_window = asked is None or asked.tokens is not step.tokens
             if is_new_window or unlisted not in (None, self.evidence.unlisted_candidate):
                 self._ask_to_exclude(step, unlisted, can_fetch)
-        excluded = self.evidence.excluded
-        for position, tokens in self._forbidden:
-            if position == len(self._transcript.kept):
-                excluded = excluded.union(tokens())
-        return excluded
+        position = len(self._transcript.kept)
+        if position in self._forbidden:
+            return self.evidence.excluded | self.forbidden_at(position)
+        return self.evidence.excluded
 
     def _ask_to_exclude(self, step: Step, unlisted: Token | None, can_fetch: bool) -> None:
         evidence = self.evidence
@@ -205,21 +202,23 @@ class RuleSet:
         return None
 
     def rewound(self, position: int, by: AnyRule | None) -> None:
-        self._forbidden = [entry for entry in self._forbidden if entry.position <= position]
+        self._forbidden = {start: each for start, each in self._forbidden.items() if start <= position}
         for rule, run, _ in self._using["rewound"]:
             rule.rewound(position, rule is by, run)
 
-    def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
+    def forbid(self, position: int, tokens: _Forbidden) -> None:
         """Exclude what `tokens` then returns at `position`, until a rewind goes past it."""
-        self._forbidden.append(_Forbidden(position, tokens))
+        self._forbidden[position] = (*self._forbidden.get(position, ()), tokens)
 
-    def reach(self) -> int:
-        """The earliest position that the rules might rewind to between them.
+    def forbidden_at(self, position: int) -> frozenset[Token]:
+        return frozenset(token for tokens in self._forbidden.get(position, ()) for token in tokens())
+
+    def reach(self, position: int) -> int:
+        """The earliest position that the rules might rewind to between them, from text that ends there.
 
         One rule's rewind can revive another's partial match, so this iterates to a fixed point.
         """
         transcript = self._transcript
-        position = len(transcript.kept)
         if self._using["ending"]:
             # A stop string cuts the output back too, and its end can complete a word.
             position = transcript.start_of(transcript.stops, position)

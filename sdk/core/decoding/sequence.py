@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from forkpoint.core.contracts.backend import Cursor
+from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.decoding.context import GenerationContext
 from forkpoint.core.decoding.decision import (
     Audit,
@@ -16,9 +17,11 @@ from forkpoint.core.decoding.decision import (
     BeginCall,
     Commit,
     Decision,
+    Edit,
     Emit,
     Finish,
     Insert,
+    Redraws,
     Source,
 )
 from forkpoint.core.decoding.openers import MARKER_RANKS
@@ -26,7 +29,6 @@ from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.decoding.rule_set import RuleSet
 from forkpoint.core.decoding.target import traced_target
 from forkpoint.core.decoding.tool_gate import Phase, ToolGate
-from forkpoint.core.errors import ConfigError
 from forkpoint.core.formats.call_parser import ToolCallParser
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
@@ -35,6 +37,9 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Origin, Token
 from forkpoint.core.text.detokenizer import Detokenizer
 from forkpoint.core.text.transcript import Transcript
+
+REDRAW_MARGIN = 8
+"""How many tokens before a rule's rewind may be drawn again too, and so are held back from the stream."""
 
 _ORIGINS: dict[Source, Origin] = {"chosen": "chosen", "inserted": "inserted"}
 
@@ -76,6 +81,16 @@ class SequenceState:
         """Where the latest token stands that was drawn without the rules, at a dead end."""
         self.call_parser: ToolCallParser | None = None
         """Set once a call has begun in the model's own markup."""
+        self.redraws = Redraws()
+        self.warm_until = 0
+        """Greedy text would only come again, so a redraw is sampled up to this position."""
+        self.is_edited = False
+        """Whether the transcript has text that the cursor has not, which then only reads on."""
+        self.put_back: Token | None = None
+        """The model's text that an edit took back with what it replaced, and that comes next."""
+        self.is_halted = False
+        """Whether nothing more is drawn, so that a rewind only cuts."""
+        self.given_up_by: AnyRule | None = None
         self.finish_reason: FinishReason | None = None
         self.rewinds = 0
         self.trace: Trace | None = context.trace
@@ -113,6 +128,13 @@ class SequenceState:
         """The tool gate as it would be after a rewind to `position`."""
         return self.gate.rewound(self.transcript, position) if self.gate else None
 
+    def reach(self) -> int:
+        """The earliest position that a rule's rewind might take it back to."""
+        position = self.rules.reach(self.position)
+        if "text" not in self.plan.means:
+            return position
+        return self.rules.reach(max(self.transcript.final, position - REDRAW_MARGIN))
+
     def require_steering(self) -> None:
         """A reply beside tools was to be taken as it comes, but a search now pauses it or gives it rules."""
         if self.gate and self.gate.phase is Phase.PLAIN and self.position == 0:
@@ -134,6 +156,8 @@ class SequenceState:
             self._commit(decision)
         elif isinstance(decision, Backtrack):
             self._backtrack(decision)
+        elif isinstance(decision, Edit):
+            self._edit(decision)
         elif isinstance(decision, BeginCall):
             self._begin_call(decision)
         elif isinstance(decision, Finish):
@@ -155,6 +179,8 @@ class SequenceState:
             fork.pending_text = self.pending_text
             fork.pending = self.pending
             fork.call_parser = copy.copy(self.call_parser)
+            fork.redraws = self.redraws
+            fork.warm_until = self.warm_until
         else:
             cursor.rewind(at)
             transcript.restart_at(at)
@@ -174,6 +200,14 @@ class SequenceState:
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(index, with_tokens=self.context.top_logprobs > 0)
         self._stream()
+
+    def hand_over(self, successor: SequenceState) -> None:
+        """Have a fork of this sequence go on with its stream, and stand for its sample."""
+        successor._detokenizer = self._detokenizer
+        if self.trace and successor.trace:
+            successor.trace.sample = self.trace.sample
+            self.trace.sample = None
+        successor._stream()
 
     def _emit(self, emit: Emit, audit: Audit) -> None:
         step = emit.step
@@ -199,7 +233,10 @@ class SequenceState:
             self.trace.add(kept, bytes(self.transcript.text[-3:]), self.position, step, target)
         if emit.source == "fallback":
             self.fallback_position = self.position
-        self.cursor.advance(kept.token, kept.channel)
+        if emit.token is self.put_back:
+            self.put_back = None
+        elif not (self.is_edited and emit.source == "inserted"):
+            self.cursor.advance(kept.token, kept.channel)
         self.transcript.append(kept)
 
         if self.pending:
@@ -235,27 +272,41 @@ class SequenceState:
 
     def _backtrack(self, backtrack: Backtrack) -> None:
         position = backtrack.position
-        if backtrack.by is not None and not self.transcript.final <= position < self.position:
-            raise ConfigError(
-                f"{backtrack.by.title()} rewound to position {position}, but only {self.transcript.final} to "
-                f"{self.position - 1} are open. Its `reach` must say how far back it may go."
-            )
         self.gate = backtrack.gate
         self.pending_text = backtrack.then
         self.pending = None
         self.call_parser = None
         if position == self.position:  # a first try that was cut off before its first token
             return
-        if self.fallback_position is not None and self.fallback_position >= position:
-            self.fallback_position = None
+        self.put_back = None
         self.cursor.rewind(position)
-        self.transcript.truncate(position)
-        self.rewinds += 1
-        self.context.ledger.rewinds += 1
-        self.rules.rewound(position, backtrack.by)
+        self._take_back(position, backtrack.by)
         if backtrack.forbid:
             culprit = backtrack.forbid
             self.rules.forbid(position, lambda: [culprit])
+        if backtrack.redraws:
+            self.redraws = backtrack.redraws
+            self.warm_until = backtrack.redraws.position + REDRAW_MARGIN if self.plan.is_greedy else 0
+        if backtrack.gives_up:
+            self.given_up_by = backtrack.by
+
+    def _edit(self, edit: Edit) -> None:
+        """The cursor stays where it is, so that the open reply goes on."""
+        rest = edit.rest + (self.put_back.bytes if self.put_back else b"")
+        self.put_back = Token(rest) if rest else None
+        self.is_edited = True
+        self.gate = edit.gate
+        self.pending_text = edit.then
+        self.pending = None
+        self._take_back(edit.position, edit.by)
+
+    def _take_back(self, position: int, by: AnyRule | None) -> None:
+        if self.fallback_position is not None and self.fallback_position >= position:
+            self.fallback_position = None
+        self.transcript.truncate(position)
+        self.rewinds += 1
+        self.context.ledger.rewinds += 1
+        self.rules.rewound(position, by)
         if self.trace:
             self.trace.rewind(position)
 

@@ -78,8 +78,13 @@ class ToolGate:
     """The offset of the first. It is only a thought, unless the turn ends before the thinking does."""
 
     @classmethod
-    def begin(cls, prompt: Prompt, cursor: Cursor, is_thinking: bool, is_steered: bool) -> ToolGate | None:
-        """None where the whole reply is the rules' to steer."""
+    def begin(
+        cls, prompt: Prompt, cursor: Cursor, is_thinking: bool, is_steered: bool, is_only_read: bool
+    ) -> ToolGate | None:
+        """None where the whole reply is the rules' to steer.
+
+        `is_only_read` says that the rules take or drop the backend's reply, so that one try serves.
+        """
         reply = prompt.format
         has_headers = cursor.is_raw and cursor.format.thinking.has_headers
         if reply.is_prose and not (has_headers and is_steered):
@@ -100,7 +105,7 @@ class ToolGate:
             if reply.choice == "none" or cursor.calls_beside_schema:
                 return replace(gate, phase=Phase.TYPED, form="typed")
             return replace(gate, phase=Phase.FIRST_TRY)
-        if prompt.prefill or (is_steered and is_thinking and cursor.is_raw):
+        if prompt.prefill or (is_steered and (is_only_read or (is_thinking and cursor.is_raw))):
             return replace(gate, phase=Phase.PROSE, form="prose")
         return gate
 

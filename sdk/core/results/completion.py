@@ -30,8 +30,10 @@ def choice(index: int, sample: Sample, top_logprobs: int | None) -> dict[str, An
 
 
 def finish_reason(sample: Sample) -> str:
-    standard = sample.finish_reason in ("stop", "tool_calls", "content_filter")
-    return sample.finish_reason if standard else "length"
+    """The nearest of the four that OpenAI's clients know."""
+    if sample.finish_reason in ("stop", "tool_calls", "content_filter"):
+        return sample.finish_reason
+    return "content_filter" if sample.finish_reason == "rejected" else "length"
 
 
 def usage(prompt_length: int, billed: Usage) -> dict[str, int]:

@@ -10,6 +10,8 @@ FinishReason = Literal[
     "budget",  # max_requests, max_billed_tokens, or the cap on steps
     "deadline",
     "content_filter",
+    "rejected",  # cut before text that a rule objects to, such as a banned phrase, with no way round it
+    "repetition",  # cut where it began to repeat itself
     "prompt_truncated",  # a placeholder, for a prompt over max_prompt_tokens
     "error",  # only in an error's `partial`
 ]

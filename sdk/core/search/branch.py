@@ -9,6 +9,7 @@ from typing import Any
 
 from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.decoding.attempts import Attempts
 from forkpoint.core.decoding.audit import audit_peek, audit_plan
 from forkpoint.core.decoding.loop import DecodeLoop
 from forkpoint.core.decoding.plan import Plan
@@ -164,10 +165,25 @@ class Branch:
     async def extend(self, tokens: int | None = None) -> Branch:
         """Decode until the branch ends, or has grown by `tokens`. Returns the branch."""
         try:
-            await self._loop.run(until=ALL if tokens is None else len(self.tokens) + tokens)
+            if tokens is None and "whole_reply" in self._sequence.plan.means and not self.finish_reason:
+                await self._finish_by_attempts()
+            else:
+                await self._loop.run(until=ALL if tokens is None else len(self.tokens) + tokens)
         finally:
             self._registry.record_progress(self)
         return self
+
+    async def _finish_by_attempts(self) -> None:
+        attempts = Attempts(self._sequence)
+        try:
+            await attempts.run()
+        finally:  # an error's `partial` has the best one too
+            best = attempts.best
+            self._sequence.hand_over(best)
+            self._sequence = best
+            self._loop = DecodeLoop(best)
+            if best.trace:
+                self._registry.traced.append((self, best.trace))
 
     async def peek(self, ranks: int) -> Step | None:
         """The next window that the rules leave to a draw. None if the branch ends first.

@@ -16,7 +16,8 @@ async def check_backend_for(
     needs = plan.needs | strategy.search.needs | Needs(options.top_logprobs, prefill=bool(prompt.prefill))
     # To record logprobs under sampler settings, it must be known whether those alter them.
     records_logprobs = options.logprobs and bool(plan.sampling.changed())
-    if records_logprobs or options.trace or plan.ranks or strategy.search.watches:
+    chooses_means = any(rule.fallback in ("whole_reply", "cut") for rule in plan.rules)
+    if records_logprobs or chooses_means or options.trace or plan.ranks or strategy.search.watches:
         needs |= Needs(ranks=1)
     capabilities = await backend.capabilities(needs)
     if capabilities.ranks and unsupported_settings(plan.sampling, capabilities):

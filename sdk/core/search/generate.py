@@ -87,7 +87,9 @@ async def generate(
     is_steered = not strategy.only_samples
     if not prompt.format.is_constrained:
         is_steered = is_steered or plan.native != unsteered or options.top_logprobs > 0
-    gate = ToolGate.begin(prompt, cursor, transcript.is_thinking, is_steered)
+    forks_midway = search_runs and search.needs.prefill
+    is_only_read = not (capabilities.resumes or forks_midway) and plan.only_reads(unsteered)
+    gate = ToolGate.begin(prompt, cursor, transcript.is_thinking, is_steered, is_only_read)
     registry = BranchRegistry(n)
     root = Branch(SequenceState(context, cursor, transcript, plan, rng, gate), registry)
     try:

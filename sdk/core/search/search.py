@@ -105,7 +105,14 @@ class Strategy:
         return self.plan.binding and not acts and self.search.needs == Needs()
 
     def runs_on(self, capabilities: Capabilities) -> bool:
-        return not capabilities.lacks(self.plan.needs) and self.search.runs_on(capabilities)
+        """Whether it does its work there, by whatever means."""
+        search_runs = self.search.runs_on(capabilities)
+        has_own_fallback = type(self.search).fall_back is not Search.fall_back
+        try:
+            Plan.fit(self.search.rules_for(self.rules) if search_runs else self.rules, capabilities)
+        except UnsupportedStrategyError:
+            return False
+        return search_runs or has_own_fallback
 
 
 async def finish_all(branches: Sequence[Branch]) -> list[Branch]:

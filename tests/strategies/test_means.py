@@ -1,0 +1,234 @@
+"""Rules that judge text, on backends that lack logprobs, prefill or both."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+import pytest
+
+import forkpoint as fp
+from forkpoint.strategies import Ban, Replace
+from forkpoint.testing import END, ToyBackend, ToyModel, distance, outcomes, text_distribution
+from tests.support.agents import WEATHER, call_chunks
+from tests.support.helpers import constant, read, table, toy
+from tests.support.http_server import Reply, event, eventually, streamed
+from tests.support.simulated import FAITHFUL, Simulated, chunk, error
+
+KINDS = {
+    "both": ({}, None),
+    "prefill": ({"max_logprobs": 0}, "redrawn"),
+    "logprobs": ({"prefill": "ignore"}, "whole_reply"),
+    "neither": ({"max_logprobs": 0, "prefill": "refuse"}, "whole_reply"),
+}
+NEITHER = {"model": "m", "dialect": {"name": "groq", "prefill": False, "known_sampler": True}}
+TWO_STEPS = table({"": {"a": 0.5, "b": 0.3, "c": 0.2}, "a": {"x": 0.4, "y": 0.6}})
+
+
+@dataclass(frozen=True)
+class NoPair(fp.Rule):
+    """A user's rule, which says nothing of what it needs."""
+
+    def review(self, kept, run):
+        return fp.Rewind(run.position - 1) if run.text.endswith(b" a b") else None
+
+
+def story(text):
+    """Twelve words, and a full stop."""
+    if text.endswith(b"."):
+        return {END: 1}
+    return {".": 1} if text.count(b" ") == 12 else {" a": 0.2, " b": 0.3, " c": 0.5}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("rule", [Ban(phrases="a b"), NoPair()])
+async def test_replies_are_whole_and_clean_streamed_or_not(serve, kind, rule):
+    switches, code = KINDS[kind]
+    _, llm = await serve(Simulated(ToyModel(story), **switches), dialect=FAITHFUL, strategy=rule)
+    rewinds = 0
+    for seed in range(8):
+        result = await llm.generate("x", seed=seed)
+        chunks, streamed_result = await read(llm.stream("x", seed=seed))
+        assert "".join(chunks) == streamed_result.text == result.text
+        assert "a b" not in result.text
+        assert (len(result.text.split()), result.samples[0].finish_reason) == (12, "stop")
+        if isinstance(rule, Ban):
+            assert {"redrawn", "whole_reply"} & {*result.fidelity.codes} == {code} - {None}
+        rewinds += result.usage.rewinds
+    assert rewinds > 0
+
+
+async def test_with_prefill_alone_the_match_is_drawn_again():
+    # Each draw is "ax" one time in five. Nothing is excluded, so "ay" keeps its share.
+    passing = 1 + 0.2 + 0.2**2
+    expected = {("ay",): 0.3 * passing, ("b",): 0.3 * passing, ("c",): 0.2 * passing, ("",): 0.2**3}
+    found = await text_distribution(ToyBackend(TWO_STEPS, window=0), Ban(phrases="ax", tries=3))
+    assert distance(found, expected) < 1e-12
+
+
+async def test_with_prefill_alone_what_came_before_the_match_stays():
+    model = table({"": {"a": 0.5, "b": 0.5}, "a": {" x": 0.5, " y": 0.5}})
+    found = await text_distribution(ToyBackend(model, window=0), Ban(phrases="x", tries=2))
+    assert distance(found, {("b",): 0.5, ("a y",): 0.375, ("a",): 0.125}) < 1e-12
+
+
+async def test_text_that_keeps_coming_is_drawn_again_from_further_back():
+    model = table({"": {"A": 1}, "A": {" big": 0.9, " dog": 0.1}, "A big": {" cat": 1}})
+    # Of five tries, the first three end in " cat" if " big" has come, and the last two draw that anew.
+    found = await text_distribution(ToyBackend(model, window=0), Ban(phrases="cat", tries=5))
+    assert distance(found, {("A dog",): 1 - 0.9**3, ("A big",): 0.9**3}) < 1e-12
+
+
+async def test_without_prefill_it_is_the_model_given_that_the_phrase_is_absent():
+    model = table({"": {"a": 0.5, "b": 0.5}, "a": {" x": 0.5, " y": 0.5}})
+    found = await text_distribution(ToyBackend(model, window=0, prefill=False), Ban(phrases="x", tries=4))
+    passes = 1 - 0.25**4
+    assert distance(found, {("b",): passes * 2 / 3, ("a y",): passes / 3, ("a",): 1 - passes}) < 1e-12
+
+
+async def test_of_attempts_at_once_a_short_one_has_no_advantage():
+    model = table({"": {"x": 0.5, "a": 0.25, "b": 0.25}, "b": {"b": 1}, "bb": {"b": 1}})
+    found = await text_distribution(ToyBackend(model, window=0, prefill=False), Ban(phrases="x", tries=4))
+    assert found[("a",)] == pytest.approx(found[("bbb",)])
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 0}, {"window": 0, "prefill": False}])
+@pytest.mark.parametrize("options", [{}, {"max_requests": 3}, {"max_tokens": 3}, {"stop": "!"}])
+async def test_a_phrase_that_cannot_be_avoided_is_cut_off(settings, options):
+    llm = toy(ToyModel.script("A", " big", " cat", "!"), **settings)
+    chunks, result = await read(llm.stream("x", strategy=Ban(phrases="cat"), **options))
+    assert "".join(chunks) == result.text
+    assert "A big".startswith(result.text)
+    assert result.samples[0].finish_reason in ("rejected", "budget" if "max_requests" in options else "")
+    assert result.usage.requests <= 16
+    assert not result.fidelity.exact
+
+
+async def test_an_openai_client_is_told_that_the_reply_was_filtered():
+    llm = toy(ToyModel.script("A", " cat"), window=0, prefill=False)
+    llm.strategy = Ban(phrases="cat")
+    reply = await llm.openai().chat.completions.create(
+        model="toy", messages=[{"role": "user", "content": "x"}]
+    )
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("A", "content_filter")
+
+
+@pytest.mark.parametrize("prefill", [True, False])
+async def test_greedy_text_is_drawn_again_at_temperature_one(prefill):
+    model = table({"": {"A": 1}, "A": {" cat": 0.6, " dog": 0.4}})
+    backend = ToyBackend(model, window=0, prefill=prefill)
+    found = await text_distribution(backend, ["greedy", Ban(phrases="cat", tries=3)])
+    assert distance(found, {("A dog",): 1 - 0.6**2, ("A",): 0.6**2}) < 1e-12
+    async for _, result in outcomes(backend, ["greedy", Ban(phrases="cat", tries=3)]):
+        assert "ignored_setting" in result.fidelity.codes
+
+
+async def test_after_a_redraw_it_is_greedy_again():
+    model = ToyModel(lambda text: {" a": 0.6, " b": 0.4} if text else {"Cat": 0.6, "Dog": 0.4})
+    result = await toy(model, window=0).generate(
+        "x", strategy=["greedy", Ban(phrases="cat")], max_tokens=40, seed=0
+    )
+    assert result.text.startswith("Dog")
+    assert result.text.endswith(" a" * 32)
+
+
+async def test_a_rule_that_has_what_it_needs_stays_exact_under_strict():
+    llm = toy(constant({" a": 0.05, " b": 0.95}), window=0)
+    result = await llm.generate("x", strategy=NoPair(), strict=True, prefill="", max_tokens=60, seed=1)
+    assert result.usage.rewinds > 16
+    assert result.fidelity.exact
+
+
+async def test_attempts_run_at_once_and_are_closed_at_the_phrase(serve):
+    simulated = Simulated(constant({" cat": 1}), token_seconds=0.001, first_token_seconds=0.05)
+    server, llm = await serve(simulated, **NEITHER)
+    result = await llm.generate("x", strategy=Ban(phrases="cat"), max_tokens=500)
+    assert (result.usage.requests, server.most_streams >= 4) == (16, True)
+    await eventually(lambda: server.open_streams == 0)
+    assert simulated.drafted < 16 * 100
+
+
+async def test_an_error_has_the_longest_clean_text_as_its_partial(serve):
+    replies = iter([streamed(chunk("A big"), chunk(" cat"), chunk("."), chunk(finish="stop"))])
+    _, llm = await serve(lambda request: next(replies, error(401, "revoked")), **NEITHER)
+    with pytest.raises(fp.BackendError, match="revoked") as caught:
+        await llm.generate("x", strategy=Ban(phrases="cat"))
+    (sample,) = caught.value.partial.samples
+    assert (sample.text, sample.finish_reason) == ("A big", "error")
+
+
+async def test_a_deadline_ends_the_attempts(serve):
+    _, llm = await serve(Simulated(constant({" a": 1}), token_seconds=0.01), **NEITHER)
+    chunks, result = await read(llm.stream("x", strategy=Ban(phrases="cat"), deadline=0.3))
+    assert "".join(chunks) == result.text != ""
+    assert result.samples[0].finish_reason == "deadline"
+
+
+async def test_the_trace_shows_every_attempt():
+    llm = toy(ToyModel.script("A", " cat"), window=0, prefill=False)
+    result = await llm.generate("x", strategy=Ban(phrases="cat", tries=3), trace=True)
+    traces = [result.trace]
+    for trace in traces:
+        traces += trace.forks
+    assert sum(token.text == " cat" for trace in traces for token in trace.tokens) == 3
+    assert [bool(trace.tokens) for trace in traces if trace.sample == 0] == [True]
+
+
+@pytest.mark.parametrize("prefill", [True, False])
+async def test_a_call_that_follows_prose_goes_on_in_the_same_request(serve, prefill):
+    reply = [chunk("Let"), chunk(" me look."), *call_chunks("get_weather"), chunk(finish="tool_calls")]
+    settings = {"model": "m", "probe": False, "dialect": {"name": "groq", "prefill": prefill}}
+    _, llm = await serve(lambda request: streamed(*reply), **settings)
+    result = await llm.generate("x", tools=[WEATHER], strategy=Ban(phrases="cat"))
+    (call,) = result.samples[0].tool_calls
+    assert (result.text, json.loads(call.arguments)) == ("Let me look.", {"city": "Paris"})
+    assert result.usage.requests == (2 if prefill else 1)  # with prefill, a first try looks for a call
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["I saw the", " cat and the", " the", " end"],
+        ["I saw the cat and the the end"],
+        ["I saw th", "e cat and t", "he th", "e end"],
+        list("I saw the cat and the the end"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("count", "expected"), [(None, "I saw a cat and a a end"), (1, "I saw a cat and the the end")]
+)
+async def test_without_prefill_replace_edits_the_one_reply(serve, pieces, count, expected):
+    _, llm = await serve(lambda request: streamed(*map(chunk, pieces), chunk(finish="stop")), **NEITHER)
+    chunks, result = await read(llm.stream("x", strategy=Replace(find=" the", text=" a", count=count)))
+    assert "".join(chunks) == result.text == expected
+    assert (result.usage.requests, result.fidelity.codes) == (1, ("edited_text",))
+
+
+async def test_an_edit_keeps_a_character_that_spans_tokens():
+    llm = toy(ToyModel.script("a", b"b\xc3", b"\xa9", "c"), window=0, prefill=False)
+    assert (await llm.generate("x", strategy=Replace(find="ab", text="X"))).text == "Xéc"
+
+
+async def test_edited_text_streams_before_the_reply_ends(serve):
+    may_end = asyncio.Event()
+
+    async def body():
+        for piece in ("One the", " two", " three"):
+            yield event(chunk(piece))
+        await may_end.wait()
+        yield event(chunk(finish="stop"))
+
+    _, llm = await serve(lambda request: Reply(body()), **NEITHER)
+    text = ""
+    async with asyncio.timeout(5):
+        async for piece in llm.stream("x", strategy=Replace(find=" the", text=" a")):
+            text += piece.text
+            if "two" in text:
+                may_end.set()
+    assert text == "One a two three"
+
+
+async def test_a_ban_judges_the_edited_text():
+    model = table({"": {"big": 0.5, "red": 0.5}, "big": {" dog": 1}, "red": {" dog": 1}})
+    strategy = [Replace(find="dog", text="cat"), Ban(phrases="big cat", tries=2)]
+    found = await text_distribution(ToyBackend(model, window=0, prefill=False), strategy)
+    assert distance(found, {("red cat",): 0.75, ("",): 0.25}) < 1e-12

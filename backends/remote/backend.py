@@ -55,12 +55,15 @@ class RemoteBackend(Backend):
         return self._endpoint.fault
 
     async def capabilities(self, needs: Needs) -> Capabilities:
-        server = await self._server()
+        return await self.capabilities_for(Prompt(), needs)
+
+    async def capabilities_for(self, prompt: Prompt, needs: Needs) -> Capabilities:
+        server = (await self._server()).for_prompt(prompt)
         await server.verify(needs)
         return server.capabilities
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
-        server = await self._server()
+        server = (await self._server()).for_prompt(prompt)
         if not server.takes_ids:
             return await self._open(server, prompt, ledger)
         # Side by side, so that the check costs no round trip.
@@ -133,7 +136,7 @@ class RemoteBackend(Backend):
     async def _server(self) -> Server:
         """What is known about the server. It is all found out anew once the server has another model."""
         known = self._connection.value
-        if known and known.is_outdated:
+        if known and known.must_reconnect:
             self._connection = Once(self._connect)
         return await self._connection()
 

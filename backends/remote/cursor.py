@@ -138,7 +138,8 @@ class RemoteCursor(DraftCursor):
     async def _recover_from(self, error: BackendError, ask: Ask, dialect: Dialect) -> None:
         """Return if a corrected request may succeed where `error` met one in `dialect`. Otherwise raise."""
         if isinstance(error, ContextLengthError):
-            if self.position and not ask.binding:
+            has_filled_it = self._previous is not None and self._previous.finish == "length"
+            if self.position and (has_filled_it or not ask.binding):
                 raise Halt("length") from None
         elif error.status == 404:
             await self._server.endpoint.retrying(
@@ -152,8 +153,8 @@ class RemoteCursor(DraftCursor):
 
     async def _halt_if_over(self, exchange: Exchange, ask: Ask, length: int) -> None:
         """The loop wants more than the reply had. Raise `Halt` unless another request can go on from it."""
-        if exchange.finish == "content_filter":
-            raise Halt("content_filter")
+        if exchange.finish in ("content_filter", "repetition"):
+            raise Halt(exchange.finish)
         if exchange.finish == "paused":
             return
         if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:

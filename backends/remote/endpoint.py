@@ -70,6 +70,8 @@ class Endpoint:
         stall = settings.timeout
         self._timeouts = {"connect": min(stall, _CONNECT_SECONDS), "read": stall, "write": stall}
         self.reached = False
+        self.quota_is_rate = False
+        """As in the dialect, once that is known."""
         self.fault: RetryableError | None = None
         """The last failure that was retried, unless a request has been answered since."""
         self.faults = 0
@@ -179,7 +181,13 @@ class Endpoint:
 
     def error(self, url: str, payload: bytes) -> BackendError:
         """For an error that came with status 200."""
-        return error_from_response(url, None, self._redact(payload.decode(errors="replace")), {})
+        return self._error_from(url, None, payload, {})
+
+    def _error_from(
+        self, url: str, status: int | None, payload: bytes, headers: Mapping[str, str]
+    ) -> BackendError:
+        body = self._redact(payload.decode(errors="replace"))
+        return error_from_response(url, status, body, headers, self.quota_is_rate)
 
     async def aclose(self) -> None:
         pool = self._pool
@@ -221,8 +229,8 @@ class Endpoint:
             async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as response:
                 self.reached = has_answered = True
                 if response.status_code != 200:
-                    text = (await self._read(response, _MAX_ERROR_BYTES, cut=True)).decode(errors="replace")
-                    raise error_from_response(url, response.status_code, self._redact(text), response.headers)
+                    payload = await self._read(response, _MAX_ERROR_BYTES, cut=True)
+                    raise self._error_from(url, response.status_code, payload, response.headers)
                 self.fault = None
                 yield response
         except _library_errors("RequestError") as error:

@@ -13,8 +13,12 @@ from forkpoint.core.errors import BackendError, ContextLengthError
 
 _LONGEST_WAIT = 120.0  # a server that asks for more is reported, not waited for
 _OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|maximum model length|prompt is too long|too many tokens|max_model_len"
-    r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # TGI
+    r"context[ _](length|size|window|limit)|maximum (model|prompt) length|max_model_len|too many tokens"
+    r"|(prompt|input) (is )?too long|prompt exceeds max length"
+    r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)"  # TGI, Together
+    r"|input token count.{0,24} exceeds"  # Gemini
+    r"|reduce the length of the (messages|prompt)|current length is \d+ while limit"  # Groq, Cerebras
+    r"|range of input length|exceeded model token limit",  # DashScope, Moonshot
     re.IGNORECASE,
 )
 # How llama.cpp and Ollama word it when a chat template raises.
@@ -23,6 +27,9 @@ _TEMPLATE_FAILURE = re.compile(
 )
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
 _DAILY_QUOTA = re.compile(r"per[ _]?day", re.IGNORECASE)
+_MINUTE_LIMIT = re.compile(r"per[ _-]?min|/min|\b[RT]PM\b|allocated quota|throttl", re.IGNORECASE)
+_NO_PROVIDER = "No endpoints found that"  # OpenRouter's 404 for a field that no provider of the model takes
+_MINUTE_PATIENCE = 4  # times the usual backoff, so that the default retries outlast a minute
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|h|m|s)")  # as in 800ms, 1m30.5s or 20 seconds
 _UNIT_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _STATED_WAIT = re.compile(rf'(?:"retrydelay":\s*"|(?:retry|try again) in )((?:{_DURATION_PART.pattern})+)')
@@ -37,12 +44,16 @@ class RetryableError(BackendError):
         self.wait = wait
 
 
+class MinuteLimitError(RetryableError):
+    """A limit on requests or tokens that lifts within a minute."""
+
+
 class NotReceivedError(RetryableError):
     """The request did not get to the server, and so cost nothing."""
 
 
 def error_from_response(
-    where: str, status: int | None, body: str, headers: Mapping[str, str]
+    where: str, status: int | None, body: str, headers: Mapping[str, str], quota_is_rate: bool = False
 ) -> BackendError:
     """The error for a reply. `status` is None for an error inside a 200, whose own code then counts."""
     detail, code = _read_error(body)
@@ -52,14 +63,20 @@ def error_from_response(
     wait = _retry_after(headers, body)
     if status == 500 and _TEMPLATE_FAILURE.search(body):
         status = 400  # the messages are at fault, and would be again
+    if status == 404 and _NO_PROVIDER in body:
+        status = 400
 
+    # Some APIs word a minute's limit like a spent account, or send it as a 403.
+    is_daily = _DAILY_QUOTA.search(body) is not None
+    names_minute = _MINUTE_LIMIT.search(body) or (quota_is_rate and _QUOTA.search(body))
+    if status in (None, 403, 429) and names_minute and not is_daily and (wait or 0) <= _LONGEST_WAIT:
+        return MinuteLimitError(said, status, wait)
     if status in (401, 403):
         return BackendError(f"{said} Check the key (api_key=, or FORKPOINT_API_KEY) and its rights.", status)
     # A full cache or a queue of "too many tokens" is worded like a long prompt, and passes.
     if _OVERFLOW.search(body) and not _is_retryable(status, body):
         return ContextLengthError(f"{said} Shorten the prompt, or lower max_tokens.", status)
-    # Some APIs word a minute's limit like a spent account. Only the former says when to come back.
-    comes_back = wait is not None and not _DAILY_QUOTA.search(body)
+    comes_back = wait is not None and not is_daily
     if status == 402 or (_QUOTA.search(body) and not comes_back):
         return BackendError(f"{said} The account is out of quota; check its billing.", status)
     if status == 404:
@@ -95,6 +112,8 @@ class Backoff:
         if error.wait == 0 and self.failures == 1:
             return
         longest = self._first_wait * 2 ** min(self.failures - 1, 5)
+        if isinstance(error, MinuteLimitError) and error.wait is None:
+            longest *= _MINUTE_PATIENCE
         await asyncio.sleep(max(random.uniform(0, longest), error.wait or 0))
 
 
@@ -112,11 +131,12 @@ def _read_error(body: str) -> tuple[str, int | None]:
         error = body
     if isinstance(error, list) and error:  # Gemini
         error = error[0]
-    if isinstance(error, dict):
-        error = error.get("error") or error
     code = None
     if isinstance(error, dict):
-        code = str(error.get("code"))
+        code = str(error.get("status_code") or "")  # Cerebras
+        error = error.get("error") or error
+    if isinstance(error, dict):
+        code = code or str(error.get("code"))
         error = error.get("message") or error.get("detail") or error
     text = " ".join(str(error).split())[:400] or "no message"
     return text, int(code) if code and re.fullmatch(r"[45]\d\d", code) else None

@@ -5,12 +5,15 @@ Nothing here needs the model to obey an instruction, so the findings hold for th
 
 from __future__ import annotations
 
+import functools
 import re
-from contextlib import aclosing
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.dialects.refusals import without_refused
 from forkpoint.backends.remote.dialects.servers import CONTINUE_FINAL_MESSAGE
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
 from forkpoint.core.contracts.ledger import Ledger
@@ -24,7 +27,10 @@ _QUESTION = [{"role": "user", "content": "Name some days of the week."}]
 _PREFILL = "Monday, Tuesday, Wednesday, Thursday"
 _CONTINUED = re.compile(r"[,.]|\s+(and|or|Friday)\b")
 _LENGTH = 3  # too few tokens to write the prefill again, so a reply that holds it is an echo
+_REASONING_LENGTH = 1024  # for a model that reasons before it answers
+_MOST_STEPS = 64  # of an answer, since a server may ignore max_tokens
 _COOLER = 0.5
+_GREEDY = Sampling(temperature=0)
 _USUAL_CAPS = (20, 5)
 _STATED_CAP = re.compile(r"(?:at most|<=|less than or equal to) (\d+)")
 _SPACE_MARKS = ("\u0120", "\u2581")  # how vocabularies write a space: byte-level, and SentencePiece
@@ -42,68 +48,172 @@ class _Refused(Exception):
     """The server turned the request down, which says that it lacks the feature."""
 
 
-async def probe_prefill(route: Route, dialect: Dialect) -> Findings:
-    """Is a prefill continued, is it echoed, and does its trailing whitespace survive?"""
-    plain = replace(dialect, echoes_prefill=False, trims_prefill=False)
-    # A gateway in front of vLLM or SGLang looks generic, and needs their flags.
-    bodies = [dialect.prefill_body, *[CONTINUE_FINAL_MESSAGE] * (dialect.name == "generic")]
-    reason = ""
-    for body in bodies:
-        trial = replace(plain, prefill_body=body)
+class Probe:
+    """Asks as a call would: `template` has the fields, such as a reasoning effort, that its prompt adds."""
+
+    def __init__(self, route: Route, dialect: Dialect, template: Prompt) -> None:
+        self._route = route
+        self._template = template
+        self._claimed = dialect
+        self._dialect = dialect
+        """With what refusals have taught on the way."""
+        self._length = _LENGTH
+
+    async def prefill(self) -> Findings:
+        """Is a prefill continued, is it echoed, and does its trailing whitespace survive?"""
+        dialect = self._dialect
+        # A gateway in front of vLLM or SGLang looks generic, and needs their flags.
+        bodies = [dialect.prefill_body, *[CONTINUE_FINAL_MESSAGE] * (dialect.name == "generic")]
+        reason = ""
+        for body in bodies:
+            trial = {"prefill_body": body, "echoes_prefill": False, "trims_prefill": False}
+            try:
+                steps, exchange = await self._ask(_GREEDY, 0, _PREFILL, trial)
+                if not _CONTINUED.match(_text(steps).removeprefix(_PREFILL)) and _only_reasoned(
+                    steps, exchange
+                ):
+                    self._length = _REASONING_LENGTH
+                    steps, exchange = await self._ask(_GREEDY, 0, _PREFILL, trial)
+            except _Refused as refusal:
+                reason = reason or f"It refused a prefill: {refusal}"
+                continue
+            text = _text(steps)
+            if _only_reasoned(steps, exchange) and not text and dialect.prefill_message:
+                return self._found({})  # nothing speaks against the flag that its makers document
+            # With room for more tokens, a new turn may list the same days.
+            may_echo = dialect.echoes_prefill or max(self._length, dialect.least_max_tokens) == _LENGTH
+            if not _CONTINUED.match(text.removeprefix(_PREFILL) if may_echo else text):
+                reason = reason or "It takes a prefill for a finished turn, and starts a new one."
+                continue
+            trims = not await self._keeps_whitespace(trial, exchange.prompt_tokens)
+            return self._found(trial | {"echoes_prefill": text.startswith(_PREFILL), "trims_prefill": trims})
+        return self._found({"prefill": False}, reason)
+
+    async def logprobs(self) -> Findings:
+        """How many logprobs does it list, and do they come before or after its samplers?"""
         try:
-            steps, exchange = await _ask(route, trial, Sampling(temperature=0), 0, _PREFILL)
+            steps, exchange = await self._ask_for_most()
+            ranks = exchange.ranks
+            if not _widest(steps) and _only_reasoned(steps, exchange):
+                self._length = _REASONING_LENGTH
+                steps, _ = await self._ask(NEUTRAL, ranks)
+            streams = self._dialect.streams_logprobs and _widest(steps) > 0
+            trial = {"streams_logprobs": streams}
+            if self._dialect.streams_logprobs and not streams:  # as KoboldCpp and MLX have it
+                steps, _ = await self._ask(NEUTRAL, ranks, trial=trial)
         except _Refused as refusal:
-            reason = reason or f"It refused a prefill: {refusal}"
-            continue
-        text = b"".join(step.draft.token.bytes for step in steps if step.draft).decode(errors="ignore")
-        if not _CONTINUED.match(text.removeprefix(_PREFILL)):
-            reason = reason or "It takes a prefill for a finished turn, and starts a new one."
-            continue
-        trims = not await _keeps_whitespace(route, trial, exchange.prompt_tokens)
-        return Findings(
-            {"prefill_body": body, "echoes_prefill": text.startswith(_PREFILL), "trims_prefill": trims}
-        )
-    return Findings({"prefill": False}, reason)
+            with suppress(_Refused):  # such a model often reasons, and refuses a temperature too
+                await self._ask(Sampling(temperature=_COOLER), 0)
+            return self._found({"max_logprobs": 0}, f"It refused logprobs: {refusal}")
 
+        widest = _widest(steps)
+        if not widest:
+            return self._found({"max_logprobs": 0}, "It answers without logprobs.")
+        if not streams and any(map(_misnames_tokens, steps)):
+            return self._found({"max_logprobs": 0}, "The tokens in its logprobs do not spell its reply.")
+        # A list that holds all the mass may be short for that reason alone.
+        is_capped = any(len(step.tokens) == widest and step.unlisted_mass > 0.01 for step in steps)
+        listed = {"max_logprobs": widest if is_capped and widest < ranks - 1 else ranks}
+        return self._found(trial | listed | await self._kind_of_logprobs(trial, ranks, steps[0]))
 
-async def probe_logprobs(route: Route, dialect: Dialect) -> Findings:
-    """How many logprobs does it list, and do they come before or after its samplers?"""
-    try:
-        steps, ranks = await _ask_for_most(route, dialect)
-        if dialect.streams_logprobs and not any(step.tokens for step in steps):
-            dialect = replace(dialect, streams_logprobs=False)  # as KoboldCpp and MLX have it
-            steps, _ = await _ask(route, dialect, NEUTRAL, ranks)
-    except _Refused as refusal:
-        return Findings({"max_logprobs": 0}, f"It refused logprobs: {refusal}")
+    def _found(self, fields: Mapping[str, Any], reason: str = "") -> Findings:
+        claimed = vars(self._claimed)
+        taught = {name: value for name, value in vars(self._dialect).items() if value != claimed[name]}
+        return Findings({**taught, **fields}, reason)
 
-    widest = max((len(step.tokens) for step in steps), default=0)
-    if not widest:
-        return Findings({"max_logprobs": 0}, "It answers without logprobs.")
-    if not dialect.streams_logprobs and any(map(_misnames_tokens, steps)):
-        return Findings({"max_logprobs": 0}, "The tokens in its logprobs do not spell its reply.")
-    # A list that holds all the mass may be short for that reason alone.
-    is_capped = any(len(step.tokens) == widest and step.unlisted_mass > 0.01 for step in steps)
-    found = {
-        "max_logprobs": widest if is_capped and widest < ranks - 1 else ranks,
-        "streams_logprobs": dialect.streams_logprobs,
-    }
-    return Findings(found | await _kind_of_logprobs(route, dialect, ranks, steps[0]))
+    async def _ask_for_most(self) -> tuple[list[Step], Exchange]:
+        """A reply with the most logprobs that the server accepts a request for."""
+        ranks = self._dialect.max_logprobs
+        while True:
+            try:
+                return await self._ask(NEUTRAL, ranks)
+            except _Refused as refusal:
+                stated = [int(cap) for cap in _STATED_CAP.findall(str(refusal))]
+                lower = [cap for cap in (*stated, *_USUAL_CAPS) if 0 < cap < ranks]
+                if not lower:
+                    raise
+                ranks = lower[0]
 
-
-async def _ask_for_most(route: Route, dialect: Dialect) -> tuple[list[Step], int]:
-    """A reply with the most logprobs that the server accepts a request for, and that number."""
-    ranks = dialect.max_logprobs
-    while True:
+    async def _kind_of_logprobs(self, trial: Mapping[str, Any], ranks: int, neutral: Step) -> dict[str, Any]:
+        """Halving the temperature doubles the gaps between logprobs, unless they are raw."""
+        if self._length > _LENGTH:
+            return {"logprobs": "processed"}  # two answers follow different reasoning, and cannot be compared
         try:
-            steps, _ = await _ask(route, dialect, NEUTRAL, ranks)
-        except _Refused as refusal:
-            stated = [int(cap) for cap in _STATED_CAP.findall(str(refusal))]
-            lower = [cap for cap in (*stated, *_USUAL_CAPS) if 0 < cap < ranks]
-            if not lower:
-                raise
-            ranks = lower[0]
-        else:
-            return steps, ranks
+            steps, _ = await self._ask(Sampling(temperature=_COOLER), ranks, trial=trial)
+        except _Refused:
+            return {}
+        if "temperature" not in self._dialect.samplers:
+            return {}
+        listed = min(len(neutral.tokens), len(steps[0].tokens)) if steps else 0
+        if listed < 2:
+            return {"logprobs": "processed"} if len(neutral.tokens) > 1 else {}
+        gap, cooler_gap = (step.logprobs[0] - step.logprobs[listed - 1] for step in (neutral, steps[0]))
+        if cooler_gap < 1.5 * gap:
+            return {"logprobs": "raw"}
+        return {"logprobs": "tempered" if self._dialect.logprobs == "tempered" else "processed"}
+
+    async def _keeps_whitespace(self, trial: Mapping[str, Any], tokens_without: int | None) -> bool:
+        try:
+            _, exchange = await self._ask(_GREEDY, 0, _PREFILL + "\n\n", trial)
+        except _Refused:
+            return False
+        return bool(tokens_without and exchange.prompt_tokens and exchange.prompt_tokens > tokens_without)
+
+    async def _ask(
+        self, sampling: Sampling, ranks: int, prefill: str = "", trial: Mapping[str, Any] | None = None
+    ) -> tuple[list[Step], Exchange]:
+        """One reply, under the dialect with the fields of `trial`."""
+        context = await self._context(prefill)
+        while True:
+            dialect = replace(self._dialect, **(trial or {}))
+            exchange = Exchange(dialect, context, Ledger(), sampling, ranks, self._length, seed=1)
+            try:
+                return await self._route.endpoint.retrying(functools.partial(self._read, exchange))
+            except BackendError as error:
+                if not (error.status in (400, 422) or (error.status == 403 and "logprob" in str(error))):
+                    raise
+                corrected = without_refused(self._dialect, str(error), sampling)
+                if corrected == self._dialect:
+                    raise _Refused(str(error)) from None
+                self._dialect = corrected
+
+    async def _read(self, request: Exchange) -> tuple[list[Step], Exchange]:
+        """Once there is room to reason, only the answer counts."""
+        exchange = replace(request)
+        route = self._route
+        steps = []
+        await route.endpoint.rates.requests.acquire(1)
+        async with route.endpoint.slots, aclosing(route.stream(exchange)) as groups:
+            async for group in groups:
+                if self._length == _LENGTH or group[0].channel == "answer":
+                    steps += group
+                if len(steps) > _MOST_STEPS or exchange.drafted > 2 * _REASONING_LENGTH:
+                    return steps, exchange
+        exchange.require_finish(route.base)
+        return steps, exchange
+
+    async def _context(self, prefill: str) -> RenderedPrompt:
+        prompt = replace(self._template, prefill=prefill)
+        try:
+            context = await self._route.prepare(replace(prompt, messages=_QUESTION), self._dialect, Ledger())
+        except (ConfigError, BackendError):  # a model without a chat template
+            raw = replace(prompt, raw="Some days of the week:")
+            context = await self._route.prepare(raw, self._dialect, Ledger())
+        context.cache_key = "forkpoint-probe"
+        return context
+
+
+def _text(steps: Sequence[Step]) -> str:
+    return b"".join(step.draft.token.bytes for step in steps if step.draft).decode(errors="ignore")
+
+
+def _widest(steps: Sequence[Step]) -> int:
+    return max((len(step.tokens) for step in steps), default=0)
+
+
+def _only_reasoned(steps: Sequence[Step], exchange: Exchange) -> bool:
+    """Whether all its tokens went to reasoning, shown or hidden. That proves nothing."""
+    return exchange.finish == "length" and all(step.channel == "reasoning" for step in steps)
 
 
 def _misnames_tokens(step: Step) -> bool:
@@ -114,64 +224,3 @@ def _misnames_tokens(step: Step) -> bool:
         return False
     listed = step.tokens[step.draft.rank]
     return listed.resumable and listed.bytes.strip() != step.draft.token.bytes.strip()
-
-
-async def _kind_of_logprobs(route: Route, dialect: Dialect, ranks: int, neutral: Step) -> dict[str, Any]:
-    """Halving the temperature doubles the gaps between logprobs, unless they are raw."""
-    try:
-        steps, _ = await _ask(route, dialect, Sampling(temperature=_COOLER), ranks)
-    except _Refused:
-        return {}
-    listed = min(len(neutral.tokens), len(steps[0].tokens)) if steps else 0
-    if listed < 2:
-        return {"logprobs": "processed"} if len(neutral.tokens) > 1 else {}
-    gap, cooler_gap = (step.logprobs[0] - step.logprobs[listed - 1] for step in (neutral, steps[0]))
-    if cooler_gap < 1.5 * gap:
-        return {"logprobs": "raw"}
-    return {"logprobs": "tempered" if dialect.logprobs == "tempered" else "processed"}
-
-
-async def _keeps_whitespace(route: Route, dialect: Dialect, tokens_without: int | None) -> bool:
-    try:
-        _, exchange = await _ask(route, dialect, Sampling(temperature=0), 0, _PREFILL + "\n\n")
-    except _Refused:
-        return False
-    return bool(tokens_without and exchange.prompt_tokens and exchange.prompt_tokens > tokens_without)
-
-
-async def _ask(
-    route: Route, dialect: Dialect, sampling: Sampling, ranks: int, prefill: str = ""
-) -> tuple[list[Step], Exchange]:
-    async def attempt() -> tuple[list[Step], Exchange]:
-        exchange = Exchange(dialect, context, Ledger(), sampling, ranks, _LENGTH, seed=1)
-        steps = []
-        await route.endpoint.rates.requests.acquire(1)
-        async with route.endpoint.slots, aclosing(route.stream(exchange)) as groups:
-            async for group in groups:
-                steps += group
-                if len(steps) > 64:  # it ignores max_tokens
-                    return steps, exchange
-        exchange.require_finish(route.base)
-        return steps, exchange
-
-    context = await _context(route, dialect, prefill)
-    try:
-        return await route.endpoint.retrying(attempt)
-    except BackendError as error:
-        if not (error.status in (400, 422) or (error.status == 403 and "logprob" in str(error))):
-            raise
-        corrected = dialect.without_refused(str(error), sampling)
-        if corrected == dialect:
-            raise _Refused(str(error)) from None
-    return await _ask(route, corrected, sampling, ranks, prefill)
-
-
-async def _context(route: Route, dialect: Dialect, prefill: str) -> RenderedPrompt:
-    try:
-        context = await route.prepare(Prompt(_QUESTION, prefill=prefill), dialect, Ledger())
-    except (ConfigError, BackendError):  # a model without a chat template
-        context = await route.prepare(
-            Prompt(raw="Some days of the week:", prefill=prefill), dialect, Ledger()
-        )
-    context.cache_key = "forkpoint-probe"
-    return context

@@ -12,7 +12,7 @@ from forkpoint.core.sampling.step import Draft, Step
 
 _COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
 _CUTS = {"top_k", "top_p", "min_p"}
-_SHAPING_FIELDS = {
+SHAPING_FIELDS = {
     "logit_bias",
     "presence_penalty",
     "frequency_penalty",
@@ -31,18 +31,24 @@ def binding(sampling: Sampling, dialect: Dialect, ledger: Ledger) -> Sampling:
     """Settings that the server must follow, with a note wherever it may not."""
     if not dialect.known_sampler:
         ledger.note("unknown_sampler")
-    if dialect.may_reorder(sampling):
-        ledger.note("sampler_order")
     if sampling.repetition_penalty != 1 and not dialect.penalizes_prompt:
         ledger.note(
             "ignored_setting",
             "The server's repetition_penalty leaves out the prompt, and any output from before a request.",
         )
+    refused = sampling.changed() - dialect.samplers.keys()
+    if "temperature" in sampling.changed() - refused and not dialect.top_p_beside_temperature:
+        refused |= sampling.changed() & {"top_p"}
+    for name in sorted(refused):
+        ledger.note("ignored_setting", f"The endpoint refused {name}, so it was left out.")
+        sampling = replace(sampling, **{name: getattr(NEUTRAL, name)})
     caps: dict[str, Any] = {"temperature": dialect.max_temperature, "top_k": dialect.max_top_k}
     for name, cap in caps.items():
         if cap is not None and getattr(sampling, name) > cap:
             ledger.note("ignored_setting", f"The endpoint caps {name} at {cap:g}, so that was used.")
             sampling = replace(sampling, **{name: cap})
+    if dialect.may_reorder(sampling):
+        ledger.note("sampler_order")
     return sampling
 
 
@@ -71,7 +77,7 @@ def note_processed_windows(dialect: Dialect, ledger: Ledger) -> None:
 
 def draft_only_shaping(extra_body: Mapping[str, Any]) -> tuple[Note, ...]:
     """What the server does to its drafts that a draw from its window leaves out."""
-    names = sorted(_SHAPING_FIELDS & extra_body.keys())
+    names = sorted(SHAPING_FIELDS & extra_body.keys())
     return tuple(
         Note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
         for name in names

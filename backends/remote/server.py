@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from forkpoint.backends.remote.detect import ListedModel, detect, still_serves
 from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect
+from forkpoint.backends.remote.dialects.refusals import without_refused
 from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.probe import Findings, probe_logprobs, probe_prefill
+from forkpoint.backends.remote.probe import Findings, Probe
 from forkpoint.backends.remote.routes import ROUTES, Route
+from forkpoint.backends.remote.samplers import SHAPING_FIELDS
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.remote.turns import without_refused_history
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
-from forkpoint.core.request.prompt import Message
+from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.sampling.distribution import Sampling
 
 # MLX does not name itself anywhere, but no other server refuses a number of logprobs in these words.
 _MLX_REFUSAL = "logprobs must be of type bool"
+# Fields of extra_body that differ from call to call, and change nothing about what a model can do.
+_LABEL = re.compile(r"(^|_)(id|identifier|user|metadata|trace|tags|key|store)$")
+_MOST_VARIANTS = 32
 
 
 class Server:
-    def __init__(self, route: Route, dialect: Dialect, choice: Choice, listed: ListedModel | None) -> None:
+    def __init__(
+        self, route: Route, dialect: Dialect, choice: Choice, listed: ListedModel | None, switches: Prompt
+    ) -> None:
+        """`switches` has the fields of a prompt under which all of this holds."""
         self.route = route
         self.dialect = dialect
         self.endpoint = route.endpoint
@@ -37,8 +46,11 @@ class Server:
         self.is_swapped = False
         """Whether it no longer lists the model, so that no call under way may go on."""
         self._checked_after = self._interruptions
-        self._logprobs = Once(lambda: self._probe(probe_logprobs))
-        self._prefill = Once(lambda: self._probe(probe_prefill))
+        self._logprobs = Once(lambda: self._probe(Probe.logprobs))
+        self._prefill = Once(lambda: self._probe(Probe.prefill))
+        self._switches = switches
+        self._claimed_dialect = dialect
+        self._variants: dict[str, Server] = {}
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, choice: Choice) -> Server:
@@ -53,7 +65,37 @@ class Server:
             # A gateway that passes on only /v1. Results will note the text prefill.
             dialect = replace(dialect, route="chat", logprobs_certain=False)
             route = ROUTES["chat"](endpoint, identity.model)
-        return cls(route, dialect, choice, identity.listed)
+        endpoint.quota_is_rate = dialect.quota_is_rate
+        return cls(route, dialect, choice, identity.listed, Prompt())
+
+    def for_prompt(self, prompt: Prompt) -> Server:
+        """What a chat route can do may rest on a call's own fields, such as a reasoning effort.
+
+        So each set of those has its own probes, and learns from its own refusals.
+        """
+        dialect = self._claimed_dialect
+        extra_body = {
+            name: value
+            for name, value in prompt.extra_body.items()
+            if name not in SHAPING_FIELDS and not _LABEL.search(name)
+        }
+        loses_prefill = bool(prompt.shown_tools) and not dialect.prefill_beside_tools
+        if dialect.route != "chat" or not (extra_body or prompt.chat_template_kwargs or loses_prefill):
+            return self
+
+        key = repr((sorted(extra_body.items()), sorted(prompt.chat_template_kwargs.items()), loses_prefill))
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            if loses_prefill:
+                dialect = replace(dialect, prefill=False, advice="This API takes no prefill beside tools.")
+            switches = Prompt(chat_template_kwargs=prompt.chat_template_kwargs, extra_body=extra_body)
+            self._variants[key] = Server(self.route, dialect, self._choice, self.listed_model, switches)
+        return self._variants[key]
+
+    @property
+    def must_reconnect(self) -> bool:
+        return self.is_outdated or any(variant.is_outdated for variant in self._variants.values())
 
     async def verify(self, needs: Needs) -> None:
         """Probe, once, whatever `needs` leans on and the dialect merely claims."""
@@ -91,7 +133,7 @@ class Server:
         self, refusal: BackendError, sampling: Sampling, messages: Sequence[Message]
     ) -> None:
         """Leave out of later requests what the server has just refused, if they can do without it."""
-        dialect = self.dialect.without_refused(str(refusal), sampling)
+        dialect = without_refused(self.dialect, str(refusal), sampling)
         self.dialect = without_refused_history(dialect, str(refusal), messages)
 
     @property
@@ -113,8 +155,8 @@ class Server:
             return offered
         return replace(offered, prefill="emulated" if self.endpoint.settings.emulate_prefill else "none")
 
-    async def _probe(self, probe: Callable[[Route, Dialect], Awaitable[Findings]]) -> Findings:
-        findings = await probe(self.route, self.dialect)
+    async def _probe(self, question: Callable[[Probe], Awaitable[Findings]]) -> Findings:
+        findings = await question(Probe(self.route, self.dialect, self._switches))
         if self.dialect.route == "completions" and _MLX_REFUSAL in findings.reason:
             await self._become_mlx()
             return Findings({})

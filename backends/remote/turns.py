@@ -8,14 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect, merged
+from forkpoint.backends.remote.dialects.refusals import UNSUPPORTED
 from forkpoint.core.request.prompt import ATTACHMENTS, REASONING_FIELDS, Message, reasoning_of
 
 _STREAMED = ("text", "summary", "thinking", "signature", "data", "encrypted_content")
 """The fields of an item that may come in pieces."""
-
-_UNKNOWN_FIELD = re.compile(
-    r"unsupported|not (supported|permitted|allowed|enabled)|extra[_ ]|unknown|unrecognized|unexpected", re.I
-)
 
 
 def join_attachments(deltas: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -108,7 +105,7 @@ def _without(mapping: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def without_refused_history(dialect: Dialect, refusal: str, messages: Sequence[Message]) -> Dialect:
     """The dialect for another try, if the server has refused a field that it was sent in an earlier turn."""
-    if not _UNKNOWN_FIELD.search(refusal):
+    if not UNSUPPORTED.search(refusal):
         return dialect
     sent = {name for message in for_api(messages, dialect) for name in message}
     named = set(re.findall(r"\w+", refusal.lower()))

@@ -12,7 +12,7 @@ from forkpoint.backends.codec import AsyncTokenizer
 from forkpoint.backends.formats.derive import FormatChoice, FormatSetting
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.backends.tinker.cursor import Service, TinkerCursor
-from forkpoint.backends.tinker.sampler import Sampler, translated_errors
+from forkpoint.backends.tinker.sampler import Sampler, stated_context, translated_errors
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError, missing_extra
@@ -114,7 +114,8 @@ class TinkerBackend(Backend):
         codec = await asyncio.to_thread(self._load_codec, client)
         ends, settings = [id for id, token in enumerate(codec.tokens) if token.is_end], self.settings
         slots = asyncio.Semaphore(settings.max_concurrency)
-        return Service(codec, ends, slots, settings.max_logprobs, settings.draft_length)
+        context = await stated_context(client)
+        return Service(codec, ends, slots, settings.max_logprobs, settings.draft_length, context)
 
     async def _client(self, source: Any) -> Any:
         def create() -> Any:  # the handshake blocks

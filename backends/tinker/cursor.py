@@ -37,6 +37,7 @@ class Service:
     slots: asyncio.Semaphore
     max_logprobs: int
     draft_length: int | None
+    context: int | None
     rates: Rates = field(default_factory=Rates)
     """Without limits, since the SDK paces its own requests."""
 
@@ -49,6 +50,7 @@ class TinkerCursor(DraftCursor):
     def __init__(self, service: Service, sampler: Sampler, prompt: EncodedPrompt, ledger: Ledger) -> None:
         super().__init__(prompt.text, prompt.ids, ledger, service.draft_length)
         self.weights = sampler.weights
+        self.context = service.context
         self.format = prompt.format
         self.call_openers = prompt.format.call_openers(prompt.reply.parameters)
         self.binds_calls = False  # a grammar costs a request wherever the model strays from it
@@ -115,7 +117,11 @@ class TinkerCursor(DraftCursor):
     async def _sample(
         self, prompt: Sequence[int], length: int, sampling: Sampling, seed: int, ranks: int
     ) -> Scored:
-        """The service refuses a length that would pass the context, whose size it does not state."""
+        """The service refuses a length that would pass the context. Where its size is not stated, halve."""
+        if self.context is not None:
+            length = min(length, self.context - len(prompt))
+            if length < 1:
+                raise Halt("length")
 
         def request(allowed: int) -> Awaitable[Scored]:
             return self._sampler.sample(prompt, allowed, sampling, seed, ranks, self._service.end_ids)

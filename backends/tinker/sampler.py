@@ -1,5 +1,6 @@
 """One set of weights on Tinker. The SDK's errors become Forkpoint's here; it does its own retrying."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from forkpoint.core.errors import BackendError, ContextLengthError, ForkpointErr
 from forkpoint.core.sampling.distribution import Sampling
 
 Window = Sequence[tuple[int, float]]
+
+_ASKING_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,20 @@ def _checked(ids: Sequence[int], logprobs: Any, windows: Any, ranks: int, reply:
     if not len(ids) == len(logprobs or ()) == len(windows or ()) or None in (logprobs or ()):
         raise BackendError("Tinker left out logprobs that were asked for. Check that this model gives them.")
     return Scored(ids, logprobs, windows, reply.prompt_cache_hit_tokens)
+
+
+async def stated_context(client: Any) -> int | None:
+    """The size of the context of a sampling client's model. None if the service does not say."""
+    from tinker import RestClient
+
+    try:
+        with translated_errors():
+            async with asyncio.timeout(_ASKING_SECONDS):
+                capabilities = await RestClient(client.holder).get_server_capabilities()
+    except (BackendError, TimeoutError):
+        return None  # sampling may work all the same, and its refusals then show the size
+    sizes = {model.model_name: model.max_context_length for model in capabilities.supported_models or ()}
+    return sizes.get(client.get_base_model())
 
 
 @contextmanager

@@ -54,7 +54,7 @@ REQUESTS = {
     "groq": ({**USUAL, "seed": SEED}, {}),
     "cerebras": ({**USUAL, **LOGPROBS, "seed": SEED}, {}),
     "dashscope": ({**USUAL, **LOGPROBS, "seed": SEED}, {"partial": True}),
-    "moonshot": ({"max_tokens": 32, **USAGE, **LOGPROBS}, {"partial": True}),
+    "moonshot": ({"max_tokens": 32, "temperature": 0.5, **USAGE, **LOGPROBS}, {"partial": True}),
     "anthropic": ({"max_tokens": 32, "temperature": 0.5, **USAGE}, {}),
     "gemini": (USUAL, {}),
     "koboldcpp": ({**USUAL, "top_k": 0, "min_p": 0, "seed": SEED}, {}),
@@ -80,7 +80,7 @@ async def test_the_exact_request(serve, name):
     said = "A, B" if name == "mistral" else ", B"
     server, llm = await on_mock(serve, name, lambda: streamed(chunk(said), chunk(finish="stop")))
     prefill = {} if prefix is None else {"prefill": "A"}
-    strategy = {"name": "sample", "temperature": 1 if name == "moonshot" else 0.5}
+    strategy = {"name": "sample", "temperature": 0.5}
     assert (await llm.generate("Q", strategy=strategy, max_tokens=32, **prefill)).text == ", B"
 
     (request,) = server.requests
@@ -207,16 +207,6 @@ async def test_the_documented_error(serve, name, status, body, message):
     _, llm = await on_mock(serve, name, lambda: Reply(body, status) if status else streamed(body))
     with pytest.raises(fp.BackendError, match=message):
         await llm.generate("Q")
-
-
-@pytest.mark.parametrize(
-    ("name", "options"), [("anthropic", {"temperature": 1.5}), ("moonshot", {"temperature": 0.5})]
-)
-async def test_a_temperature_that_cannot_be_had_is_noted(serve, name, options):
-    dialect = {"name": name, "max_logprobs": 0}
-    server, llm = await on_mock(serve, dialect, lambda: streamed(chunk("Hi", finish="stop")))
-    assert "ignored_setting" in (await llm.generate("Q", **options)).fidelity.codes
-    assert "temperature" not in server.bodies[0]
 
 
 async def test_the_completions_route_applies_a_hugging_face_template(serve):

@@ -118,17 +118,20 @@ async def test_a_users_own_sampling_client(url, service):
     await session.close("success")
 
 
-async def test_it_fills_the_context_and_keeps_what_it_had_no_room_to_score(llm, service):
+@pytest.mark.parametrize("states_context", [True, False])
+async def test_it_fills_the_context_and_keeps_what_it_had_no_room_to_score(llm, service, states_context):
     service.context = 30
+    service.states_context = states_context
     (record,) = (await llm.generate(token_ids=[1] * 10, max_tokens=200, temperature=0)).to_experiences()
     assert (len(record.tokens), record.finish_reason) == (30, "length")
     assert record.logprob_mask.tolist() == [True] * 19 + [False]
+    assert (service.asked[0]["sampling_params"]["max_tokens"] == 20) == states_context
     result = await llm.generate(token_ids=[1] * 10, max_tokens=5, temperature=0, max_requests=1)
     assert (len(result.samples[0].tokens), result.fidelity.codes) == (5, ("no_logprobs",))
 
 
 async def test_errors(llm, url):
-    with pytest.raises(fp.ContextLengthError, match="Shorten the prompt"):
+    with pytest.raises(fp.ContextLengthError, match="no room in a context of 512"):
         await llm.generate("x" * 600)
     with pytest.raises(fp.ConfigError, match="needs a model"):
         fp.connect("tinker:")

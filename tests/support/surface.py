@@ -73,6 +73,7 @@ _ATTRIBUTES = {
 _ADDED_FIELDS = {
     "Needs": "fallback tries",
     "Rewind": "exclude rest",
+    "Capabilities": "media biases_tokens",
     "ToyBackend": "prefill",
 }
 

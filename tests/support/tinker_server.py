@@ -20,6 +20,7 @@ class TinkerService:
 
     def __init__(self, models, context=512):
         self.models, self.context = models, context
+        self.states_context = True
         self.samplers, self.results, self.asked = [], {}, []
         self.gate = threading.Event()
         """While it is clear, results are reported as not ready."""
@@ -37,6 +38,15 @@ class TinkerService:
             return Reply({"sampling_session_id": str(len(self.samplers) - 1)})
         if route.startswith("samplers/"):
             return Reply({"sampler_id": route.partition("/")[2], "base_model": next(iter(self.models))})
+        if route == "get_server_capabilities":
+            stated = self.context if self.states_context else None
+            return Reply(
+                {
+                    "supported_models": [
+                        {"model_name": name, "max_context_length": stated} for name in self.models
+                    ]
+                }
+            )
         if route == "asample":
             return self._accept(body)
         if route == "retrieve_future" and not self.gate.is_set():

@@ -1,9 +1,8 @@
 """A server's quirks, as data. The defaults describe an unknown OpenAI-style server."""
 
-import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from forkpoint.backends.formats.families import END_TOKENS
 from forkpoint.core.request.prompt import ATTACHMENTS
@@ -37,6 +36,7 @@ class Dialect(Settings):
     prefill_body: dict[str, Any] = field(default_factory=dict)
     prefill_path: str | None = None
     """Another path for prefilled requests, from the server's root."""
+    prefill_beside_tools: bool = True
     echoes_prefill: bool = False
     trims_prefill: bool = True
 
@@ -62,7 +62,8 @@ class Dialect(Settings):
     same_order: bool = False
     """It combines them as `Sampling` does. Otherwise only temperature with top-k is sure to match."""
     omit_neutral: bool = False
-    """Its defaults are neutral, and some of its models refuse the fields."""
+    """Some of its models refuse the fields, so they are sent only when set."""
+    top_p_beside_temperature: bool = True
     top_k_off: int | None = 0
     """The value that turns top-k off; None leaves the field out."""
     max_top_k: Count | None = None
@@ -98,6 +99,10 @@ class Dialect(Settings):
     least_max_tokens: Count = 1
     context: Count | None = None
     stream_usage: bool = True
+    template_kwargs: bool = True
+    """Whether its chat route takes `chat_template_kwargs`."""
+    quota_is_rate: bool = False
+    """It words its limits for a minute as other APIs word a spent account."""
     cache_key_field: str | None = None
     cache_key_header: str | None = None
     keeps_slot: bool = False
@@ -115,36 +120,23 @@ class Dialect(Settings):
     def serves(self, host: str) -> bool:
         return any(fnmatch(host, pattern) for pattern in self.hosts)
 
-    def sampler_fields(self, sampling: Sampling) -> dict[str, Any]:
+    def sampler_fields(self, sampling: Sampling, reads_logprobs: bool = False) -> dict[str, Any]:
         """Every setting is sent, neutral ones too, since most servers truncate by default."""
         fields = {}
         for name, wire_name in self.samplers.items():
             value = getattr(sampling, name)
             if value == getattr(NEUTRAL, name):
-                if self.omit_neutral or wire_name in self.refused_neutral:
+                # An unknown default temperature would be in the logprobs, and pass for the model's own.
+                is_needed = name == "temperature" and reads_logprobs and not self.known_sampler
+                if (self.omit_neutral and not is_needed) or wire_name in self.refused_neutral:
                     continue
                 if name == "top_k":
                     value = self.top_k_off
             if value is not None:
                 fields[wire_name] = value
+        if not self.top_p_beside_temperature and {"temperature", "top_p"} <= fields.keys():
+            del fields["temperature" if sampling.temperature == 1 else "top_p"]
         return fields
-
-    def without_refused(self, refusal: str, sampling: Sampling) -> Self:
-        """Drop the fields that `refusal` names, if they were sent only to switch something off.
-
-        TGI refuses `top_p: 1`, and SGLang can be set to insist on its watermark. The server's own
-        default then applies, so its sampler is no longer known.
-        """
-        named = set(re.findall(r"\w+", refusal))
-        sent = self.sampler_fields(sampling)
-        neutral = self.sampler_fields(NEUTRAL)
-        refused = tuple(name for name in sent if name in named and sent[name] == neutral.get(name))
-        body = {name: value for name, value in self.neutral_body.items() if name not in named}
-        if not refused and body == self.neutral_body:
-            return self
-        return replace(
-            self, refused_neutral=self.refused_neutral + refused, neutral_body=body, known_sampler=False
-        )
 
     def may_reorder(self, sampling: Sampling) -> bool:
         """Whether the server's own order of samplers could change the distribution."""

@@ -1,12 +1,15 @@
 """Hosted APIs, from their makers' documentation and SDKs. The probe checks what they claim."""
 
+import functools
 from dataclasses import replace
 
 from forkpoint.backends.remote.dialects.dialect import Dialect, samplers
 
 _NO_LOGPROBS = "This API gives no logprobs."
 
-OPENAI = Dialect(
+_hosted = functools.partial(Dialect, template_kwargs=False)
+
+OPENAI = _hosted(
     name="openai",
     hosts=("api.openai.com", "*.api.openai.com"),
     key_variable="OPENAI_API_KEY",
@@ -22,8 +25,8 @@ OPENAI = Dialect(
     calls_beside_schema=True,
     reasoning_field="none",
     attachments=(),
-    advice="This API has no prefill; emulate_prefill=True makes diverse run. "
-    "A reasoning model gives logprobs only at reasoning effort 'none'.",
+    advice="This API has no prefill. A reasoning model gives logprobs only with "
+    "extra_body={'reasoning_effort': 'none'}.",
 )
 
 AZURE = replace(
@@ -35,12 +38,13 @@ AZURE = replace(
     cache_key_field=None,  # older API versions answer 400 to it
 )
 
-DEEPSEEK = Dialect(
+DEEPSEEK = _hosted(
     name="deepseek",
     hosts=("api.deepseek.com",),
     key_variable="DEEPSEEK_API_KEY",
     prefill_message={"prefix": True},
     prefill_path="/beta/chat/completions",
+    prefill_beside_tools=False,
     logprobs="processed",
     known_sampler=True,
     max_temperature=2,
@@ -50,14 +54,17 @@ DEEPSEEK = Dialect(
     body={"thinking": {"type": "disabled"}},  # while thinking it ignores temperature
 )
 
-MISTRAL = Dialect(
+MISTRAL = _hosted(
     name="mistral",
     hosts=("api.mistral.ai",),
     key_variable="MISTRAL_API_KEY",
     prefill_message={"prefix": True},
     echoes_prefill=True,
     max_logprobs=0,  # in the schema, but the models refuse them
+    samplers=samplers("top_k"),
+    top_k_off=None,
     known_sampler=True,
+    max_temperature=1.5,
     seed_field="random_seed",
     stream_usage=False,
     cache_key_field="prompt_cache_key",
@@ -68,7 +75,7 @@ MISTRAL = Dialect(
 
 _RAW_PROMPT = "For prefill, set tokenizer to the model's Hugging Face name; that uses the completions route."
 
-TOGETHER = Dialect(
+TOGETHER = _hosted(
     name="together",
     hosts=("api.together.xyz", "api.together.ai"),
     key_variable="TOGETHER_API_KEY",
@@ -76,11 +83,12 @@ TOGETHER = Dialect(
     samplers=samplers("top_k", "min_p", "repetition_penalty"),
     top_k_off=None,
     stream_usage=False,
+    template_kwargs=True,
     body={"context_length_exceeded_behavior": "error"},
     advice=_RAW_PROMPT,
 )
 
-FIREWORKS = Dialect(
+FIREWORKS = _hosted(
     name="fireworks",
     hosts=("api.fireworks.ai",),
     key_variable="FIREWORKS_API_KEY",
@@ -88,19 +96,23 @@ FIREWORKS = Dialect(
     samplers=samplers("top_k", "min_p", "repetition_penalty"),
     known_sampler=True,
     max_top_k=100,
+    max_temperature=2,
     reasoning_field="reasoning_content",
     attachments=(),
     cache_key_field="prompt_cache_key",
     advice=_RAW_PROMPT,
 )
 
-OPENROUTER = Dialect(
+OPENROUTER = _hosted(
     name="openrouter",
     hosts=("openrouter.ai",),
     key_variable="OPENROUTER_API_KEY",
     seed_field=None,  # with require_parameters, a seed would rule out providers that lack one
     cache_key_field="session_id",
+    samplers=samplers("top_k", "min_p", "repetition_penalty"),
     omit_neutral=True,
+    max_temperature=2,
+    least_max_tokens=16,  # some providers refuse a shorter limit
     reasoning_field="reasoning",
     attachments=("reasoning_details",),
     body={"provider": {"require_parameters": True}},
@@ -108,26 +120,29 @@ OPENROUTER = Dialect(
     "dialect={'body': {'provider': {'order': [NAME], 'allow_fallbacks': False}}}.",
 )
 
-GROQ = Dialect(
+GROQ = _hosted(
     name="groq",
     hosts=("api.groq.com",),
     key_variable="GROQ_API_KEY",
     max_logprobs=0,
+    max_temperature=2,
     reasoning_field="reasoning",
     attachments=(),
     advice=_NO_LOGPROBS,
 )
 
-CEREBRAS = Dialect(
+CEREBRAS = _hosted(
     name="cerebras",
     hosts=("api.cerebras.ai",),
     key_variable="CEREBRAS_API_KEY",
+    logprobs="processed",  # it does not say that they are raw
+    max_temperature=2,
     reasoning_field="reasoning",
     attachments=(),
     advice=_RAW_PROMPT,
 )
 
-DASHSCOPE = Dialect(
+DASHSCOPE = _hosted(
     name="dashscope",
     hosts=("dashscope.aliyuncs.com", "dashscope-intl.aliyuncs.com", "dashscope-us.aliyuncs.com"),
     key_variable="DASHSCOPE_API_KEY",
@@ -135,21 +150,23 @@ DASHSCOPE = Dialect(
     max_logprobs=5,
     reasoning_field="reasoning_content",
     attachments=(),
+    quota_is_rate=True,
     advice="Only some Qwen models give logprobs and continue a prefill.",
 )
 
-MOONSHOT = Dialect(
+MOONSHOT = _hosted(
     name="moonshot",
     hosts=("api.moonshot.ai", "api.moonshot.cn"),
     key_variable="MOONSHOT_API_KEY",
     prefill_message={"partial": True},
-    samplers={},  # current models answer 400 to any temperature but their own
+    omit_neutral=True,  # its reasoning models refuse any temperature but their own
+    max_temperature=1,
     seed_field=None,
     reasoning_field="reasoning_content",
     attachments=(),
 )
 
-ANTHROPIC = Dialect(
+ANTHROPIC = _hosted(
     name="anthropic",
     hosts=("api.anthropic.com",),
     key_variable="ANTHROPIC_API_KEY",
@@ -162,7 +179,7 @@ ANTHROPIC = Dialect(
     advice="This API gives no logprobs, and models from Claude 4.6 on refuse a prefill.",
 )
 
-GEMINI = Dialect(
+GEMINI = _hosted(
     name="gemini",
     hosts=("generativelanguage.googleapis.com",),
     key_variable="GEMINI_API_KEY",
@@ -170,6 +187,7 @@ GEMINI = Dialect(
     seed_field=None,
     reasoning_field="none",
     attachments=("extra_content",),
+    quota_is_rate=True,
     advice="This API gives no logprobs, and recent models refuse a prefill.",
 )
 

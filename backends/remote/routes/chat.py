@@ -8,8 +8,8 @@ from contextlib import aclosing
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.backends.remote.routes.entries import text_only_step
-from forkpoint.backends.remote.routes.parsed import choice_fields
-from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, refuse_token_ids, template_fields
+from forkpoint.backends.remote.routes.parsed import chat_fields
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, refuse_token_ids
 from forkpoint.backends.remote.routes.wire import OpenAIRoute, openai_fields, openai_stream
 from forkpoint.backends.remote.turns import for_api
 from forkpoint.core.contracts.ledger import Ledger
@@ -40,7 +40,7 @@ class ChatRoute(OpenAIRoute):
         prompt = exchange.context.prompt
         url = f"{self.base}/chat/completions"
         messages = list(prompt.messages or ())
-        body = template_fields(prompt) | choice_fields(prompt, dialect, required=False)
+        body = chat_fields(exchange, requires_call=False)
 
         final = _final_message(exchange)
         echo = _EchoStripper(final["content"] if final else "", exchange)

@@ -17,8 +17,8 @@ from forkpoint.backends.formats.families import OPENERS
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.completions import CompletionsRoute
 from forkpoint.backends.remote.routes.entries import Aligner, Entry
+from forkpoint.backends.remote.routes.finishes import read_finish
 from forkpoint.backends.remote.routes.route import Exchange
-from forkpoint.backends.remote.routes.wire import read_finish
 from forkpoint.backends.vocabulary import read_vocabulary
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.step import Step
@@ -98,7 +98,7 @@ class MlxRoute(CompletionsRoute):
             (reply,) = [self.endpoint.chunk(url, _REPLY, event) async for event in events]
 
         (choice,) = reply.choices
-        exchange.finish = read_finish(url, choice.finish_reason)
+        exchange.finish = read_finish(url, choice.finish_reason, exchange)
         exchange.prompt_tokens = reply.usage.prompt_tokens
         exchange.cached_tokens = reply.usage.prompt_tokens_details.get("cached_tokens", 0)
         aligner = Aligner(exchange)

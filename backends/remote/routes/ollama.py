@@ -10,10 +10,12 @@ import msgspec
 
 from forkpoint.backends.formats.history import with_parsed_arguments
 from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.routes.chunks import CallDelta, Drafted
 from forkpoint.backends.remote.routes.entries import Aligner, TokenNames
+from forkpoint.backends.remote.routes.finishes import read_finish
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, RenderedPrompt, refuse_token_ids
 from forkpoint.backends.remote.routes.templated import TemplatedRoute, token_fields
-from forkpoint.backends.remote.routes.wire import CallDelta, CallParts, Drafted, listed_entries, read_finish
+from forkpoint.backends.remote.routes.wire import CallParts, listed_entries
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.request.prompt import Message, Prompt, reasoning_of
@@ -173,7 +175,7 @@ class OllamaRoute(TemplatedRoute):
                 if message.tool_calls:
                     yield aligner.feed_calls(calls.read(message.tool_calls))
                 if chunk.done_reason:
-                    exchange.finish = read_finish(url, chunk.done_reason)
+                    exchange.finish = read_finish(url, chunk.done_reason, exchange)
                     exchange.prompt_tokens = chunk.prompt_eval_count
         for group in aligner.close():
             yield group

@@ -71,7 +71,19 @@ def _grammar(route: Route, exchange: Exchange) -> str | None:
     return None if notation.unenforced and reply.choice == "required" else grammar
 
 
-def choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str, Any]:
+def chat_fields(exchange: Exchange, requires_call: bool) -> dict[str, Any]:
+    """What a chat route takes of a prompt besides its messages."""
+    prompt = exchange.context.prompt
+    fields = template_fields(prompt) | _choice_fields(prompt, exchange.dialect, requires_call)
+    if not exchange.dialect.template_kwargs and fields.pop("chat_template_kwargs", None):
+        message = (
+            "This API takes no chat_template_kwargs, so they were left out. Use its own extra_body fields."
+        )
+        exchange.ledger.note("ignored_setting", message)
+    return fields
+
+
+def _choice_fields(prompt: Prompt, dialect: Dialect, required: bool) -> dict[str, Any]:
     reply = prompt.format
     fields = dict[str, Any]()
     if not prompt.shown_tools:
@@ -89,7 +101,7 @@ def _request(exchange: Exchange, by_schema: bool) -> ChatTurn:
     prompt = exchange.context.prompt
     dialect = exchange.dialect
     required = exchange.form == "call"
-    fields = template_fields(prompt) | choice_fields(prompt, dialect, required and not by_schema)
+    fields = chat_fields(exchange, required and not by_schema)
     typed = prompt.format.schema if exchange.form == "typed" else None
     schema = _call_schema(prompt.format) if by_schema else typed
     if schema is not None:

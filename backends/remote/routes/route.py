@@ -26,6 +26,7 @@ Finish = Literal[
     "stop",
     "length",
     "content_filter",
+    "repetition",
     "paused",  # the route could use only the start of the reply; another request goes on from there
 ]
 

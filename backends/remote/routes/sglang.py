@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from forkpoint.backends.remote.routes.entries import Aligner, Entry
+from forkpoint.backends.remote.routes.finishes import read_finish
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
-from forkpoint.backends.remote.routes.wire import read_finish
 from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.sampling.step import Step
 
@@ -71,7 +71,7 @@ class SGLangRoute(TokenIdRoute):
                 for group in aligner.feed(self.as_written(text, entries), entries):
                     yield group
                 if meta.finish_reason:
-                    exchange.finish = read_finish(url, meta.finish_reason.get("type", ""))
+                    exchange.finish = read_finish(url, meta.finish_reason.get("type", ""), exchange)
         for group in aligner.close():
             yield group
 

@@ -10,114 +10,20 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.routes.chunks import CHUNK, CallDelta, Choice, Delta, Drafted, Listed, Logprobs
 from forkpoint.backends.remote.routes.entries import Aligner, Entry, TokenNames, read_token
-from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Finish, Route
+from forkpoint.backends.remote.routes.finishes import read_finish
+from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route
 from forkpoint.backends.remote.turns import for_api
 from forkpoint.backends.windows import IMPOSSIBLE
-from forkpoint.core.errors import BackendError
 from forkpoint.core.request.prompt import ATTACHMENTS
 from forkpoint.core.sampling.calls import ToolCall, new_call_id
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 
-_FINISHES: dict[str, Finish] = {
-    "stop": "stop",
-    "tool_calls": "stop",
-    "eos": "stop",
-    "end_turn": "stop",
-    "eos_token": "stop",  # TGI
-    "stop_sequence": "stop",
-    "length": "length",
-    "model_length": "length",
-    "content_filter": "content_filter",
-}
-_RETRYABLE_FINISHES = ("abort", "error", "insufficient_system_resource")
 _KNOWN_TOKENS = 1 << 17
-_NULL = msgspec.Raw(b"null")
-
-
-class Listed(msgspec.Struct, gc=False):
-    token: str = ""
-    logprob: float | None = None
-    bytes: msgspec.Raw = _NULL  # decoded only for a token that has not been seen before
-
-
-class Drafted(Listed, gc=False):
-    top_logprobs: list[Listed] | None = None
-
-
-class _Logprobs(msgspec.Struct, gc=False):
-    content: list[Drafted] | None = None
-    reasoning_content: list[Drafted] | None = None
-    # The older shape, of completions and of Together.
-    tokens: list[str] | None = None
-    token_logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[str, float] | None] | dict[str, float] | None = None
-
-
-class _Function(msgspec.Struct, gc=False):
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-
-
-class CallDelta(msgspec.Struct, gc=False):
-    index: int | None = None
-    id: str | None = None
-    function: _Function = msgspec.field(default_factory=_Function)
-    extra_content: dict[str, Any] | None = None
-
-
-class _Delta(msgspec.Struct, gc=False):
-    content: str | list[dict[str, Any]] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    refusal: str | None = None
-    tool_calls: list[CallDelta] | None = None
-    reasoning_text: str | None = None
-    # Attachments.
-    reasoning_details: Any = None
-    reasoning_signature: Any = None
-    extra_content: Any = None
-    thinking_blocks: Any = None
-    reasoning_items: Any = None
-    reasoning_opaque: Any = None
-    encrypted_content: Any = None
-
 
 _attachments_of = operator.attrgetter(*ATTACHMENTS)
-
-
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Delta | None = None
-    message: _Delta | None = None
-    text: str | None = None
-    logprobs: _Logprobs | float | None = None
-    top_logprobs: dict[str, float] | None = None
-    finish_reason: str | None = None
-    error: Any = None
-
-
-class _CacheDetails(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _CacheDetails | None = None
-    prompt_cache_hit_tokens: int | None = None
-
-
-class _Chunk(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-    object: str | None = None
-    model: str | None = None
-
-
-_CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 class OpenAIRoute(Route):
@@ -137,7 +43,7 @@ def openai_fields(exchange: Exchange, model: str, *, integer_logprobs: bool) -> 
         "model": model,
         "stream": is_streamed,
         dialect.max_tokens_field: max(exchange.length, dialect.least_max_tokens),
-        **dialect.sampler_fields(exchange.sampling),
+        **dialect.sampler_fields(exchange.sampling, reads_logprobs=exchange.ranks > 0),
     }
     if is_streamed and dialect.stream_usage:
         body["stream_options"] = {"include_usage": True}
@@ -167,7 +73,7 @@ async def openai_stream(
     refused = False
     async with aclosing(route.events(url, body, exchange)) as events:
         async for event in events:
-            chunk = route.endpoint.chunk(url, _CHUNK, event)
+            chunk = route.endpoint.chunk(url, CHUNK, event)
             if chunk.object == "error":
                 raise route.endpoint.error(url, event)
             exchange.model = chunk.model or exchange.model
@@ -198,7 +104,9 @@ async def openai_stream(
             if deltas:
                 yield aligner.feed_calls(calls.read(deltas))
             if choice.finish_reason:
-                exchange.finish = "content_filter" if refused else read_finish(url, choice.finish_reason)
+                exchange.finish = (
+                    "content_filter" if refused else read_finish(url, choice.finish_reason, exchange)
+                )
     rest = aligner.close()
     exchange.unseen = max(0, billed - exchange.drafted)
     for group in rest:
@@ -227,13 +135,6 @@ class CallParts:
         index = self._latest[delta.index] = len(self._ids)
         self._ids.append(delta.id or new_call_id())
         return ToolCall(index, self._ids[index], name, arguments or "", delta.extra_content)
-
-
-def read_finish(url: str, reason: str) -> Finish:
-    if reason in _FINISHES:
-        return _FINISHES[reason]
-    error = RetryableError if reason in _RETRYABLE_FINISHES else BackendError
-    raise error(f"{url} gave up on the reply, with the finish reason {reason!r:.40}.")
 
 
 def listed_entries(content: Sequence[Drafted], names: TokenNames) -> list[Entry]:
@@ -268,11 +169,11 @@ def _known_tokens(names: TokenNames) -> dict[str, Token]:
     return {}
 
 
-def _entries(choice: _Choice, text: str, names: TokenNames, token_of: Callable[[str], Token]) -> list[Entry]:
+def _entries(choice: Choice, text: str, names: TokenNames, token_of: Callable[[str], Token]) -> list[Entry]:
     logprobs = choice.logprobs
     if isinstance(logprobs, float):  # Together's chat stream: one bare number for the chunk's token
         tops = [choice.top_logprobs]
-        logprobs = _Logprobs(tokens=[text], token_logprobs=[logprobs], top_logprobs=tops) if text else None
+        logprobs = Logprobs(tokens=[text], token_logprobs=[logprobs], top_logprobs=tops) if text else None
     if logprobs is None:
         return []
     if logprobs.content or logprobs.reasoning_content:
@@ -292,7 +193,7 @@ def _entries(choice: _Choice, text: str, names: TokenNames, token_of: Callable[[
     return entries
 
 
-def _texts(choice: _Choice) -> tuple[str, str]:
+def _texts(choice: Choice) -> tuple[str, str]:
     """The answer's text and the reasoning's."""
     delta = choice.delta or choice.message
     if choice.text is not None or delta is None:
@@ -306,7 +207,7 @@ def _texts(choice: _Choice) -> tuple[str, str]:
     return delta.content or delta.refusal or "", reasoning
 
 
-def _attachments(delta: _Delta) -> dict[str, Any]:
+def _attachments(delta: Delta) -> dict[str, Any]:
     fields = {name: value for name, value in zip(ATTACHMENTS, _attachments_of(delta), strict=True) if value}
     for part in delta.content if isinstance(delta.content, list) else ():
         if part.get("signature"):

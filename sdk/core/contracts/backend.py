@@ -276,6 +276,10 @@ class Backend(ABC):
     async def capabilities(self, needs: Needs) -> Capabilities:
         """What it can do. Only what `needs` names must be verified."""
 
+    async def capabilities_for(self, prompt: Prompt, needs: Needs) -> Capabilities:
+        """What it can do for this prompt, where tools or `extra_body` change that."""
+        return await self.capabilities(needs)
+
     @abstractmethod
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         """A cursor just after the prompt and its prefill, which books its costs in `ledger`."""

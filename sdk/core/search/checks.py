@@ -19,9 +19,10 @@ async def check_backend_for(
     chooses_means = any(rule.fallback in ("whole_reply", "cut") for rule in plan.rules)
     if records_logprobs or chooses_means or options.trace or plan.ranks or strategy.search.watches:
         needs |= Needs(ranks=1)
-    capabilities = await backend.capabilities(needs)
+    capabilities = await backend.capabilities_for(prompt, needs)
     if capabilities.ranks and unsupported_settings(plan.sampling, capabilities):
-        capabilities = await backend.capabilities(needs | Needs(prefill=True))  # to apply them here instead
+        needs |= Needs(prefill=True)  # to apply them here instead
+        capabilities = await backend.capabilities_for(prompt, needs)
 
     if not (prompt.format.is_prose or capabilities.tools):
         raise CapabilityError("This backend takes no tools and no response_format. Leave them out.")

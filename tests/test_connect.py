@@ -164,7 +164,7 @@ async def test_other_packages_add_strategies_and_backends(monkeypatch):
         (["x"], {}, r"messages\[0\] must be a mapping"),
         ([{"role": "usr", "content": "x"}], {}, "Did you mean 'user'"),
         ([{"role": "user"}], {}, r'messages\[0\] needs a "content"'),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "part that is not text"),
+        ([{"role": "user", "content": [{"type": "text"}]}], {}, "part that cannot be read"),
     ],
 )
 async def test_bad_input_is_refused_before_any_request(serve, prompt, options, message):

@@ -90,13 +90,13 @@ class RemoteBackend(Backend):
 
         if context.ids is None:
             exact = dialect.tiktoken and self.settings.tokens_per_minute
-            count = await self._tiktoken() if exact else estimate_tokens
+            count = (await self._tiktoken()).count if exact else estimate_tokens
             tools = str(prompt.shown_tools) if prompt.shown_tools and not context.text else ""
             context.tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
         else:
             context.tokens = len(context.ids)
             context.counted = True
-        return RemoteCursor(server, context, ledger)
+        return RemoteCursor(server, context, ledger, self._tiktoken)
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
         server = await self._server()

@@ -9,18 +9,22 @@ from typing import Any, Self
 
 from forkpoint.backends.formats.families import OPENERS
 from forkpoint.backends.remote import samplers
+from forkpoint.backends.remote.booking import booked
 from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.faults import NotReceivedError, RetryableError
+from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.backends.remote.recovery import Recovery
 from forkpoint.backends.remote.routes import parsed
 from forkpoint.backends.remote.routes.entries import without_logprobs
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
 from forkpoint.backends.remote.server import Server
+from forkpoint.backends.remote.sharing import NotShared, Sharing
+from forkpoint.backends.remote.token_counts import Tiktoken
 from forkpoint.backends.remote.turns import join_attachments
 from forkpoint.core.contracts.backend import Ask, Form, Needs, Node
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError
+from forkpoint.core.once import Once
 from forkpoint.core.request.tools import Json
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import ALL, Draft, Step
@@ -33,7 +37,9 @@ _FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the
 
 
 class RemoteCursor(DraftCursor):
-    def __init__(self, server: Server, context: RenderedPrompt, ledger: Ledger) -> None:
+    def __init__(
+        self, server: Server, context: RenderedPrompt, ledger: Ledger, tiktoken: Once[Tiktoken]
+    ) -> None:
         super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
         self._server = server
         self._context = context
@@ -50,6 +56,8 @@ class RemoteCursor(DraftCursor):
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
         self._recovery = Recovery(server, ledger)
+        self._sharing = Sharing(server, self._recovery)  # with its forks
+        self._tiktoken = tiktoken
         self._resumes_reasoning = server.route.resumes_reasoning(context)
         self._attached: list[tuple[int, Json]] = []
         """Parts of the turn's attachments, each with the position at which it came."""
@@ -91,18 +99,22 @@ class RemoteCursor(DraftCursor):
         recovery.begin_draft()
         start = self.position
         while True:
+            barred_ids = await self._barred_ids(ask)
             exchange = self._exchange(ask, length)
+            exchange.barred_ids = barred_ids
             has_begun = False
             if not start:
                 self._attached = []  # they were of a reply that has been taken back whole
             try:
-                async with aclosing(self._request(exchange)) as groups:
+                async with aclosing(self._request(exchange, ask.may_share and not start)) as groups:
                     async for group in groups:
                         recovery.require_same_model(exchange.model)
                         if not has_begun:
                             has_begun = True
                             self._previous = exchange
                             recovery.end_outage()
+                            if barred_ids:
+                                self.ledger.note("token_bias")
                         if exchange.attachments:
                             self._take_attachments(exchange)
                         if len(group) > 1:
@@ -110,6 +122,8 @@ class RemoteCursor(DraftCursor):
                         for step in group:
                             yield self._finished(step, exchange, ask)
                 break
+            except NotShared:
+                continue
             except RetryableError as fault:
                 recovery.begin_outage(fault)
                 if has_begun and not await self._can_resume(ask):
@@ -121,7 +135,7 @@ class RemoteCursor(DraftCursor):
             except BackendError as error:
                 if has_begun:
                     raise
-                await self._recover_from(error, ask, exchange.dialect)
+                await self._recover_from(error, ask, exchange)
         self._take_attachments(exchange)
         self._previous = exchange  # even if it ended inside its first character, and so gave no step
         recovery.end_outage()
@@ -135,8 +149,8 @@ class RemoteCursor(DraftCursor):
         """On a raw route, a reply that may hold calls is asked for as any other."""
         return "prose" if self.is_raw and ask.form == "any" else ask.form
 
-    async def _recover_from(self, error: BackendError, ask: Ask, dialect: Dialect) -> None:
-        """Return if a corrected request may succeed where `error` met one in `dialect`. Otherwise raise."""
+    async def _recover_from(self, error: BackendError, ask: Ask, exchange: Exchange) -> None:
+        """Return if a corrected request may succeed where `error` met this one. Otherwise raise."""
         if isinstance(error, ContextLengthError):
             has_filled_it = self._previous is not None and self._previous.finish == "length"
             if self.position and (has_filled_it or not ask.binding):
@@ -146,8 +160,11 @@ class RemoteCursor(DraftCursor):
                 lambda: self._recovery.require_same_server(was_not_found=True)
             )
         elif error.status in (400, 403, 422):
-            await self._learn_from(error, ask, dialect)
-            if self._server.dialect != dialect:
+            await self._learn_from(error, ask, exchange.dialect)
+            if self._server.dialect != exchange.dialect:
+                return
+            if exchange.shared:  # it may have refused `n` without naming it
+                self._sharing.is_off = True
                 return
         raise error
 
@@ -181,49 +198,35 @@ class RemoteCursor(DraftCursor):
         if logprobs_are_optional and self._server.dialect == dialect:
             await self._server.verify(Needs(ranks=1))
 
-    async def _request(self, exchange: Exchange) -> Groups:
-        """One request, within the endpoint's limits and on the call's books."""
-        endpoint = self._server.endpoint
-        prompt_tokens = self._context.tokens + self.position
+    async def _request(self, exchange: Exchange, may_share: bool) -> Groups:
+        """One reply, from a request of its own or from one that other drafts share."""
+        shared = await self._sharing.join(exchange) if may_share else None
         async with (
-            endpoint.slots,
-            endpoint.rates.book(self.ledger, prompt_tokens, exchange.length) as booking,
+            shared.seat_of(exchange) if shared else booked(self._server.endpoint, self._recovery, exchange)
         ):
-            exchange.length = booking.length
-            booking.prompt_tokens = 0
-            await self._recovery.require_same_server()  # only now, since the wait may have been long
-            was_refused = False
-            try:
-                is_prose = exchange.form == "prose"
-                reply = self._route.stream(exchange) if is_prose else parsed.stream(self._route, exchange)
-                async with aclosing(reply) as groups:
-                    async for group in groups:
-                        draft = group[-1].draft
-                        has_ended = draft is not None and draft.token.is_end
-                        if has_ended or exchange.drafted >= exchange.length:
-                            for last in [group, *await _drain(groups, exchange, has_ended)]:
-                                yield last
-                            break
-                        yield group
-                exchange.require_finish(self._route.base)
-            except BackendError as error:
-                has_status = error.status is not None
-                was_refused = (has_status or isinstance(error, NotReceivedError)) and not exchange.drafted
-                raise
-            finally:
-                booking.prompt_tokens = 0 if was_refused else self._prompt_tokens(exchange)
-                booking.cached_tokens = exchange.cached_tokens
-                booking.drafted = exchange.drafted
-                booking.unseen = exchange.unseen
+            is_prose = exchange.form == "prose"
+            reply = self._route.stream(exchange) if is_prose else parsed.stream(self._route, exchange)
+            async with aclosing(reply) as groups:
+                async for group in groups:
+                    draft = group[-1].draft
+                    has_ended = draft is not None and draft.token.is_end
+                    if has_ended or exchange.drafted >= exchange.length:
+                        for last in [group, *await _drain(groups, exchange, has_ended)]:
+                            yield last
+                        break
+                    yield group
+            exchange.require_finish(self._route.base)
 
-    def _prompt_tokens(self, exchange: Exchange) -> int:
-        context = self._context
-        if exchange.prompt_tokens and context.ids is None:
-            context.tokens = exchange.prompt_tokens - len(exchange.output)
-            context.counted = True
-        self.ledger.estimated |= not context.counted
-        self.ledger.prompt_length = context.tokens
-        return exchange.prompt_tokens or context.tokens + len(exchange.output)
+    async def _barred_ids(self, ask: Ask) -> tuple[int, ...]:
+        """A bias holds for the whole reply, so beside tools it could break a call's arguments."""
+        prompt = self._context.prompt
+        own_bias = prompt.extra_body.get("logit_bias") or {}
+        room = self._server.dialect.max_logit_bias - len(own_bias)
+        if not ask.avoid or room < 1 or prompt.shown_tools:
+            return ()
+        taken = set(map(str, own_bias))
+        ids = (await self._tiktoken()).ids_of(ask.avoid)
+        return tuple(id for id in ids if str(id) not in taken)[:room]
 
     def _exchange(self, ask: Ask, length: int) -> Exchange:
         dialect = self._server.dialect

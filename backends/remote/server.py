@@ -150,6 +150,8 @@ class Server:
             tools=True,
             extra_body=True,
             advice=" ".join(filter(None, [*reasons, self.dialect.advice])),
+            media=self.dialect.route == "chat",
+            biases_tokens=self.dialect.max_logit_bias > 0,
         )
         if self.continues:
             return offered
@@ -174,9 +176,9 @@ def _with_route(
     dialect: Dialect, choice: Choice, settings: RemoteSettings, found: Mapping[str, Any]
 ) -> Dialect:
     """The dialect under the user's choice, on the route that suits it and the settings."""
-    if settings.tokenizer and dialect.route != "mlx":
-        found = {**found, "route": "completions"}
-    elif dialect.route == "mlx" and not settings.tokenizer:
+    if settings.tokenizer:
+        found = {**found, "route": choice.over(dialect).tokenizer_route}
+    elif dialect.route == "mlx":
         found = {**found, "route": "chat", "max_logprobs": 0}  # it names tokens only as a vocabulary does
     dialect = choice.over(dialect, **found)
     if dialect.name == "ollama" and dialect.route != "ollama":

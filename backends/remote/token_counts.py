@@ -1,10 +1,13 @@
-"""How many tokens a prompt has, where the server has not said."""
+"""A text's tokens where the server has not said: by tiktoken for OpenAI's models, or else by a guess."""
 
 import asyncio
 import concurrent.futures
+import functools
 import logging
 import threading
-from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 _TIKTOKEN_SECONDS = 10.0
 
@@ -13,9 +16,32 @@ def estimate_tokens(text: str) -> int:
     return -(-len(text.encode()) // 4)
 
 
-async def load_tiktoken(model: str) -> Callable[[str], int]:
-    """A token counter for an OpenAI model, or the estimate if its vocabulary cannot be had."""
-    loaded: concurrent.futures.Future[Callable[[str], int]] = concurrent.futures.Future()
+@dataclass(frozen=True, slots=True)
+class Tiktoken:
+    encoding: Any = None
+    """None if it could not be loaded."""
+    is_the_models: bool = False
+    """False if it only stands in for the model's, which serves to count and not to name tokens."""
+
+    def count(self, text: str) -> int:
+        return len(self.encoding.encode_ordinary(text)) if self.encoding else estimate_tokens(text)
+
+    def ids_of(self, texts: tuple[str, ...]) -> tuple[int, ...]:
+        """Of the texts that are one token each. A lower id is a commoner token, and comes first."""
+        return _single_tokens(self.encoding, texts) if self.is_the_models else ()
+
+
+@functools.lru_cache(maxsize=16)
+def _single_tokens(encoding: Any, texts: tuple[str, ...]) -> tuple[int, ...]:
+    ids = set()
+    for text in texts:
+        with suppress(KeyError):
+            ids.add(encoding.encode_single_token(text))
+    return tuple(sorted(ids))
+
+
+async def load_tiktoken(model: str) -> Tiktoken:
+    loaded: concurrent.futures.Future[Tiktoken] = concurrent.futures.Future()
     loaded.set_running_or_notify_cancel()
 
     def load() -> None:
@@ -23,10 +49,9 @@ async def load_tiktoken(model: str) -> Callable[[str], int]:
             import tiktoken
 
             try:
-                encoding = tiktoken.encoding_for_model(model)
+                loaded.set_result(Tiktoken(tiktoken.encoding_for_model(model), is_the_models=True))
             except KeyError:  # a deployment's name, or a model newer than tiktoken
-                encoding = tiktoken.get_encoding("o200k_base")
-            loaded.set_result(lambda text: len(encoding.encode_ordinary(text)))
+                loaded.set_result(Tiktoken(tiktoken.get_encoding("o200k_base")))
         except Exception as error:
             loaded.set_exception(error)
 
@@ -35,5 +60,6 @@ async def load_tiktoken(model: str) -> Callable[[str], int]:
     try:
         return await asyncio.wait_for(asyncio.wrap_future(loaded), _TIKTOKEN_SECONDS)
     except Exception as error:
-        logging.getLogger("forkpoint").warning("tiktoken did not load (%r); counting 4 bytes a token.", error)
-        return estimate_tokens
+        message = "tiktoken did not load (%r); counting 4 bytes a token, and sending no logit bias."
+        logging.getLogger("forkpoint").warning(message, error)
+        return Tiktoken()

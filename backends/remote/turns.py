@@ -9,7 +9,7 @@ from typing import Any
 
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.dialects.refusals import UNSUPPORTED
-from forkpoint.core.request.prompt import ATTACHMENTS, REASONING_FIELDS, Message, reasoning_of
+from forkpoint.core.request.prompt import ATTACHMENTS, PARTS, REASONING_FIELDS, Message, reasoning_of
 
 _STREAMED = ("text", "summary", "thinking", "signature", "data", "encrypted_content")
 """The fields of an item that may come in pieces."""
@@ -72,10 +72,12 @@ def _extended(item: Mapping[str, Any], part: Mapping[str, Any]) -> dict[str, Any
 
 
 def for_api(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
-    """Each assistant's turn with its reasoning where the API takes it, and without what the API refuses."""
-    return [
-        _turn_for(message, dialect) if message["role"] == "assistant" else message for message in messages
-    ]
+    """Each message with all its parts. An assistant's has its reasoning where the API takes it."""
+    sent = []
+    for message in messages:
+        turn = _turn_for(message, dialect) if message["role"] == "assistant" else message
+        sent.append({**_without(turn, PARTS), "content": turn[PARTS]} if PARTS in turn else turn)
+    return sent
 
 
 def _turn_for(message: Message, dialect: Dialect) -> Message:

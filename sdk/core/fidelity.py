@@ -33,6 +33,7 @@ Code = Literal[
     "whole_reply",
     "edited_text",
     "cut_short",
+    "token_bias",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -65,6 +66,7 @@ EXPLANATIONS: dict[Code, str] = {
     "whole_reply": "Without prefill, a reply that a rule objects to is asked for again from its start.",
     "edited_text": "Without prefill a rule's text was edited in, and the model went on from its own words.",
     "cut_short": "No way was found round text that a rule objects to, so the reply ends before it.",
+    "token_bias": "A logit bias kept some tokens out of the whole reply, even where they would have passed.",
 }
 
 

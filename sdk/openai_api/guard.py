@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from typing import Any, ClassVar
 
 from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.request.prompt import is_media
 from forkpoint.core.settings import Count, Positive, Settings
 
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
+_INLINE = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=\s]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,8 @@ class Limits(Settings):
     """Requests that are running or waiting for the backend."""
     schema_patterns: bool = False
     """Whether a JSON schema may hold regular expressions."""
+    media_urls: bool = False
+    """Whether an image or the like may be given by its address, which the backend would then fetch."""
 
     def require(self, limit: str, value: int, what: str) -> None:
         if value > (most := getattr(self, limit)):
@@ -93,6 +98,30 @@ def check_schema(schema: Any, limits: Limits) -> None:
                 f"A schema has {keyword!r}, and this server takes no regular expressions. Remove it, or "
                 "start the server with --limit schema_patterns=true."
             )
+
+
+def check_media(content: Any, limits: Limits) -> None:
+    """Parts that are not text go on to the backend as they are, so they must hold their own data."""
+    if limits.media_urls or not (isinstance(content, list) and any(map(is_media, content))):
+        return
+    if not all(map(_is_inline, content)):
+        raise ConfigError(
+            "This server takes images, audio and files only inline, as base64 in OpenAI's own fields. Send a "
+            "data: URL, or start the server with --limit media_urls=true."
+        )
+
+
+def _is_inline(part: Any) -> bool:
+    match part:
+        case {"type": "text", "text": str(), **rest}:
+            return rest.keys() <= {"cache_control"}
+        case {"type": "image_url", "image_url": {"url": str(url), **details}, **rest}:
+            return url.startswith("data:") and details.keys() <= {"detail"} and not rest
+        case {"type": "input_audio", "input_audio": {"data": str(data), **details}, **rest}:
+            return _INLINE.fullmatch(data) is not None and details.keys() <= {"format"} and not rest
+        case {"type": "file", "file": {"file_data": str(data), **details}, **rest}:
+            return _INLINE.fullmatch(data) is not None and details.keys() <= {"filename"} and not rest
+    return False
 
 
 def check_template_switches(switches: Mapping[str, Any]) -> None:

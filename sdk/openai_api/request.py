@@ -162,6 +162,8 @@ class ChatRequest(msgspec.Struct, kw_only=True):
         limits.require("max_billed_tokens", self.max_billed_tokens or 0, "max_billed_tokens")
         limits.require("stops", len(stops), "The number of stop strings")
         limits.require("phrase_length", max(map(len, stops), default=0), "A stop string's length")
+        for message in self.messages:
+            guard.check_media(message.get("content"), limits)
         guard.check_strategy(self.strategy, limits)
         guard.check_schema([self.tools, self.response_format], limits)
         guard.check_template_switches(self.chat_template_kwargs)

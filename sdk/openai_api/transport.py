@@ -20,7 +20,7 @@ T = TypeVar("T")
 # Should a framework make a client of its own from these, it reaches nothing, and not OpenAI.
 BASE_URL = "http://forkpoint.invalid/v1"
 _CREDENTIALS: dict[str, Any] = {"base_url": BASE_URL, "api_key": "unused", "max_retries": 0}
-_LIMITS = Limits(queue=ALL, schema_patterns=True)  # the caller is the owner
+_LIMITS = Limits(queue=ALL, schema_patterns=True, media_urls=True)  # the caller is the owner
 
 
 def async_http_client(llm: ServedClient, thread: LoopThread | None = None) -> httpx2.AsyncClient:

@@ -75,6 +75,16 @@ class Ban(Rule[BanState]):
     def needs(self) -> Needs:
         return Needs(ranks=self.ranks, prefill=True, fallback="whole_reply", tries=self.tries)
 
+    @functools.cached_property
+    def avoids(self) -> Sequence[str]:
+        texts = []
+        for phrase in self._phrases:
+            for spelling in (phrase, phrase.lower(), phrase.capitalize()) if self.ignore_case else (phrase,):
+                texts.append(f" {spelling}")
+                if not (self.whole_words and spelling[0].islower()):  # else it may be the end of another word
+                    texts.append(spelling)
+        return tuple(dict.fromkeys(texts))
+
     def start(self) -> BanState:
         return BanState()
 

@@ -222,7 +222,7 @@ async def test_the_model_picks_a_profile(face, monkeypatch):
     [
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
-            "images",
+            "takes only text|only inline",
         ),
         ({"messages": []}, "empty"),
         ({"temperature": -1}, "temperature"),

@@ -212,7 +212,7 @@ async def test_the_documented_error(serve, name, status, body, message):
 async def test_the_completions_route_applies_a_hugging_face_template(serve):
     logprobs = {"tokens": [" B"], "token_logprobs": [-1.0], "top_logprobs": [{" C": -2.0, " B": -1.0}]}
     reply = with_choice(text=" B", logprobs=logprobs, finish_reason="length")
-    server, llm = await on_mock(serve, "fireworks", lambda: streamed(reply), tokenizer=MODEL)
+    server, llm = await on_mock(serve, "together", lambda: streamed(reply), tokenizer=MODEL)
     (token,) = (
         (await llm.generate("Q", system="S", prefill="A\n", max_tokens=1, top_logprobs=2)).samples[0].tokens
     )

@@ -137,7 +137,7 @@ async def test_tokens_a_minute_are_counted_with_tiktoken_for_openai(serve, waits
     )
     monkeypatch.setattr(tiktoken, "encoding_for_model", lambda model: by_byte)
     _, llm = await serve(Simulated(MODEL), model="gpt", dialect="openai", tokens_per_minute=600)
-    await llm.generate("x" * 80, n=3, max_tokens=16)
+    await asyncio.gather(*(llm.generate("x" * 80, max_tokens=16) for _ in range(3)))
     assert waits == pytest.approx([0, 9, 19])  # 80 + 4 + 16 tokens each, at 10 a second
 
 
@@ -146,7 +146,7 @@ async def test_a_tiktoken_download_that_hangs_is_left_behind(monkeypatch, caplog
     monkeypatch.setattr(tiktoken, "encoding_for_model", lambda model: release.wait())
     monkeypatch.setattr(token_counts, "_TIKTOKEN_SECONDS", 0.05)
     with caplog.at_level(logging.WARNING, "forkpoint"):
-        count = await token_counts.load_tiktoken("gpt")
+        count = (await token_counts.load_tiktoken("gpt")).count
     release.set()
     assert count("12345678") == 2
     assert "tiktoken did not load" in caplog.text

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 
 import pytest
+import tiktoken
 
 import forkpoint as fp
 from forkpoint.strategies import Ban, Replace
@@ -232,3 +233,45 @@ async def test_a_ban_judges_the_edited_text():
     strategy = [Replace(find="dog", text="cat"), Ban(phrases="big cat", tries=2)]
     found = await text_distribution(ToyBackend(model, window=0, prefill=False), strategy)
     assert distance(found, {("red cat",): 0.75, ("",): 0.25}) < 1e-12
+
+
+@pytest.fixture
+def token_ids(monkeypatch):
+    """tiktoken knows one model, of a few words."""
+    ids = {piece: 256 + index for index, piece in enumerate(["A", " cat", " Cat", "cat", " dog", " big"])}
+    ranks = {bytes([byte]): byte for byte in range(256)} | {piece.encode(): id for piece, id in ids.items()}
+    encoding = tiktoken.Encoding("words", pat_str=".", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "encoding_for_model", {"known": encoding}.__getitem__)
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: encoding)
+    return ids
+
+
+MOSTLY_CAT = table({"": {"A": 1}, "A": {" cat": 0.7, " dog": 0.3}})
+
+
+async def test_a_logit_bias_spares_the_tries_for_phrases_of_one_token(serve, token_ids):
+    server, llm = await serve(
+        Simulated(MOSTLY_CAT, token_ids=token_ids), model="known", dialect="openai", probe=False
+    )
+    ban = Ban(phrases=["cat", "big dog"])
+    result = await llm.generate("x", strategy=ban, n=8, extra_body={"logit_bias": {"7": 1}})
+    assert ({sample.text for sample in result.samples}, result.usage.requests) == ({"A dog"}, 8)
+    assert result.fidelity.codes == ("whole_reply", "token_bias")
+    # "cat" without a space may be the end of "bobcat", and " big" is harmless alone.
+    assert server.bodies[0]["logit_bias"] == {
+        "7": 1,
+        str(token_ids[" cat"]): -100,
+        str(token_ids[" Cat"]): -100,
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "takes_bias", "options"),
+    [("newer", True, {}), ("known", False, {}), ("known", True, {"tools": [WEATHER]})],
+)
+async def test_it_goes_without_a_bias_that_is_unsafe_or_refused(serve, token_ids, model, takes_bias, options):
+    simulated = Simulated(MOSTLY_CAT, token_ids=token_ids, refuses_bias=not takes_bias)
+    server, llm = await serve(simulated, model=model, dialect="openai", probe=False)
+    result = await llm.generate("x", strategy=Ban(phrases="cat"), seed=0, **options)
+    assert (result.text, result.fidelity.codes) == ("A dog", ("whole_reply",))
+    assert sum("logit_bias" in body for body in server.bodies) == (0 if takes_bias else 1)

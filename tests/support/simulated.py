@@ -2,9 +2,10 @@
 
 import asyncio
 import codecs
+import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forkpoint.testing import ToyModel
 from tests.support.http_server import Reply, event
@@ -72,6 +73,9 @@ class Simulated:
     spelling: str = "bytes"  # of partial characters; or "replacement", "escape", "empty"
     lists_end: bool = True
     streams_logprobs: bool = True
+    n: str = "refuse"  # or "honour", "ignore"
+    token_ids: dict = field(default_factory=dict)  # of the pieces that a logit_bias can name
+    refuses_bias: bool = False
     obeys_opening: bool = True
     token_seconds: float = 0.0
     first_token_seconds: float = 0.0
@@ -85,8 +89,10 @@ class Simulated:
             return error(404, "no such route")
         body = request.body
         last = body["messages"][-1]
-        if "n" in body:
+        if "n" in body and self.n == "refuse":
             return error(400, "n is not supported")
+        if "logit_bias" in body and self.refuses_bias:
+            return error(400, "Unsupported parameter: 'logit_bias' is not supported with this model.")
         if body.get("top_logprobs", 0) > self.max_logprobs and self.over_the_cap == "refuse":
             return error(400, f"top_logprobs must be at most {self.max_logprobs}")
         if last["role"] == "assistant" and self.prefill == "refuse":
@@ -99,14 +105,30 @@ class Simulated:
 
     async def _stream(self, body, prefill):
         await asyncio.sleep(self.first_token_seconds)
-        for data in self._chunks(body, prefill):
+        for data in self._choices(body, prefill):
             if data["choices"] and data["choices"][0]["delta"].keys() == {"content"}:
                 await asyncio.sleep(self.token_seconds)
             yield event({**data, "model": self.name})
         yield event(b"[DONE]")
 
+    def _choices(self, body, prefill):
+        """The chunks of all choices, in turns, and one usage."""
+        n = body.get("n", 1) if self.n == "honour" else 1
+        seeds = [body.get("seed"), *(f"{body.get('seed')} {index}" for index in range(1, n))]
+        usages = []
+        for turn in itertools.zip_longest(*(self._chunks({**body, "seed": seed}, prefill) for seed in seeds)):
+            for index, data in enumerate(turn):
+                if data and data["choices"]:
+                    yield {**data, "choices": [{**data["choices"][0], "index": index}]}
+                elif data:
+                    usages.append(data["usage"])
+        completion_tokens = sum(usage["completion_tokens"] for usage in usages)
+        yield {"choices": [], "usage": {**usages[0], "completion_tokens": completion_tokens}}
+
     def _chunks(self, body, prefill):
-        rng, question = random.Random(body.get("seed")), body["messages"][0]["content"]
+        rng = random.Random(body.get("seed"))
+        asked = [message["content"] for message in body["messages"] if message["role"] != "assistant"]
+        question = " ".join(content for content in asked if isinstance(content, str))
         decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), prefill.encode()
         prompt_tokens, finish, count = 10 + len(text), "length", 0
         yield chunk(prefill if self.echoes else "", role="assistant")
@@ -133,7 +155,12 @@ class Simulated:
         probing = question == "Name some days of the week."
         step = (_WEEKDAYS if probing else self.toy).step(text)
         raw, temperature = step.logprobs.tolist(), body.get("temperature", 1)
-        weights = [math.exp((logprob - raw[0]) / (temperature or 1e-9)) for logprob in raw]
+        bias = body.get("logit_bias", {})
+        logits = [
+            logprob + bias.get(str(self.token_ids.get(token.text)), 0)
+            for token, logprob in zip(step.tokens, raw, strict=True)
+        ]
+        weights = [math.exp((logit - max(logits)) / (temperature or 1e-9)) for logit in logits]
         reported = raw
         if self.tempered and temperature:
             reported = [math.log(weight / sum(weights)) for weight in weights]

@@ -71,6 +71,7 @@ _ATTRIBUTES = {
 
 # Optional fields that follow a constructor's first release. Each has its own line, and the old one stays.
 _ADDED_FIELDS = {
+    "Limits": "media_urls",
     "Needs": "fallback tries",
     "Rewind": "exclude rest",
     "Capabilities": "media biases_tokens",

@@ -10,6 +10,9 @@ from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import TYPICAL_VOCABULARY
 from forkpoint.core.settings import Count, Natural, Positive, Settings
 
+RouteName = Literal[
+    "chat", "completions", "llamacpp", "vllm", "sglang", "ollama", "mlx", "fireworks", "cerebras"
+]
 Sampler = Literal["repetition_penalty", "temperature", "min_p", "top_k", "top_p"]
 
 
@@ -20,7 +23,9 @@ def samplers(*names: Sampler, **renamed: str) -> dict[str, str]:
 @dataclass(frozen=True, kw_only=True)
 class Dialect(Settings):
     name: str = "generic"
-    route: Literal["chat", "completions", "llamacpp", "vllm", "sglang", "ollama", "mlx"] = "chat"
+    route: RouteName = "chat"
+    tokenizer_route: RouteName = "completions"
+    """The one to take when the endpoint is given a `tokenizer`."""
 
     # Identity.
     hosts: tuple[str, ...] = ()
@@ -97,6 +102,10 @@ class Dialect(Settings):
     # The rest of a request.
     max_tokens_field: str = "max_tokens"
     least_max_tokens: Count = 1
+    max_n: Count | None = 1
+    """How many samples one request can give. None finds out by trying, unless `probe` is off."""
+    max_logit_bias: Natural = 0
+    """How many tokens a request can bias, where tiktoken has the model's vocabulary."""
     context: Count | None = None
     stream_usage: bool = True
     template_kwargs: bool = True

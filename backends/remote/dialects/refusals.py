@@ -24,6 +24,8 @@ def without_refused(dialect: Dialect, refusal: str, sampling: Sampling) -> Diale
         if {"temperature", "top_p"} <= sampling.changed():
             return replace(dialect, top_p_beside_temperature=False)
         named.remove("top_p" if "top_p" in sampling.changed() else "temperature")  # the other can go
+    if "logit_bias" in named:
+        dialect = replace(dialect, max_logit_bias=0)
     dialect = _without_neutral(dialect, named, sampling)
     return _without_unsupported(dialect, named, sampling) if UNSUPPORTED.search(refusal) else dialect
 

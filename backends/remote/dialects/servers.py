@@ -7,7 +7,8 @@ CONTINUE_FINAL_MESSAGE = {"continue_final_message": True, "add_generation_prompt
 _NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0}
 
 GENERIC = Dialect(
-    advice="If the server has a raw completions route, set tokenizer to the model's Hugging Face name."
+    max_n=None,
+    advice="If the server has a raw completions route, set tokenizer to the model's Hugging Face name.",
 )
 
 LLAMACPP = Dialect(
@@ -87,6 +88,7 @@ KOBOLDCPP = Dialect(
 MLX = Dialect(
     name="mlx",
     route="mlx",
+    tokenizer_route="mlx",
     prefill=False,
     max_logprobs=11,
     logprobs_certain=True,

@@ -15,7 +15,7 @@ from forkpoint.backends.remote.turns import for_api
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Code
-from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.request.prompt import PARTS, Message, Prompt
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.channels import state_after
@@ -24,6 +24,8 @@ _LONGEST_OPENING = 200  # characters; a model cannot be trusted to repeat more
 
 
 class ChatRoute(OpenAIRoute):
+    takes_n = True
+
     async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         refuse_token_ids(prompt)
         if prompt.messages is None:
@@ -145,6 +147,6 @@ def _asking_for(opening: str, messages: list[Message]) -> list[Message]:
     ask = (
         f"Begin your reply with exactly this text, without the quotes, and go on from it: “{opening.strip()}”"
     )
-    if messages[-1]["role"] != "user":
+    if messages[-1]["role"] != "user" or PARTS in messages[-1]:
         return [*messages, {"role": "user", "content": ask}]
     return [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}\n\n{ask}"}]

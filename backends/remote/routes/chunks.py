@@ -12,6 +12,7 @@ _NULL = msgspec.Raw(b"null")
 class Listed(msgspec.Struct, gc=False):
     token: str = ""
     logprob: float | None = None
+    token_id: int | None = None  # Fireworks
     bytes: msgspec.Raw = _NULL  # decoded only for a token that has not been seen before
 
 
@@ -58,9 +59,11 @@ class Delta(msgspec.Struct, gc=False):
 
 
 class Choice(msgspec.Struct, gc=False):
+    index: int | None = None
     delta: Delta | None = None
     message: Delta | None = None
     text: str | None = None
+    tokens: Any = None  # Cerebras: ids, in place of the text
     logprobs: Logprobs | float | None = None
     top_logprobs: dict[str, float] | None = None
     finish_reason: str | None = None
@@ -75,7 +78,12 @@ class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _CacheDetails | None = None
-    prompt_cache_hit_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek
+
+    @property
+    def cached(self) -> int:
+        details = self.prompt_tokens_details
+        return (details and details.cached_tokens) or self.prompt_cache_hit_tokens or 0
 
 
 class _Token(msgspec.Struct, gc=False):

@@ -17,6 +17,8 @@ from forkpoint.core.sampling.step import Step
 
 
 class CompletionsRoute(TemplatedRoute, OpenAIRoute):
+    takes_n = True
+
     _tokenizer: Any = None
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:

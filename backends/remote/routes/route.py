@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +12,7 @@ from forkpoint.backends.formats.derive import ChatFormat, FormatChoice
 from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.routes.chunks import Chunk
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
@@ -68,11 +69,16 @@ class Exchange:
     """A JSON schema, for the same."""
     slot: int | None = None
     """The server's slot to ask for, and then the one that it named."""
+    barred_ids: tuple[int, ...] = ()
+    """Tokens to keep out of the draft by a logit bias."""
+    shared: Callable[[str, Mapping[str, Any]], AsyncGenerator[Chunk, None]] | None = None
+    """If other drafts share its request: given the URL and the body, the chunks of its own choice."""
 
     model: str | None = None
     """As the reply names it."""
     drafted: int = 0
-    unseen: int = 0
+    billed: int = 0
+    """The reply's tokens, by the server's count."""
     finish: Finish | None = None
     prompt_tokens: int | None = None
     cached_tokens: int = 0
@@ -82,8 +88,13 @@ class Exchange:
     @functools.cached_property
     def known_sampling(self) -> Sampling | None:
         """The settings, if nothing else can have shaped the draft."""
-        sure = self.dialect.known_sampler and not self.context.prompt.extra_body
+        sure = self.dialect.known_sampler and not (self.context.prompt.extra_body or self.barred_ids)
         return self.sampling if sure and not self.dialect.may_reorder(self.sampling) else None
+
+    @property
+    def unseen(self) -> int:
+        """Billed, but not shown one by one."""
+        return max(0, self.billed - self.drafted)
 
     def require_finish(self, url: str) -> None:
         if self.finish is None:
@@ -117,6 +128,8 @@ class Route(ABC):
     stream_headers: ClassVar[Mapping[str, str]] = {}
     drafts_greedily: ClassVar[bool] = False
     """Whether it has windows only beside a greedy draft."""
+    takes_n: ClassVar[bool] = False
+    """Whether its drafts can be the choices of one request."""
     constraints: ClassVar[Literal["none", "schema", "grammar"]] = "none"
     """The most that `stream` can hold a draft to. With none, the server's chat route makes the calls."""
     grammar_shapes_logprobs: ClassVar[bool] = False

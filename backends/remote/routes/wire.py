@@ -10,7 +10,16 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.backends.remote.routes.chunks import CHUNK, CallDelta, Choice, Delta, Drafted, Listed, Logprobs
+from forkpoint.backends.remote.routes.chunks import (
+    CHUNK,
+    CallDelta,
+    Choice,
+    Chunk,
+    Delta,
+    Drafted,
+    Listed,
+    Logprobs,
+)
 from forkpoint.backends.remote.routes.entries import Aligner, Entry, TokenNames, read_token
 from forkpoint.backends.remote.routes.finishes import read_finish
 from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route
@@ -22,6 +31,7 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 
 _KNOWN_TOKENS = 1 << 17
+_NEVER = -100  # as a logit bias
 
 _attachments_of = operator.attrgetter(*ATTACHMENTS)
 
@@ -36,7 +46,7 @@ class OpenAIRoute(Route):
 
 
 def openai_fields(exchange: Exchange, model: str, *, integer_logprobs: bool) -> dict[str, Any]:
-    """All of a request but its prompt. `n` is never sent: servers ignore it, refuse it or cap it."""
+    """All of a request but its prompt."""
     dialect = exchange.dialect
     is_streamed = dialect.streams_logprobs or not exchange.ranks
     body = {
@@ -49,6 +59,8 @@ def openai_fields(exchange: Exchange, model: str, *, integer_logprobs: bool) -> 
         body["stream_options"] = {"include_usage": True}
     if dialect.seed_field:
         body[dialect.seed_field] = exchange.seed
+    if exchange.barred_ids:
+        body["logit_bias"] = dict.fromkeys(map(str, exchange.barred_ids), _NEVER)
     if exchange.ranks and integer_logprobs:
         body["logprobs"] = exchange.ranks
     elif exchange.ranks:
@@ -68,27 +80,13 @@ async def openai_stream(
     aligner = Aligner(exchange)
     names = TokenNames.of(exchange.dialect)
     token_of = token_of or (lambda text: read_token(text, names))
-    billed = 0
     calls = CallParts()
     refused = False
-    async with aclosing(route.events(url, body, exchange)) as events:
-        async for event in events:
-            chunk = route.endpoint.chunk(url, CHUNK, event)
-            if chunk.object == "error":
-                raise route.endpoint.error(url, event)
-            exchange.model = chunk.model or exchange.model
-            if usage := chunk.usage:
-                details = usage.prompt_tokens_details
-                exchange.prompt_tokens = usage.prompt_tokens
-                billed = usage.completion_tokens or 0
-                exchange.cached_tokens = (
-                    (details and details.cached_tokens) or usage.prompt_cache_hit_tokens or 0
-                )
+    async with aclosing(read_chunks(route, url, body, exchange)) as chunks:
+        async for chunk in chunks:
             if not chunk.choices:
                 continue
             choice = chunk.choices[0]
-            if choice.error:
-                raise route.endpoint.error(url, msgspec.json.encode(choice.error))
             text, reasoning = _texts(choice)
             delta = choice.delta or choice.message
             deltas = delta.tool_calls if delta else None
@@ -107,10 +105,35 @@ async def openai_stream(
                 exchange.finish = (
                     "content_filter" if refused else read_finish(url, choice.finish_reason, exchange)
                 )
-    rest = aligner.close()
-    exchange.unseen = max(0, billed - exchange.drafted)
-    for group in rest:
+    for group in aligner.close():
         yield group
+
+
+async def read_chunks(
+    route: Route, url: str, body: Mapping[str, Any], exchange: Exchange
+) -> AsyncGenerator[Chunk, None]:
+    """The chunks of a reply. Their errors are raised, and their model and usage go into `exchange`."""
+    if exchange.shared:
+        async with aclosing(exchange.shared(url, body)) as chunks:
+            async for chunk in chunks:
+                exchange.model = chunk.model or exchange.model
+                yield chunk
+        return
+
+    async with aclosing(route.events(url, body, exchange)) as events:
+        async for event in events:
+            chunk = route.endpoint.chunk(url, CHUNK, event)
+            if chunk.object == "error":
+                raise route.endpoint.error(url, event)
+            for choice in chunk.choices or ():
+                if choice.error:
+                    raise route.endpoint.error(url, msgspec.json.encode(choice.error))
+            exchange.model = chunk.model or exchange.model
+            if chunk.usage:
+                exchange.prompt_tokens = chunk.usage.prompt_tokens
+                exchange.billed = chunk.usage.completion_tokens or 0
+                exchange.cached_tokens = chunk.usage.cached
+            yield chunk
 
 
 class CallParts:

@@ -73,6 +73,10 @@ class Capabilities:
     """It has a request for `extra_body` to go into."""
     advice: str = ""
     """Why something is missing, and the fix where one is known."""
+    media: bool = False
+    """It takes messages with images and other parts that are not text."""
+    biases_tokens: bool = False
+    """It may keep the texts of `Ask.avoid` out of a reply."""
 
     @property
     def resumes(self) -> bool:
@@ -105,6 +109,10 @@ class Ask:
     """Whether a rule or a stop string may cut a binding draft short."""
     form: Form = "prose"
     """Under any other form than prose, each draft is taken, until the reply ends or starts again."""
+    avoid: tuple[str, ...] = ()
+    """Texts that a rule would reject. Keeping a token that is one of them out of the draft spares tries."""
+    may_share: bool = False
+    """Whether no rule will drop the draft, so that it can share a request with those of other branches."""
 
 
 class Node:

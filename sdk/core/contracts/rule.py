@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Generic, cast
 
 from forkpoint.core.contracts.backend import Fallback, Needs
@@ -103,6 +103,11 @@ class Rule(Settings, Generic[State]):
         It is asked about the arguments of tool calls, which no rule steers. True puts a note in `fidelity`.
         """
         return False
+
+    @property
+    def avoids(self) -> Sequence[str]:
+        """Texts that it would reject as a token. An API that cannot exclude tokens may bias against them."""
+        return ()
 
     @property
     def fallback(self) -> Fallback | None:

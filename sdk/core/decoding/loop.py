@@ -50,6 +50,7 @@ class DecodeLoop:
         plan = sequence.plan
         if until != ALL:
             sequence.require_steering()
+        intervenes = any(rule.intervenes for rule in plan.rules)
         ask = Ask(
             ranks=sequence.ranks,
             limit=min(until + _CHARACTER_ROOM, self._context.max_tokens),
@@ -57,7 +58,10 @@ class DecodeLoop:
             sampling=plan.sampling,
             binding=plan.binding,
             attention=self._wants_attention,
-            watched=len(sequence.transcript.stops) > 0 or any(rule.intervenes for rule in plan.rules),
+            watched=len(sequence.transcript.stops) > 0 or intervenes,
+            avoid=plan.avoid,
+            # A reply that a rule drops would go on being billed until the others of its request end.
+            may_share=plan.binding and not (intervenes or self._context.has_one_branch),
         )
         warm_ask = replace(ask, sampling=NEUTRAL)
         is_warm = False
@@ -182,6 +186,7 @@ class DecodeLoop:
                 sampling=applicable(context.unsteered, context.capabilities),
                 binding=True,
                 form=form,
+                may_share=not (context.has_one_branch or self._sequence.is_in(Phase.FIRST_TRY)),
             )
         return self._unsteered_asks[form]
 

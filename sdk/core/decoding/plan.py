@@ -56,6 +56,8 @@ class Plan:
     ignored_settings: tuple[str, ...] = ()
     means: frozenset[Means] = frozenset()
     """Those by which its rules run."""
+    avoid: tuple[str, ...] = ()
+    """What the rules would have the backend bias against."""
 
     @property
     def is_greedy(self) -> bool:
@@ -84,6 +86,7 @@ class Plan:
         needs = _needs(rule for rule in as_written if not rule.uses("reshape"))
         reads_window = [rule.ranks_read for rule in rules if rule.uses("exclude") or rule.uses("force")]
         reads_logprobs = any(rule.reads_logprobs for rule in rules)
+        biases = capabilities.biases_tokens and not (capabilities.ranks and capabilities.resumes)
         plan = cls(
             rules=rules,
             hooks=_hooks(rules),
@@ -97,6 +100,7 @@ class Plan:
             # With no rule to reshape, the target is the model's whole distribution.
             target_ranks=max(_needs(reshaping).ranks, 1) if reshaping else ALL,
             means=frozenset(means_for(rule, capabilities) for rule in rules),
+            avoid=tuple(text for rule in rules for text in rule.avoids) if biases else (),
         )
         return plan if native else plan._verified()
 

@@ -25,6 +25,10 @@ ATTACHMENTS = (
 )
 """Fields that a provider puts on an assistant's turn, and wants back untouched."""
 
+PARTS = "content_parts"
+"""Where a checked message keeps content that is not all text, as it was given. Its `content` is the text."""
+
+_TEXT_PARTS = ("text", "refusal", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -48,6 +52,12 @@ class Prompt:
         return () if self.tools_in_messages or self.format.choice == "none" else self.format.tools
 
     @property
+    def media(self) -> list[str]:
+        """The types of the parts that are not text, such as image_url."""
+        parts = (part for message in self.messages or () for part in message.get(PARTS, ()))
+        return list(dict.fromkeys(part["type"] for part in parts if is_media(part)))
+
+    @property
     def involves_tools(self) -> bool:
         messages = self.messages or ()
         has_used_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
@@ -64,8 +74,12 @@ def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]
 
     prefill = ""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        if PARTS in messages[-1]:
+            raise ConfigError(
+                "A final assistant message is a prefill, and so only text. End with a user message."
+            )
         prefill = messages.pop()["content"]
-    if not any(message["content"].strip() for message in messages):
+    if not any(message["content"].strip() or PARTS in message for message in messages):
         raise ConfigError("The prompt is empty. Give some text, or a user message that has content.")
     return messages, prefill
 
@@ -74,6 +88,11 @@ def reasoning_of(message: Message) -> str:
     """Under whichever name it is."""
     texts = (message.get(name) for name in REASONING_FIELDS)
     return next((text for text in texts if text and isinstance(text, str)), "")
+
+
+def is_media(part: object) -> bool:
+    """Whether a part of a message's content is an image, audio, a file or the like."""
+    return isinstance(part, Mapping) and isinstance(part.get("type"), str) and part["type"] not in _TEXT_PARTS
 
 
 def require_unicode(text: str, what: str) -> str:
@@ -100,9 +119,11 @@ def _checked(message: object, where: str) -> Message:
         content = message.get("refusal") or ""
     elif isinstance(content, list):
         message = {**_thinking_chunks(content), **message}
-        content = "".join(_text_of(part, where) for part in content)
+        if any(map(is_media, content)):
+            message[PARTS] = list(content)
+        content = "".join(_text_of(part, where) for part in content if not is_media(part))
     if not isinstance(content, str):
-        raise ConfigError(f'{where} needs a "content" that is a string or a list of text parts.')
+        raise ConfigError(f'{where} needs a "content" that is a string or a list of parts.')
     role = "system" if message["role"] == "developer" else message["role"]
     return {**message, "role": role, "content": require_unicode(content, where)}
 
@@ -138,6 +159,5 @@ def _text_of(part: object, where: str) -> str:
         case {"type": "thinking", "thinking": str() | list()}:
             return ""
     raise ConfigError(
-        f"{where} has a part that is not text, and images, audio and files are not supported. "
-        'Use only {"type": "text", "text": ...} parts.'
+        f'{where} has a part that cannot be read. Write text as {{"type": "text", "text": ...}}.'
     )

@@ -26,6 +26,11 @@ async def check_backend_for(
 
     if not (prompt.format.is_prose or capabilities.tools):
         raise CapabilityError("This backend takes no tools and no response_format. Leave them out.")
+    if prompt.media and not capabilities.media:
+        raise CapabilityError(
+            f"This backend takes only text, and the prompt has {' and '.join(prompt.media)} parts. "
+            "Leave them out, or use an endpoint's chat route: dialect={'route': 'chat'}."
+        )
     if prompt.prefill and capabilities.prefill == "none":
         raise CapabilityError(f"This backend does not continue a prefill. {capabilities.advice}")
     if options.top_logprobs > capabilities.ranks:

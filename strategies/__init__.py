@@ -2,13 +2,15 @@
 
 rules/      decide one step
 searches/   fork, score and pick
-Beside them: answers and scoring for the searches, phrases and phrase_files for `ban`.
+Beside them: answers and scoring for the searches, phrases and phrase_files for `ban`, and repeats for
+`loop_guard`.
 """
 
 from forkpoint.strategies.rules.ban import Ban
 from forkpoint.strategies.rules.creative import Creative
 from forkpoint.strategies.rules.dry import Dry
 from forkpoint.strategies.rules.entropy import Entropy
+from forkpoint.strategies.rules.loop_guard import LoopGuard
 from forkpoint.strategies.rules.replace import Replace
 from forkpoint.strategies.rules.sample import Greedy, Sample
 from forkpoint.strategies.rules.temperature import AdaptiveTemperature, DynamicTemperature
@@ -35,6 +37,7 @@ __all__ = [
     "DynamicTemperature",
     "Entropy",
     "Greedy",
+    "LoopGuard",
     "Power",
     "Replace",
     "Sample",

@@ -73,7 +73,7 @@ _ATTRIBUTES = {
 _ADDED_FIELDS = {
     "Limits": "media_urls",
     "Needs": "fallback tries",
-    "Rewind": "exclude rest",
+    "Rewind": "exclude rest gives_up",
     "Capabilities": "media biases_tokens",
     "ToyBackend": "prefill",
 }

@@ -33,6 +33,8 @@ class Rewind:
     """Whether the token that stood at `position` must not come there again."""
     rest: bytes = b""
     """Text that is taken back only since it shares a token with what `then` replaces. An edit keeps it."""
+    gives_up: bool = False
+    """Whether to end there, with the rule's `gives_up_as` for a finish reason."""
 
 
 @dataclass(frozen=True, slots=True)

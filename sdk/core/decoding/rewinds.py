@@ -15,6 +15,8 @@ def carry_out(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtra
     """The decision that stands for a rule's rewind."""
     _check_open(rewind, rule, sequence)
     means = means_for(rule, sequence.context.capabilities)
+    if rewind.gives_up and not sequence.is_halted:
+        return _giving_up(rewind, rule, sequence)
     if means == "edit" and not sequence.is_halted:
         return Edit(rewind.position, sequence.gate_at(rewind.position), rule, rewind.then, rewind.rest)
     if sequence.is_halted or (means == "token" and not rewind.exclude):

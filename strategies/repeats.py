@@ -1,0 +1,194 @@
+"""Finding loops in text that is still being written. Each look reads a bounded stretch of its end.
+
+There are two kinds: a cycle of whole sentences, whatever spaces and list numbers lie between them, and an
+exact repeat of a few bytes, such as one word. Offsets are in UTF-8.
+"""
+
+from __future__ import annotations
+
+import bisect
+import re
+from typing import Literal, NamedTuple, Self
+
+Line = Literal["prose", "item", "table", "code"]
+
+_LONGEST_CYCLE = 16  # sentences
+_LONGEST_SENTENCE = 600  # bytes, after which the rest counts as another
+_PARAGRAPH = 200  # bytes; a cycle this long is a loop one copy sooner
+
+_STOPS = "|".join("\u3002\uff01\uff1f\u061f\u0964").encode()  # of Chinese, Japanese, Arabic and Hindi
+_CLOSERS = rb"(?:[\"')\]*_]|%s)*" % "|".join("\u201d\u2019\u300d").encode()
+_BREAK = re.compile(rb"\n|[.!?]%s(?=\s)|(?:%s)%s(?=[\x00-\xff]{3})" % (_CLOSERS, _STOPS, _CLOSERS))
+_ENDS_SENTENCE = re.compile(rb"(?:[.!?]|%s)%s$" % (_STOPS, _CLOSERS))
+_MARKER = re.compile(rb"\s*(?:(?:\d+[.)]|[-*+]|\xe2\x80\xa2)(?:\s+|$)|\d+$)")
+_LETTER = re.compile(rb"[A-Za-z\xc3-\xe1\xe3-\xed]")  # lead bytes of scripts, and not of symbols
+_CODE_SYMBOL = re.compile(rb'[=(){}\[\];<>|\t]|",')
+
+_PROBE = 24  # bytes whose last occurrence gives the period of an exact repeat
+_LONGEST_PERIOD = 200
+_WORD_COPIES = 12
+_WORD_BYTES = 160
+_DATA_BYTES = 4096  # for code, tables and digits, which have good reasons to repeat
+
+
+class Loop(NamedTuple):
+    """The second copy, with which text that was fine begins to repeat."""
+
+    start: int
+    end: int
+
+
+class _Sentence(NamedTuple):
+    """Or a line that is not one."""
+
+    start: int
+    end: int
+    key: bytes
+    line: Line
+    is_sentence: bool
+    ends_line: bool
+    is_in_fence: bool
+    """After it."""
+    runs: tuple[int, ...]
+    """For each period from 1, how many in a row up to this one equal the one that far back."""
+
+
+_BEFORE_TEXT = _Sentence(0, 0, b"", "prose", False, True, False, (0,) * _LONGEST_CYCLE)
+
+
+class Repeats:
+    """Follows one growing text. `copies` of a sentence in a row are a loop."""
+
+    def __init__(self, copies: int) -> None:
+        self._copies = copies
+        self._sentences = [_BEFORE_TEXT] * _LONGEST_CYCLE
+
+    def __deepcopy__(self, memo: object) -> Self:
+        twin = type(self)(self._copies)
+        twin._sentences = self._sentences.copy()
+        return twin
+
+    def find(self, text: bytes | bytearray) -> Loop | None:
+        """Read on to the end of `text`, or to a loop."""
+        while True:
+            count = len(self._sentences)
+            sentence, is_whole = self._next(count, text, len(text))
+            loop = self._loop_at(sentence)
+            if loop or not is_whole:
+                return loop or _exact_repeat(text, (sentence if sentence.key else self._sentences[-1]).line)
+            if sentence.key:
+                self._sentences.append(sentence)
+            else:  # blank lines lie between sentences, and do not count
+                self._sentences[-1] = self._sentences[-1]._replace(end=sentence.end, ends_line=True)
+
+    def truncate(self, length: int) -> None:
+        """The text has been cut back. What ended a sentence may have gone with it."""
+        while len(self._sentences) > _LONGEST_CYCLE and self._sentences[-1].end + 3 > length:
+            self._sentences.pop()
+        if len(self._sentences) == _LONGEST_CYCLE:
+            self._sentences[-1] = _BEFORE_TEXT
+
+    def open_from(self, text: bytes | bytearray, end: int) -> int:
+        """Where the second copy begins of any loop that the text up to `end` may yet become."""
+        count = bisect.bisect_right(self._sentences, end, key=lambda sentence: sentence.end)
+        count = max(count, _LONGEST_CYCLE)
+        last = self._sentences[count - 1]
+        begun, _ = self._next(count, text, end)
+        if begun.line in ("code", "table"):
+            return end
+        earliest = end
+        for period, run in enumerate(last.runs, 1):
+            expected = self._sentences[count - period].key
+            if expected and expected.startswith(begun.key):
+                earliest = min(earliest, self._sentences[count - run].start if run else begun.start)
+        period = _period(text, end)
+        if period and _is_words(text[end - period : end]):
+            earliest = min(earliest, max(0, end - _loop_length(period)))
+        return earliest
+
+    def _next(self, count: int, text: bytes | bytearray, end: int) -> tuple[_Sentence, bool]:
+        """What follows the first `count` sentences, and whether it has ended before `end`."""
+        last = self._sentences[count - 1]
+        rest = bytes(text[last.end : min(end, last.end + _LONGEST_SENTENCE)])
+        marker = _MARKER.match(rest.partition(b"\n")[0]) if last.ends_line else None
+        found = _BREAK.search(rest, marker.end() if marker else 0)
+        written = rest[: found.end()] if found else rest
+        key = b" ".join(written[marker.end() if marker else 0 :].lower().split())
+
+        is_fence = last.ends_line and key.startswith((b"```", b"~~~"))
+        line = _kind_of_line(written, marker is not None) if last.ends_line else last.line
+        if is_fence or last.is_in_fence:
+            line = "code"
+        earlier = reversed(self._sentences[count - _LONGEST_CYCLE : count])
+        sentence = _Sentence(
+            start=last.end + len(written) - len(written.lstrip()),
+            end=last.end + len(written),
+            key=key,
+            line=line,
+            is_sentence=_is_sentence(key, line),
+            ends_line=written.endswith(b"\n"),
+            is_in_fence=last.is_in_fence != is_fence,
+            runs=tuple(
+                run + 1 if key and key == other.key else 0
+                for run, other in zip(last.runs, earlier, strict=True)
+            ),
+        )
+        return sentence, found is not None or len(rest) == _LONGEST_SENTENCE
+
+    def _loop_at(self, newest: _Sentence) -> Loop | None:
+        for period, run in enumerate(newest.runs, 1):
+            if run < period:
+                continue
+            cycle = [*self._sentences[len(self._sentences) - period + 1 :], newest]
+            is_long = period > 1 and newest.end - cycle[0].start >= _PARAGRAPH
+            repeats = period * (max(2, self._copies - 1) - 1 if is_long else self._copies - 1)
+            is_prose = all(sentence.line in ("prose", "item") for sentence in cycle)
+            if run >= repeats and is_prose and any(sentence.is_sentence for sentence in cycle):
+                repeated = [*self._sentences[len(self._sentences) - repeats + 1 :], newest]
+                return Loop(repeated[0].start, repeated[period - 1].end)
+        return None
+
+
+def _kind_of_line(start: bytes, has_marker: bool) -> Line:
+    if has_marker:
+        return "item"
+    if start.lstrip().startswith(b"|"):
+        return "table"
+    return "code" if start.startswith((b"    ", b"\t")) else "prose"
+
+
+def _is_sentence(key: bytes, line: Line) -> bool:
+    """A short item, such as "Yes." in a list of answers, is not. A long line without a full stop is."""
+    if not _LETTER.search(key):
+        return False
+    if _ENDS_SENTENCE.search(key[-16:]):
+        return line != "item" or key.count(b" ") >= 2 or (len(key) >= 18 and not key.isascii())
+    return key.count(b" ") >= 3 and not _CODE_SYMBOL.search(key)
+
+
+def _exact_repeat(text: bytes | bytearray, line: Line) -> Loop | None:
+    end = len(text)
+    period = _period(text, end)
+    if not period:
+        return None
+    is_words = line in ("prose", "item") and _is_words(text[end - period :])
+    start = end - (_loop_length(period) if is_words else _DATA_BYTES)
+    if start < 0 or text[start : end - period] != text[start + period : end]:
+        return None
+    return Loop(start + period, start + 2 * period)
+
+
+def _period(text: bytes | bytearray, end: int) -> int:
+    """How far back the last bytes before `end` came before, or 0."""
+    if end <= _PROBE:
+        return 0
+    found = text.rfind(text[end - _PROBE : end], max(0, end - _PROBE - _LONGEST_PERIOD), end - 1)
+    return 0 if found < 0 else end - _PROBE - found
+
+
+def _is_words(cycle: bytes | bytearray) -> bool:
+    return _LETTER.search(cycle) is not None and not _CODE_SYMBOL.search(cycle)
+
+
+def _loop_length(period: int) -> int:
+    return max(_WORD_COPIES * period, _WORD_BYTES)

@@ -1,0 +1,68 @@
+"""A reply that starts to repeat itself is taken back to where the repeat began.
+
+It needs neither logprobs nor prefill. With both it goes on there with another token, with prefill alone it
+draws again, and without prefill it ends the reply, so that nothing more is billed.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.run import Rewind, Run
+from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.settings import Natural
+from forkpoint.strategies.repeats import Loop, Repeats
+
+
+@dataclass(slots=True)
+class LoopGuardState:
+    repeats: Repeats
+    escapes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopGuard(Rule[LoopGuardState]):
+    """Step out of a loop, or end the reply where it began."""
+
+    name = "loop_guard"
+    gives_up_as = "repetition"
+
+    copies: Annotated[int, Meta(ge=2, le=64)] = 4
+    """How many times running the same sentence is a loop. The reader sees fewer."""
+    max_escapes: Natural = 8
+    """How often to step out of a loop in one reply. The next one ends it."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(prefill=True, fallback="cut")  # a window is asked for only where a token is excluded
+
+    def start(self) -> LoopGuardState:
+        return LoopGuardState(Repeats(self.copies))
+
+    def review(self, kept: Kept, run: Run[LoopGuardState]) -> Rewind | None:
+        loop = run.state.repeats.find(run.text)
+        if loop is None:
+            return None
+        return Rewind(_position_of(loop, run), exclude=True, gives_up=run.state.escapes >= self.max_escapes)
+
+    def rewound(self, position: int, own: bool, run: Run[LoopGuardState]) -> None:
+        run.state.repeats.truncate(len(run.text))
+        if own:
+            run.state.escapes += 1
+
+    def reach(self, position: int, run: Run[LoopGuardState]) -> int:
+        end = run.offset_of(position)
+        start = run.state.repeats.open_from(run.text, end)
+        return min(position, run.position_of(start)) if start < end else position
+
+
+def _position_of(loop: Loop, run: Run[LoopGuardState]) -> int:
+    """A server's chunk may hold the end of the good text too. It stays, unless it holds the whole repeat."""
+    position = run.position_of(loop.start)
+    holds_good_text = bool(run.text[run.offset_of(position) : loop.start].strip())
+    if holds_good_text and run.offset_of(position + 1) < loop.end:
+        position = run.position_of(run.offset_of(position + 1))
+    return min(max(position, run.final), run.position - 1)

@@ -1,6 +1,7 @@
 """Samples that open differently, after Atropos (Nous Research).
 
-It costs one request for the first window, and then one for each sample, all at once.
+It costs one request for the first window, and then one for each sample, all at once. Without logprobs or
+prefill it falls back on `openings`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import Search, finish_all, together
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability
 from forkpoint.strategies.rules.sample import Sample
+from forkpoint.strategies.searches.openings import DistinctOpenings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,9 @@ class Diverse(Search):
     min_p: Probability = 0.5
     top_k: Natural = 0
     repetition_penalty: Positive = 1.05
+
+    tries: Count = 8
+    """Without logprobs or prefill: the most draws for each sample, on average."""
 
     @property
     def needs(self) -> Needs:
@@ -52,8 +57,12 @@ class Diverse(Search):
         return await finish_all(await self._spread(root, n))
 
     async def fall_back(self, root: Branch, n: int) -> Sequence[Branch]:
-        reason = f"It needs logprobs and prefill. {root.capabilities.advice}"
-        return await finish_all(self._independent(root, n, reason))
+        root.note("redrawn", "No first token can be chosen here, so diverse drew more and kept new openings.")
+        rules = self._plain_rules(root)
+        samplers = [rule.native for rule in rules if rule.native]
+        is_greedy = any(sampling.temperature == 0 or sampling.top_k == 1 for sampling in samplers)
+        is_futile = is_greedy and not root.capabilities.biases_tokens
+        return await DistinctOpenings(root, rules, 0 if is_futile else n * (self.tries - 1)).draw(n)
 
     async def _spread(self, branch: Branch, n: int) -> list[Branch]:
         """n branches that differ as early as they can."""
@@ -64,7 +73,11 @@ class Diverse(Search):
             return [branch.fork() for _ in range(n)]
         forks = self.openings(branch, step, n)
         if not forks:
-            return self._independent(branch, n, "The backend listed no token to open with.")
+            branch.note(
+                "fallback", "The backend listed no token to open with, so the samples are independent."
+            )
+            rules = self._plain_rules(branch)
+            return [branch.fork(rules) for _ in range(n)]
         if len(forks) == n:
             return forks
 
@@ -107,11 +120,10 @@ class Diverse(Search):
             del left[token]
             yield token
 
-    def _independent(self, branch: Branch, n: int, reason: str) -> list[Branch]:
-        branch.note("fallback", f"diverse drew independent samples. {reason}".strip())
-        # The narrow default for the rest would make independent samples all alike.
+    def _plain_rules(self, branch: Branch) -> list[AnyRule]:
+        """The narrow default for the rest would make samples that open by chance all alike."""
         rules = [rule for rule in branch.rules if rule not in self.rules_for(())]
         if not any(rule.uses("reshape") for rule in rules):
             given = {name: value for name, value in self.changed().items() if name in Sample.fields()}
             rules.append(Sample(**given))
-        return [branch.fork(rules) for _ in range(n)]
+        return rules

@@ -15,7 +15,7 @@ from forkpoint.core.escapes import printable
 from forkpoint.testing import ToyModel
 from tests.support.helpers import constant, table
 from tests.support.real_servers import free_port
-from tests.support.simulated import Simulated
+from tests.support.simulated import Simulated, error
 
 HI = ToyModel.script("Hi", " é")
 
@@ -128,9 +128,24 @@ async def test_doctor_on_a_server_without_prefill(serve):
         r"logprobs +top 20",
         r"entropy +not at all +no prefill",
         r"greedy +approximately",
+        r"ban +approximately +whole_reply.* +\d+ +the whole reply again: 1 a try",
+        r"loop_guard +approximately .* 2 +end the reply: 1",
     ):
         assert re.search(f"^{line}", out, re.MULTILINE)
     assert "set tokenizer" in out
+
+
+async def test_doctor_ends_with_its_table_whatever_a_trial_meets(serve):
+    simulated = Simulated(ToyModel.random())
+
+    def handler(request):
+        is_trial = "Tell a story" in str(request.body)
+        return error(400, "Too cold") if is_trial and request.body["temperature"] == 0 else simulated(request)
+
+    server, _ = await serve(handler)
+    status, out, _ = await forkpoint("doctor", server.url)
+    assert status == 0
+    assert re.search(r"(?ms)^greedy +not at all .*?400: Too cold.*^vote +approximately", out)
 
 
 async def test_doctor_on_llama_cpp(llama_url):

@@ -178,6 +178,8 @@ def _with_route(
     """The dialect under the user's choice, on the route that suits it and the settings."""
     if settings.tokenizer:
         found = {**found, "route": choice.over(dialect).tokenizer_route}
+    elif choice.overrides.get("prefill") is False and dialect.route != "mlx":
+        found = {**found, "route": "chat"}  # any other goes on from given output
     elif dialect.route == "mlx":
         found = {**found, "route": "chat", "max_logprobs": 0}  # it names tokens only as a vocabulary does
     dialect = choice.over(dialect, **found)

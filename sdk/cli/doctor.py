@@ -1,6 +1,7 @@
 """forkpoint doctor"""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -11,13 +12,26 @@ from forkpoint.cli.groups import Connection, with_groups
 from forkpoint.cli.terminal import table, write
 from forkpoint.client import specs
 from forkpoint.client.client import Client
-from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.errors import BackendError, CapabilityError, ConfigError
-from forkpoint.core.fidelity import Note
+from forkpoint.core.contracts.backend import Capabilities, Needs
+from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.decoding.plan import Means, Plan, means_for
+from forkpoint.core.errors import ConfigError, ForkpointError
+from forkpoint.core.fidelity import EXPLANATIONS, Code, Note
+from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import ALL
+from forkpoint.core.search.search import Independent, Strategy
 
-_TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0}
+_TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0, "deadline": 60}
 _PREFILL = {"ids": "yes, as token ids", "text": "yes, as text", "emulated": "emulated", "none": "no"}
+_HEADING = ("strategy", "runs", "why", "requests", "means, and their cost in requests")
+_FALLBACKS = {
+    "text": "rewind and draw again: 1, and 1 a try",
+    "whole_reply": "the whole reply again: 1 a try",
+    "edit": "edit the text: 1",
+    "cut": "end the reply: 1",
+}
+# What a rule's means come to once it acts, which it may not do in a short trial.
+_FORESEEN: dict[Means, Code] = {"text": "redrawn", "edit": "edited_text", "cut": "cut_short"}
 
 
 @with_groups
@@ -33,7 +47,10 @@ def doctor(
 
 async def _examine(llm: Client) -> None:
     async with llm:
-        offered = await llm.backend.capabilities(Needs(ranks=1, prefill=True))
+        switches: dict[str, Any] = {
+            name: llm._defaults.get(name) or {} for name in ("chat_template_kwargs", "extra_body")
+        }
+        offered = await llm.backend.capabilities_for(Prompt(**switches), Needs(ranks=1, prefill=True))
         facts = {
             "model": llm.backend.model,
             "prefill": _PREFILL[offered.prefill],
@@ -45,29 +62,64 @@ async def _examine(llm: Client) -> None:
 
         # Under the profile's budgets or stop strings, a trial that wrote nothing would pass for exact.
         bare = Client(llm.backend)
-        trial = _TRIAL | {name: llm._defaults.get(name) for name in ("chat_template_kwargs", "extra_body")}
-        rows, notes = [("strategy", "runs", "why")], list[Note]()
-        for name, strategy in specs.with_defaults():
-            if not strategy.runs_on(offered):
-                missing = offered.lacks(strategy.needs)
-                rows.append((name, "not at all", f"no {', no '.join(missing)}"))
-                continue
+        rows: list[Sequence[str]] = [_HEADING]
+        notes = list[Note]()
+        for name in specs.names():
             try:
-                result = await bare.generate("Tell a story.", strategy=specs.example(name), **trial)
-            except CapabilityError as error:
-                rows.append((name, "not at all", str(error)))
-                continue
-            except BackendError:
-                raise
+                row = await _try(bare, name, offered, _TRIAL | switches, notes)
+            except ForkpointError as error:
+                row = (name, "not at all", str(error))
             except Exception as error:
-                rows.append((name, "not at all", f"its code raised {error!r}"))  # as a plugin's may
-                continue
-            fidelity = result.fidelity
-            rows.append((name, "exactly" if fidelity.exact else "approximately", ", ".join(fidelity.codes)))
-            notes += fidelity.notes
+                row = (name, "not at all", f"its code raised {error!r}")  # as a plugin's may
+            rows.append(row)
         write(table(rows))
+        write(
+            f"\nThe requests are those of a trial: {_TRIAL['n']} samples of {_TRIAL['max_tokens']} tokens.\n"
+        )
 
         if notes:
             write("\n" + table([(note.code, note.message) for note in dict.fromkeys(notes)]))
         if offered.advice and offered.lacks(Needs(ranks=1, prefill=True)):
             write(f"\n{offered.advice}\n")
+
+
+async def _try(
+    llm: Client, name: str, offered: Capabilities, options: dict[str, Any], notes: list[Note]
+) -> Sequence[str]:
+    """The strategy's row. Its notes are added to `notes`."""
+    try:
+        strategy = specs.parse(specs.example(name))
+    except ConfigError as error:  # a plugin that is broken, or has a setting without a default
+        return (name, "not tried", str(error))
+    if not strategy.runs_on(offered):
+        return (name, "not at all", f"no {', no '.join(offered.lacks(strategy.needs))}")
+    result = await llm.generate("Tell a story.", strategy=specs.example(name), **options)
+    foreseen = [_FORESEEN[means] for means in Plan.fit(strategy.rules, offered).means if means in _FORESEEN]
+    found = [*result.fidelity.notes, *(Note(code, EXPLANATIONS[code]) for code in foreseen)]
+    notes += found
+    codes = ", ".join(dict.fromkeys(note.code for note in found))
+    how = "approximately" if found else "exactly"
+    return (name, how, codes, str(result.usage.requests), _means(strategy, offered))
+
+
+def _means(strategy: Strategy, offered: Capabilities) -> str:
+    search = strategy.search
+    if not search.runs_on(offered):
+        return "draw more and pick: 1 a draw"
+    if search.needs.prefill:
+        return "fork and resume: 1 for each stretch of a branch"
+    if not isinstance(search, Independent):
+        return "compare whole samples: up to 1 a sample"
+    if not Plan.fit(strategy.rules, offered).binding:
+        return "draft and verify: 1 a rejected draft"
+    return "; ".join(_means_of_rule(rule, offered) for rule in strategy.rules)
+
+
+def _means_of_rule(rule: AnyRule, offered: Capabilities) -> str:
+    means = means_for(rule, offered)
+    if means != "token":
+        return _FALLBACKS[means]
+    if not rule.needs.prefill:
+        return "the backend's own draws: up to 1 a sample"
+    excludes = rule.needs.fallback in ("whole_reply", "cut")
+    return "rewind and exclude: 1, and 1 a rewind" if excludes else "step in and resume: 1, and 1 each time"

@@ -1,5 +1,6 @@
 """Text on its way to a terminal."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ def write(text: str) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    """A row's last cell takes the room that it needs, so a short row can end in a long one."""
+    columns = itertools.zip_longest(*(row[:-1] for row in rows), fillvalue="")
+    widths = [max(map(len, column)) for column in columns]
+    lines = ("  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows)
     return "".join(f"{line.rstrip()}\n" for line in lines)

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
@@ -17,13 +18,15 @@ from forkpoint.client.config import Profile, load
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
 from forkpoint.client.keywords import Keywords, PromptArgument, merge_options, split_defaults
 from forkpoint.client.stream import Emit, Stream
-from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.decoding.plan import UnsupportedStrategyError
-from forkpoint.core.errors import Closed, ConfigError, unknown_name_error
+from forkpoint.core.contracts.backend import Backend, Capabilities, Needs
+from forkpoint.core.decoding.plan import Plan, UnsupportedStrategyError
+from forkpoint.core.errors import BackendError, Closed, ConfigError, unknown_name_error
 from forkpoint.core.request.options import Options
+from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.generate import generate
+from forkpoint.core.search.search import Strategy
 from forkpoint.core.settings import Count, Natural, checked
 
 if TYPE_CHECKING:
@@ -255,9 +258,7 @@ class Client:
             try:
                 return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
             except UnsupportedStrategyError as error:
-                runnable = [
-                    name for name, other in specs.with_defaults() if other.runs_on(error.capabilities)
-                ]
+                runnable = await self._runnable_instead(strategy, prompt, error.capabilities)
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise
 
@@ -270,3 +271,18 @@ class Client:
             return task
 
         return start
+
+    async def _runnable_instead(self, refused: Strategy, prompt: Prompt, known: Capabilities) -> list[str]:
+        """The strategies to recommend. `known` may hold claims that the refused one did not check."""
+        with suppress(BackendError):
+            known = await self.backend.capabilities_for(prompt, Needs(ranks=1, prefill=True))
+        return [
+            name
+            for name, strategy in specs.with_defaults()
+            if name != refused.search.name and strategy.runs_on(known) and not _is_in_vain(strategy, known)
+        ]
+
+
+def _is_in_vain(strategy: Strategy, capabilities: Capabilities) -> bool:
+    """As `greedy` is on a model that takes no temperature."""
+    return "temperature" in Plan.fit(strategy.rules, capabilities).ignored_settings

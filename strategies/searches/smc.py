@@ -72,6 +72,8 @@ class Smc(Particles):
 class _Mask(Rule[None]):
     """Tests the likeliest tokens only. One of the rest may be drawn and fail, which leaves no bias."""
 
+    name = "smc's constraint"
+
     constraint: Constraint
     candidates: int
 

@@ -5,7 +5,8 @@ import math
 import pytest
 
 import forkpoint as fp
-from forkpoint.strategies import Ban
+from forkpoint.client import specs
+from forkpoint.strategies import Ban, Smc
 from tests.support.agents import WEATHER
 from tests.support.http_server import Reply, streamed
 from tests.support.simulated import chunk, entry, error
@@ -324,3 +325,30 @@ async def test_togethers_completions(serve):
     assert (plain.text, plain.finish_reason, plain.tokens[0].logprob) == (",,,", "length", -0.4)
     (listed,) = (await llm.generate(raw="Once", top_logprobs=3)).samples
     assert [token.text for token, _ in listed.tokens[0].top_logprobs] == list(TOP)
+
+
+async def recommended(llm, strategy):
+    with pytest.raises(fp.CapabilityError) as caught:
+        await llm.generate("Q", strategy=strategy)
+    message, _, names = str(caught.value).rpartition(" These strategies do run here: ")
+    return message, names.rstrip(".").split(", ")
+
+
+@pytest.mark.parametrize("dialect", ["openai", "generic"])
+@pytest.mark.parametrize("strategy", ["dry", {"name": "think", "max_tokens": 4}])
+async def test_an_error_recommends_only_what_runs(serve, dialect, strategy):
+    def reason_for(body):
+        return reasoner(body) or (body["messages"][-1]["role"] == "assistant" and "End with a user message.")
+
+    _, llm = await serve(refusing(reason_for), model="m", dialect=dialect, max_tokens=16)
+    _, names = await recommended(llm, strategy)
+    assert names == ["ban", "diverse", "loop_guard", "replace", "sample", "vote"]
+    for name in names:
+        assert (await llm.generate("Q", strategy=specs.example(name))).text
+
+
+async def test_an_error_names_what_the_user_wrote_and_only_what_is_at_fault(serve):
+    _, llm = await serve(lambda request: commas(request.body), model="m", dialect="groq")
+    message, names = await recommended(llm, [Smc(constraint=lambda text, complete: True), Ban(phrases="cat")])
+    assert message.startswith("smc's constraint needs logprobs")
+    assert "smc" not in names

@@ -1,9 +1,31 @@
 """Small things that many tests need."""
 
+import itertools
+import re
 from dataclasses import dataclass
 
 import forkpoint as fp
 from forkpoint.testing import END, ToyBackend, ToyModel
+
+LOOPING_PROMPTS = [
+    "Write a rap about cheese.",
+    "Write a prayer.",
+    "Write a chant for a football team.",
+    "Write a diary entry of a goldfish.",
+]
+"""The test model's greedy replies to these repeat themselves."""
+
+
+def most_in_a_row(text):
+    """How many times running the same sentence, or the same two or three, come at the most."""
+    found = (re.sub(r"^\W+", "", part).strip() for part in re.split(r"(?<=[.!?])\s+|\n", text))
+    sentences = [sentence for sentence in found if re.search("[A-Za-z]", sentence)]
+    most = 1
+    for period in (1, 2, 3):
+        same = (first == second for first, second in zip(sentences, sentences[period:], strict=False))
+        runs = [len(list(run)) for is_same, run in itertools.groupby(same) if is_same]
+        most = max(most, 1 + max(runs, default=0) // period)
+    return most
 
 
 def toy(model, /, **settings):

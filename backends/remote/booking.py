@@ -41,11 +41,15 @@ async def booked(
 
 
 def _count_prompt(exchange: Exchange) -> int:
-    """The server's count corrects the estimate, for later requests too."""
+    """A stream that is closed early brings no usage. The first count corrects the estimates of those."""
     context = exchange.context
+    correction = 0
     if exchange.prompt_tokens and context.ids is None:
-        context.tokens = exchange.prompt_tokens - len(exchange.output)
+        length = exchange.prompt_tokens - len(exchange.output)
+        correction = (length - context.tokens) * context.estimated_requests
+        context.tokens = length
         context.counted = True
+    context.estimated_requests = 0 if context.counted else context.estimated_requests + 1
     exchange.ledger.estimated |= not context.counted
     exchange.ledger.prompt_length = context.tokens
-    return exchange.prompt_tokens or context.tokens + len(exchange.output)
+    return (exchange.prompt_tokens or context.tokens + len(exchange.output)) + correction

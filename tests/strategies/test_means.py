@@ -148,6 +148,13 @@ async def test_attempts_run_at_once_and_are_closed_at_the_phrase(serve):
     assert simulated.drafted < 16 * 100
 
 
+async def test_the_prompt_of_a_closed_attempt_is_booked_at_the_servers_count(serve):
+    usage = {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 1}}
+    replies = iter([streamed(chunk("cat"), chunk(" and")), streamed(chunk("dog", finish="stop"), usage)])
+    _, llm = await serve(lambda request: next(replies), **NEITHER)
+    assert (await llm.generate("x", strategy=Ban(phrases="cat"))).usage.prompt_tokens == 200
+
+
 async def test_an_error_has_the_longest_clean_text_as_its_partial(serve):
     replies = iter([streamed(chunk("A big"), chunk(" cat"), chunk("."), chunk(finish="stop"))])
     _, llm = await serve(lambda request: next(replies, error(401, "revoked")), **NEITHER)

@@ -42,6 +42,8 @@ class RenderedPrompt:
     tokens: int = 0
     """The prompt's length; an estimate until `counted`."""
     counted: bool = False
+    estimated_requests: int = 0
+    """How many are on the books with that estimate."""
     cache_key: str = ""
     format: ModelFormat = field(default_factory=ModelFormat)
     is_raw: bool = False

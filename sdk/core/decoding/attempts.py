@@ -14,6 +14,8 @@ from forkpoint.core.decoding.plan import means_for
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.sampling.step import ALL
 
+_WIDEST_WAVE = 8
+
 
 class Attempts:
     def __init__(self, start: SequenceState) -> None:
@@ -55,12 +57,12 @@ class Attempts:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _next_wave(self) -> list[SequenceState]:
-        """As many as have failed, so that the waves double: the wait grows with the log of the tries."""
+        """As many as have failed, so that the waves double. That saves time, and wastes few attempts."""
         last = self._failed[-1]
         assert last.given_up_by is not None
         tries_left = last.given_up_by.needs.tries - len(self._failed)
         wave = []
-        for index in range(min(len(self._failed), tries_left)):
+        for index in range(min(len(self._failed), tries_left, _WIDEST_WAVE)):
             # From the last one, so that a rule which counts its objections can go on counting.
             attempt = last.fork(last.plan, at=self._start.transcript.final)
             attempt.rewinds = len(self._failed) + index

@@ -33,9 +33,9 @@ MEANS = {
 
 
 async def measure(url, name, dialect, ban, strategy):
-    async with fp.connect(url, dialect=dialect, strategy=strategy, **OPTIONS) as llm:
+    async with fp.connect(url, dialect=dialect, strategy=strategy) as llm:
         started = time.monotonic()
-        results = [await llm.generate(prompt, seed=seed) for prompt in PROMPTS for seed in SEEDS]
+        results = [await llm.generate(prompt, seed=seed, **OPTIONS) for prompt in PROMPTS for seed in SEEDS]
         seconds = time.monotonic() - started
     usages = [result.usage for result in results]
     totals = [

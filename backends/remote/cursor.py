@@ -98,6 +98,9 @@ class RemoteCursor(DraftCursor):
         recovery = self._recovery
         recovery.begin_draft()
         start = self.position
+        may_share = ask.may_share and not start
+        if may_share:
+            await self._server.verify_n()
         while True:
             barred_ids = await self._barred_ids(ask)
             exchange = self._exchange(ask, length)
@@ -106,7 +109,7 @@ class RemoteCursor(DraftCursor):
             if not start:
                 self._attached = []  # they were of a reply that has been taken back whole
             try:
-                async with aclosing(self._request(exchange, ask.may_share and not start)) as groups:
+                async with aclosing(self._request(exchange, may_share)) as groups:
                     async for group in groups:
                         recovery.require_same_model(exchange.model)
                         if not has_begun:

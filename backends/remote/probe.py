@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,9 @@ from typing import Any
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.dialects.refusals import without_refused
 from forkpoint.backends.remote.dialects.servers import CONTINUE_FINAL_MESSAGE
-from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
+from forkpoint.backends.remote.routes.chunks import Choice, Chunk
+from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route, SharedChunks
+from forkpoint.backends.remote.routes.wire import read_chunks
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, ConfigError
 from forkpoint.core.request.prompt import Prompt
@@ -31,6 +33,7 @@ _REASONING_LENGTH = 1024  # for a model that reasons before it answers
 _MOST_STEPS = 64  # of an answer, since a server may ignore max_tokens
 _COOLER = 0.5
 _GREEDY = Sampling(temperature=0)
+_USUAL_N = 128
 _USUAL_CAPS = (20, 5)
 _STATED_CAP = re.compile(r"(?:at most|<=|less than or equal to) (\d+)")
 _SPACE_MARKS = ("\u0120", "\u2581")  # how vocabularies write a space: byte-level, and SentencePiece
@@ -116,6 +119,31 @@ class Probe:
         listed = {"max_logprobs": widest if is_capped and widest < ranks - 1 else ranks}
         return self._found(trial | listed | await self._kind_of_logprobs(trial, ranks, steps[0]))
 
+    async def choices(self) -> Findings:
+        """Does `n` give choices that can be told apart, each with one finish reason at its end?"""
+        seen: list[Choice] = []
+
+        async def with_n(url: str, body: Mapping[str, Any]) -> AsyncGenerator[Chunk, None]:
+            seen.clear()
+            whole = Exchange(self._dialect, context, Ledger(), NEUTRAL, 0, _LENGTH)
+            async with aclosing(read_chunks(self._route, url, {**body, "n": 2}, whole)) as chunks:
+                async for chunk in chunks:
+                    seen.extend(chunk.choices or ())
+                    yield chunk
+
+        context = await self._context("")
+        try:
+            await self._ask(NEUTRAL, 0, shared=with_n)
+        except _Refused:
+            return self._found({"max_n": 1})
+        except BackendError as error:
+            if error.status in (500, 501):
+                return self._found({"max_n": 1})
+            raise
+        by_index = [[choice for choice in seen if choice.index == index] for index in (0, 1)]
+        is_honoured = sum(map(len, by_index)) == len(seen) and all(map(_finishes_once, by_index))
+        return self._found({"max_n": _USUAL_N if is_honoured else 1})
+
     def _found(self, fields: Mapping[str, Any], reason: str = "") -> Findings:
         claimed = vars(self._claimed)
         taught = {name: value for name, value in vars(self._dialect).items() if value != claimed[name]}
@@ -160,14 +188,23 @@ class Probe:
         return bool(tokens_without and exchange.prompt_tokens and exchange.prompt_tokens > tokens_without)
 
     async def _ask(
-        self, sampling: Sampling, ranks: int, prefill: str = "", trial: Mapping[str, Any] | None = None
+        self,
+        sampling: Sampling,
+        ranks: int,
+        prefill: str = "",
+        trial: Mapping[str, Any] | None = None,
+        shared: SharedChunks | None = None,
     ) -> tuple[list[Step], Exchange]:
         """One reply, under the dialect with the fields of `trial`."""
         context = await self._context(prefill)
         while True:
             dialect = replace(self._dialect, **(trial or {}))
-            exchange = Exchange(dialect, context, Ledger(), sampling, ranks, self._length, seed=1)
+            exchange = Exchange(
+                dialect, context, Ledger(), sampling, ranks, self._length, seed=1, shared=shared
+            )
             try:
+                if shared:  # some servers refuse `n` with a 500, and the call can do without it
+                    return await self._read(exchange)
                 return await self._route.endpoint.retrying(functools.partial(self._read, exchange))
             except BackendError as error:
                 if not (error.status in (400, 422) or (error.status == 403 and "logprob" in str(error))):
@@ -205,6 +242,10 @@ class Probe:
 
 def _text(steps: Sequence[Step]) -> str:
     return b"".join(step.draft.token.bytes for step in steps if step.draft).decode(errors="ignore")
+
+
+def _finishes_once(choices: Sequence[Choice]) -> bool:
+    return [index for index, choice in enumerate(choices) if choice.finish_reason] == [len(choices) - 1]
 
 
 def _widest(steps: Sequence[Step]) -> int:

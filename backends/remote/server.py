@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +49,7 @@ class Server:
         self._checked_after = self._interruptions
         self._logprobs = Once(lambda: self._probe(Probe.logprobs))
         self._prefill = Once(lambda: self._probe(Probe.prefill))
+        self._choices = Once(lambda: self._probe(Probe.choices))
         self._switches = switches
         self._claimed_dialect = dialect
         self._variants: dict[str, Server] = {}
@@ -105,6 +107,12 @@ class Server:
             await self._logprobs()
         if needs.prefill and self.dialect.prefill and self.dialect.route == "chat":
             await self._prefill()
+
+    async def verify_n(self) -> None:
+        """Probe `n` where the dialect does not know of it. After a fault, the next call tries again."""
+        if self.dialect.max_n is None and self.route.takes_n and self.endpoint.settings.probe:
+            with suppress(BackendError):
+                await self._choices()
 
     @property
     def takes_ids(self) -> bool:

@@ -23,8 +23,8 @@ from forkpoint.backends.remote.routes.wire import read_chunks
 from forkpoint.backends.remote.server import Server
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.errors import BackendError
+from forkpoint.core.request.prompt import ATTACHMENTS
 
-_TRIAL_N = 128  # the most to ask of a server whose limit is not known
 _ABOUT_N = re.compile(r"\b(n|choices?|candidates?|candidateCount)\b", re.IGNORECASE)
 _COLDEST = 0.3  # below this temperature, some APIs refuse an `n` that they otherwise take
 _SPARE_CHUNKS = 64  # for each choice, beside two for each token
@@ -66,10 +66,9 @@ class Sharing:
 
     @property
     def _limit(self) -> int:
-        server = self.server
-        if self.is_off or not server.route.takes_n:
+        if self.is_off or not self.server.route.takes_n:
             return 1
-        return server.dialect.max_n or (_TRIAL_N if server.endpoint.settings.probe else 1)
+        return self.server.dialect.max_n or 1
 
 
 @dataclass(slots=True, eq=False)
@@ -184,32 +183,35 @@ class SharedRequest:
 
     async def _hand_out(self, stream: AsyncGenerator[Chunk, None], whole: Exchange, length: int) -> None:
         """Give each choice to its seat. `whole` shows the endpoint that the stream is not stalled."""
-        is_endless = False
         async with aclosing(stream) as chunks:
             async for chunk in chunks:
                 for place, choice in enumerate(chunk.choices or ()):
                     index = place if choice.index is None else choice.index
-                    if 0 <= index < len(self.seats):
+                    if 0 <= index < len(self.seats) and not self.seats[index].has_finished:
                         self._deliver(choice, chunk.model, self.seats[index])
+                    elif self._is_stray(choice):
+                        self._distrust(whole)
                     whole.drafted += _has_output(choice)
                 if all(seat.has_finished for seat in self.seats):
                     whole.finish = "stop"
+                # A server that ignores `n` may go on with a choice that nobody reads, even past max_tokens.
+                begun = [seat for seat in self.seats if seat.has_begun]
+                is_unread = bool(begun) and all(seat.has_left and not seat.has_finished for seat in begun)
                 is_endless = whole.drafted > len(self.seats) * (2 * length + _SPARE_CHUNKS)
-                if is_endless:  # it ignores max_tokens
+                if is_unread or is_endless:
+                    self._sharing.is_off = True
                     break
 
         self._has_ended = True
         begun = [seat for seat in self.seats if seat.has_begun]
-        is_over = is_endless or all(seat.has_finished for seat in begun)
-        has_fewer = is_over and 0 < len(begun) < len(self.seats)
+        has_fewer = 0 < len(begun) < len(self.seats) and all(seat.has_finished for seat in begun)
         if has_fewer:
             self._server.dialect = replace(self._server.dialect, max_n=len(begun))
         for seat in self.seats:
-            seat.chunks.put_nowait(NotShared() if has_fewer and not seat.has_begun else None)
+            must_ask_again = not seat.has_begun and (has_fewer or self._sharing.is_off)
+            seat.chunks.put_nowait(NotShared() if must_ask_again else None)
 
     def _deliver(self, choice: Choice, model: str | None, seat: _Seat) -> None:
-        if seat.has_finished:
-            return
         if choice.finish_reason or _has_output(choice):
             seat.has_begun = True
             self._recovery.end_outage()
@@ -217,6 +219,19 @@ class SharedRequest:
         if choice.finish_reason:
             seat.has_finished = True
             seat.chunks.put_nowait(None)
+
+    def _is_stray(self, choice: Choice) -> bool:
+        """Whether a choice that has no open seat holds something of a reply, or ends one that never began."""
+        is_attached = any(getattr(choice.delta, name, None) for name in ATTACHMENTS)
+        ends_another = bool(choice.finish_reason) and not all(seat.has_begun for seat in self.seats)
+        return _has_output(choice) or is_attached or ends_another
+
+    def _distrust(self, whole: Exchange) -> None:
+        self._server.dialect = replace(self._server.dialect, max_n=1)
+        message = (
+            "The server sent text for no open choice, so samples that shared its reply may be mixed or cut."
+        )
+        whole.ledger.note("unverified_end", message)
 
     def _remember_refusal(self) -> None:
         self._sharing.is_off = True

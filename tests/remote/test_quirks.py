@@ -39,8 +39,8 @@ async def test_verified_drafts_follow_the_target_over_http(serve, dialect):
 async def test_n_samples_from_a_server_that_refuses_n(serve):
     server, llm = await serve(Simulated(WORDS))
     assert [sample.text for sample in (await llm.generate("x", n=4)).samples] == ["One two three four"] * 4
-    refused, *singles = server.bodies
-    assert refused["n"] == len({body["seed"] for body in singles}) == len(singles) == 4
+    _, *singles = server.bodies  # the first is the probe's
+    assert len({body["seed"] for body in singles}) == len(singles) == 4
 
 
 @pytest.mark.parametrize("prefill", ["ignore", "refuse"])

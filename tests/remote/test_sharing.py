@@ -58,14 +58,53 @@ async def test_searches_share_too(serve, search, sizes):
     assert [body["n"] for body in server.bodies] == sizes
 
 
-@pytest.mark.parametrize("dialect", ["openai", "generic"])
 @pytest.mark.parametrize(("n", "first", "later"), [("honour", 1, 1), ("ignore", 4, 4), ("refuse", 5, 4)])
-async def test_it_falls_back_and_remembers(serve, dialect, n, first, later):
-    server, llm = await serve(Simulated(ToyModel.script("Hi"), n=n), model="m", dialect=dialect)
+async def test_it_falls_back_and_remembers(serve, n, first, later):
+    server, llm = await serve(Simulated(ToyModel.script("Hi"), n=n), **OPENAI)
     for requests in (first, later):
         result = await llm.generate("x", n=4)
         assert ([sample.text for sample in result.samples], result.usage.requests) == (["Hi"] * 4, requests)
     assert sum("n" in body for body in server.bodies) == (2 if n == "honour" else 1)
+
+
+@pytest.mark.parametrize(("n", "requests"), [("honour", 1), ("ignore", 4), ("refuse", 4)])
+async def test_an_unknown_server_is_probed_once(serve, n, requests):
+    server, llm = await serve(Simulated(ToyModel.script("Hi"), n=n))
+    for _ in range(2):
+        assert (await llm.generate("x", n=4)).usage.requests == requests
+    assert len(server.bodies) == 1 + 2 * requests
+
+
+def all_numbered_zero(request):
+    twice = [chunk(word) for word in ("One", " two") for _ in range(request.body.get("n", 1))]
+    return streamed(*twice, *[chunk(finish="stop")] * request.body.get("n", 1))
+
+
+def always_finishing(request):
+    indices = range(request.body.get("n", 1))
+    return streamed(
+        *(of_choice(index, chunk(word, finish="stop")) for word in ("One", " two") for index in indices)
+    )
+
+
+@pytest.mark.parametrize("handler", [all_numbered_zero, always_finishing])
+async def test_choices_that_cannot_be_told_apart_are_not_shared(serve, handler):
+    _, llm = await serve(handler, model="m", dialect="generic")
+    assert [sample.text for sample in (await llm.generate("x", n=2)).samples] == ["One two"] * 2
+
+
+@pytest.mark.parametrize("handler", [all_numbered_zero, always_finishing])
+async def test_under_a_dialect_that_has_n_they_are_noted(serve, handler):
+    _, llm = await serve(handler, **OPENAI)
+    assert "unverified_end" in (await llm.generate("x", n=2)).fidelity.codes
+    assert [sample.text for sample in (await llm.generate("x", n=2)).samples] == ["One two"] * 2
+
+
+async def test_an_ignored_n_does_not_wait_for_a_choice_that_nobody_reads(serve):
+    simulated = Simulated(constant({"A\n": 1}), n="ignore", token_seconds=0.002)
+    _, llm = await serve(simulated, **OPENAI)
+    assert [sample.text for sample in (await llm.generate("x", n=3, stop="\n")).samples] == ["A"] * 3
+    assert simulated.drafted < 200
 
 
 async def test_a_server_that_gives_fewer_is_asked_for_that_many(serve):

@@ -103,7 +103,7 @@ class Dialect(Settings):
     max_tokens_field: str = "max_tokens"
     least_max_tokens: Count = 1
     max_n: Count | None = 1
-    """How many samples one request can give. None finds out by trying, unless `probe` is off."""
+    """How many samples one request can give. None is probed."""
     max_logit_bias: Natural = 0
     """How many tokens a request can bias, where tiktoken has the model's vocabulary."""
     context: Count | None = None

@@ -31,6 +31,8 @@ Finish = Literal[
     "paused",  # the route could use only the start of the reply; another request goes on from there
 ]
 
+SharedChunks = Callable[[str, Mapping[str, Any]], AsyncGenerator[Chunk, None]]
+
 
 @dataclass(slots=True)
 class RenderedPrompt:
@@ -73,7 +75,7 @@ class Exchange:
     """The server's slot to ask for, and then the one that it named."""
     barred_ids: tuple[int, ...] = ()
     """Tokens to keep out of the draft by a logit bias."""
-    shared: Callable[[str, Mapping[str, Any]], AsyncGenerator[Chunk, None]] | None = None
+    shared: SharedChunks | None = None
     """If other drafts share its request: given the URL and the body, the chunks of its own choice."""
 
     model: str | None = None

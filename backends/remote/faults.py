@@ -27,7 +27,7 @@ _TEMPLATE_FAILURE = re.compile(
 )
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
 _DAILY_QUOTA = re.compile(r"per[ _]?day", re.IGNORECASE)
-_MINUTE_LIMIT = re.compile(r"per[ _-]?min|/min|\b[RT]PM\b|allocated quota|throttl", re.IGNORECASE)
+_MINUTE_LIMIT = re.compile(r"(per[ _-]?|/)(minute|min\b)|\b[RT]PM\b|allocated quota|throttl", re.IGNORECASE)
 _NO_PROVIDER = "No endpoints found that"  # OpenRouter's 404 for a field that no provider of the model takes
 _MINUTE_PATIENCE = 4  # times the usual backoff, so that the default retries outlast a minute
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?(ms|h|m|s)")  # as in 800ms, 1m30.5s or 20 seconds

@@ -68,7 +68,11 @@ async def test_a_limit_for_a_minute_is_retried(serve, dialect, status, message, 
 
 @pytest.mark.parametrize(
     ("dialect", "message"),
-    [("openai", "You exceeded your current quota."), ("gemini", "Exceeded your quota: RequestsPerDay.")],
+    [
+        ("openai", "You exceeded your current quota."),
+        ("openrouter", "Insufficient credit for minimax/minimax-m2"),
+        ("gemini", "Exceeded your quota: RequestsPerDay."),
+    ],
 )
 async def test_a_spent_quota_is_not(serve, dialect, message):
     server, llm = await serve(lambda _: error(429, message), model="m", dialect=dialect)
@@ -193,13 +197,22 @@ async def test_a_gateway_that_takes_one_of_temperature_and_top_p_gets_the_one_th
         assert setting.items() <= server.bodies[-1].items()
 
 
-async def test_a_value_out_of_range_is_an_error_and_teaches_nothing(serve):
-    too_hot = refusing(lambda body: body["temperature"] > 1.2 and "temperature must be at most 1.2")
+@pytest.mark.parametrize(
+    "message",
+    [
+        "temperature must be at most 1.2",
+        "A temperature above 1.2 is not supported",
+        "max_tokens above 1.2k is not supported",
+        "unknown field `x1.2`, expected one of `max_tokens`, `max_completion_tokens`, `temperature`",
+    ],
+)
+async def test_a_refusal_of_something_else_is_an_error_and_teaches_nothing(serve, message):
+    too_hot = refusing(lambda body: body["temperature"] > 1.2 and message)
     server, llm = await serve(too_hot, model="m", dialect="groq")
-    with pytest.raises(fp.BackendError, match=r"at most 1\.2"):
+    with pytest.raises(fp.BackendError, match=r"1\.2"):
         await llm.generate("Q", temperature=1.5)
     await llm.generate("Q", temperature=0.5, max_tokens=2)
-    assert server.bodies[-1]["temperature"] == 0.5
+    assert (server.bodies[-1]["temperature"], server.bodies[-1]["max_tokens"]) == (0.5, 2)
 
 
 @pytest.mark.parametrize("dialect", ["openai", "generic"])

@@ -14,11 +14,19 @@ UNSUPPORTED = re.compile(
 )
 """How a field is refused as such, and not for a value out of range."""
 
-_NOT_TOGETHER = re.compile(r"\bboth\b|only one of|at the same time|together", re.IGNORECASE)
+_NOT_TOGETHER = re.compile(r"\bboth\b|only one of|at the same time", re.IGNORECASE)
+_OUT_OF_RANGE = re.compile(
+    r"\b(above|below|over|exceeds?|at most|at least|than|between|range)\b", re.IGNORECASE
+)
+_ACCEPTED_FIELDS = re.compile(
+    r"\b(expected one of|(supported|allowed|valid) (fields|parameters))\b.*", re.IGNORECASE
+)
+_OTHER_LENGTH_FIELD = re.compile(r"max_completion_tokens|unsupported parameter\W+max_tokens", re.IGNORECASE)
 
 
 def without_refused(dialect: Dialect, refusal: str, sampling: Sampling) -> Dialect:
     """The dialect for another try, if the request can do without what `refusal` names."""
+    refusal = _ACCEPTED_FIELDS.sub("", refusal)
     named = set(re.findall(r"\w+", refusal))
     if {"temperature", "top_p"} <= named and _NOT_TOGETHER.search(refusal):
         if {"temperature", "top_p"} <= sampling.changed():
@@ -27,7 +35,11 @@ def without_refused(dialect: Dialect, refusal: str, sampling: Sampling) -> Diale
     if "logit_bias" in named:
         dialect = replace(dialect, max_logit_bias=0)
     dialect = _without_neutral(dialect, named, sampling)
-    return _without_unsupported(dialect, named, sampling) if UNSUPPORTED.search(refusal) else dialect
+    if not UNSUPPORTED.search(refusal) or _OUT_OF_RANGE.search(refusal):
+        return dialect
+    if "max_tokens" in named and _OTHER_LENGTH_FIELD.search(refusal):
+        dialect = replace(dialect, max_tokens_field="max_completion_tokens")
+    return _without_unsupported(dialect, named, sampling)
 
 
 def _without_neutral(dialect: Dialect, named: Collection[str], sampling: Sampling) -> Dialect:
@@ -53,8 +65,6 @@ def _without_unsupported(dialect: Dialect, named: Collection[str], sampling: Sam
     if refused:
         samplers = {name: wire_name for name, wire_name in dialect.samplers.items() if name not in refused}
         dialect = replace(dialect, samplers=samplers)
-    if "max_tokens" in named:
-        dialect = replace(dialect, max_tokens_field="max_completion_tokens")
     if "chat_template_kwargs" in named:
         dialect = replace(dialect, template_kwargs=False)
     return dialect

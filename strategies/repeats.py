@@ -22,12 +22,15 @@ _BREAK = re.compile(rb"\n|[.!?]%s(?=\s)|(?:%s)%s(?=[\x00-\xff]{3})" % (_CLOSERS,
 _ENDS_SENTENCE = re.compile(rb"(?:[.!?]|%s)%s$" % (_STOPS, _CLOSERS))
 _MARKER = re.compile(rb"\s*(?:(?:\d+[.)]|[-*+]|\xe2\x80\xa2)(?:\s+|$)|\d+$)")
 _LETTER = re.compile(rb"[A-Za-z\xc3-\xe1\xe3-\xed]")  # lead bytes of scripts, and not of symbols
-_CODE_SYMBOL = re.compile(rb'[=(){}\[\];<>|\t]|",')
+_CODE_SYMBOL = re.compile(rb'[={}\[\]<>|&\\\t]|\w\(|",')
+_WORD = re.compile(rb"[a-z\x80-\xff]{2,}")
+_FENCE = re.compile(rb"(`{3,}|~{3,})[\w+#-]*$")
 
 _PROBE = 24  # bytes whose last occurrence gives the period of an exact repeat
 _LONGEST_PERIOD = 200
 _WORD_COPIES = 12
 _WORD_BYTES = 160
+_LINE_COPIES = 100  # of a short line, which may be an answer in a list or a row of data
 _DATA_BYTES = 4096  # for code, tables and digits, which have good reasons to repeat
 
 
@@ -47,13 +50,13 @@ class _Sentence(NamedTuple):
     line: Line
     is_sentence: bool
     ends_line: bool
-    is_in_fence: bool
-    """After it."""
+    fence: bytes
+    """That of the code block which is open after it, if any."""
     runs: tuple[int, ...]
     """For each period from 1, how many in a row up to this one equal the one that far back."""
 
 
-_BEFORE_TEXT = _Sentence(0, 0, b"", "prose", False, True, False, (0,) * _LONGEST_CYCLE)
+_BEFORE_TEXT = _Sentence(0, 0, b"", "prose", False, True, b"", (0,) * _LONGEST_CYCLE)
 
 
 class Repeats:
@@ -68,12 +71,13 @@ class Repeats:
         twin._sentences = self._sentences.copy()
         return twin
 
-    def find(self, text: bytes | bytearray) -> Loop | None:
+    def find(self, text: bytes | bytearray, has_ended: bool = False) -> Loop | None:
         """Read on to the end of `text`, or to a loop."""
         while True:
             count = len(self._sentences)
             sentence, is_whole = self._next(count, text, len(text))
-            loop = self._loop_at(sentence)
+            may_grow = not (is_whole or has_ended or _ENDS_SENTENCE.search(sentence.key[-16:]))
+            loop = None if may_grow else self._loop_at(sentence)
             if loop or not is_whole:
                 return loop or _exact_repeat(text, (sentence if sentence.key else self._sentences[-1]).line)
             if sentence.key:
@@ -102,7 +106,8 @@ class Repeats:
             if expected and expected.startswith(begun.key):
                 earliest = min(earliest, self._sentences[count - run].start if run else begun.start)
         period = _period(text, end)
-        if period and _is_words(text[end - period : end]):
+        cycle = text[end - period : end]
+        if _is_words(cycle) and b"\n" not in cycle:
             earliest = min(earliest, max(0, end - _loop_length(period)))
         return earliest
 
@@ -115,10 +120,12 @@ class Repeats:
         written = rest[: found.end()] if found else rest
         key = b" ".join(written[marker.end() if marker else 0 :].lower().split())
 
-        is_fence = last.ends_line and key.startswith((b"```", b"~~~"))
         line = _kind_of_line(written, marker is not None) if last.ends_line else last.line
-        if is_fence or last.is_in_fence:
+        is_in_brackets = key.count(b"[") + key.count(b"{") > key.count(b"]") + key.count(b"}")
+        if last.fence or is_in_brackets:
             line = "code"
+        elif b"| " in key:
+            line = "table"
         earlier = reversed(self._sentences[count - _LONGEST_CYCLE : count])
         sentence = _Sentence(
             start=last.end + len(written) - len(written.lstrip()),
@@ -127,7 +134,7 @@ class Repeats:
             line=line,
             is_sentence=_is_sentence(key, line),
             ends_line=written.endswith(b"\n"),
-            is_in_fence=last.is_in_fence != is_fence,
+            fence=_fence_after(key, last.fence),
             runs=tuple(
                 run + 1 if key and key == other.key else 0
                 for run, other in zip(last.runs, earlier, strict=True)
@@ -149,6 +156,13 @@ class Repeats:
         return None
 
 
+def _fence_after(key: bytes, open_fence: bytes) -> bytes:
+    if open_fence:
+        return b"" if key.endswith(open_fence) else open_fence
+    found = _FENCE.search(key[-64:])
+    return found[1] if found and key.count(found[1]) == 1 else b""  # not one that its own line closes
+
+
 def _kind_of_line(start: bytes, has_marker: bool) -> Line:
     if has_marker:
         return "item"
@@ -163,7 +177,7 @@ def _is_sentence(key: bytes, line: Line) -> bool:
         return False
     if _ENDS_SENTENCE.search(key[-16:]):
         return line != "item" or key.count(b" ") >= 2 or (len(key) >= 18 and not key.isascii())
-    return key.count(b" ") >= 3 and not _CODE_SYMBOL.search(key)
+    return key.count(b" ") >= 3 and len(_WORD.findall(key[:64])) >= 3 and not _CODE_SYMBOL.search(key)
 
 
 def _exact_repeat(text: bytes | bytearray, line: Line) -> Loop | None:
@@ -171,8 +185,13 @@ def _exact_repeat(text: bytes | bytearray, line: Line) -> Loop | None:
     period = _period(text, end)
     if not period:
         return None
-    is_words = line in ("prose", "item") and _is_words(text[end - period :])
-    start = end - (_loop_length(period) if is_words else _DATA_BYTES)
+    cycle = text[end - period :]
+    if line in ("code", "table") or not _is_words(cycle):
+        start = end - _DATA_BYTES
+    elif b"\n" in cycle:
+        start = end - min(_LINE_COPIES * period, _DATA_BYTES)
+    else:
+        start = end - _loop_length(period)
     if start < 0 or text[start : end - period] != text[start + period : end]:
         return None
     return Loop(start + period, start + 2 * period)

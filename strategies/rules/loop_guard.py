@@ -43,10 +43,10 @@ class LoopGuard(Rule[LoopGuardState]):
         return LoopGuardState(Repeats(self.copies))
 
     def review(self, kept: Kept, run: Run[LoopGuardState]) -> Rewind | None:
-        loop = run.state.repeats.find(run.text)
-        if loop is None:
-            return None
-        return Rewind(_position_of(loop, run), exclude=True, gives_up=run.state.escapes >= self.max_escapes)
+        return self._rewind(run.state.repeats.find(run.text), run)
+
+    def ending(self, run: Run[LoopGuardState]) -> Rewind | None:
+        return self._rewind(run.state.repeats.find(run.text, has_ended=True), run)
 
     def rewound(self, position: int, own: bool, run: Run[LoopGuardState]) -> None:
         run.state.repeats.truncate(len(run.text))
@@ -57,6 +57,11 @@ class LoopGuard(Rule[LoopGuardState]):
         end = run.offset_of(position)
         start = run.state.repeats.open_from(run.text, end)
         return min(position, run.position_of(start)) if start < end else position
+
+    def _rewind(self, loop: Loop | None, run: Run[LoopGuardState]) -> Rewind | None:
+        if loop is None or run.final == run.position:
+            return None
+        return Rewind(_position_of(loop, run), exclude=True, gives_up=run.state.escapes >= self.max_escapes)
 
 
 def _position_of(loop: Loop, run: Run[LoopGuardState]) -> int:

@@ -24,6 +24,8 @@ LOOPS = [
     ("Intro.\n\n", PARAGRAPH),
     ("好。", "我很抱歉。"),
     ("```\ncode\n```\n", "That is all.\n\n"),
+    ("Use ```x = 1``` here.\n", "I like the cheese (a lot)\n"),
+    ("Code: ```python\nx\n```\n", "and the rain comes down;\n"),
     ("Tips:\n", "- Use a good brush.\n"),
 ]
 
@@ -38,6 +40,13 @@ LEFT_ALONE = {
     "ruler": "Title\n" + "\u2500" * 200 + "\n" + "=" * 200,
     "refrain": "".join(f"Verse {number} is sung.\nAnd the rain comes down.\n" for number in range(20)),
     "three times": "It is falling down. " * 3 + "My fair lady. " + "It is falling down. " * 3,
+    "a longer last line": "we will rock you\n" * 3 + "we will rock you all night long",
+    "short items": "- Yes\n" * 40,
+    "nulls": "[" + "null, " * 200 + "null]",
+    "rows": "Oslo,north,cold\n" * 14,
+    "matrix": "a & bb & cc & dd \\\\\n" * 6 + "X O X O\n" * 6,
+    "table without edges": "It is so. | Not known. | Fine.\n" * 8,
+    "nested fence": "````md\n```\n" + "It is so.\n" * 8 + "```\n````\n",
     "chorus": PARAGRAPH * 2,
 }
 
@@ -82,11 +91,12 @@ async def test_however_the_text_is_cut_into_chunks(before, repeated):
     [
         "It is so. It is so.\n\nIt is so.\nIt is so.",
         "".join(f"{number}. It is a good idea.\n" for number in range(8, 14)),
+        "\n".join(["we will rock you"] * 4),
         "It was " + "very, " * 100,
         "a" * 400,
         "```\n" + "pass\n" * 2000,
     ],
-    ids=["spaces", "numbers", "word", "letter", "endless code"],
+    ids=["spaces", "numbers", "last line", "word", "letter", "endless code"],
 )
 async def test_other_loops(text):
     result = await writes(pieces(text)).generate("x", strategy="loop_guard", max_tokens=5000)

@@ -103,7 +103,7 @@ def read_answers(branches: Sequence[Branch], extractor: Extractor) -> None:
     """Set each one's `answer`. Of a text that was cut short, it counts only if all of them were."""
     any_whole = any(branch.finish_reason in ("stop", "tool_calls") for branch in branches)
     for branch in branches:
-        if branch.was_cut_off or (any_whole and branch.finish_reason == "length"):
+        if branch.was_cut_off or (any_whole and branch.finish_reason in ("length", "rejected", "repetition")):
             branch.answer = None
         elif branch.answer is None:
             branch.answer = _answer_of(branch.sample(), extractor)

@@ -106,12 +106,12 @@ class _ToyCursor(DraftCursor):
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
         if self.position >= ask.limit and ask.sampling:
             raise Halt("length")  # an edit has left the reply with fewer tokens than were drafted
-        if self.tokens and not self._backend.prefill:
-            raise CapabilityError("The strategy needs prefill, which this toy backend was made without.")
         text = self._prefill + b"".join(token.bytes for token in self.tokens)
         prompt_tokens, drafted = len(self.prompt_ids or ()) + self.position, 0
         length = await self.ledger.open_request(prompt_tokens, length)
         try:
+            if self.tokens and not self._backend.prefill:
+                raise CapabilityError("The strategy needs prefill, which this toy backend was made without.")
             while drafted < length:
                 await asyncio.sleep(self._backend.token_seconds)
                 step = self._step(text, ask)

@@ -103,10 +103,22 @@ class Ban(Rule[BanState]):
         # never end. Nor need it: a match that starts in final text can be broken at a later token.
         state = run.state
         if state.reach is None:
-            state.reach = self._open_from(position, run) - self.depth
+            state.reach = self._clean_end(self._open_from(position, run) - self.depth, run)
         elif position < state.reach:
-            state.reach = self._open_from(position, run)
+            state.reach = self._clean_end(self._open_from(position, run), run)
         return min(position, state.reach)
+
+    def _clean_end(self, position: int, run: Run[BanState]) -> int:
+        """A reply may be cut back to its final text, which must then not end in "cat" for want of "alog"."""
+        while position > run.final:
+            end = run.offset_of(position)
+            if not self.patterns and run.text[end : end + 1] == b" ":
+                break  # the text ends its word there anyway
+            starts = [first for first, _ in self._matches(run, end, ended=True) if first < position]
+            if not starts:
+                break
+            position = min(starts)
+        return position
 
     def _rewind_to_match(self, run: Run[BanState], end: int, ended: bool) -> Rewind | None:
         for first, last in self._matches(run, end, ended):

@@ -39,9 +39,7 @@ class BestOf(Search):
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         branches = await together(self._draw(root.fork()) for _ in range(self.breadth(n)))
-        branches.sort(
-            key=lambda branch: (branch.was_cut_off, math.inf if branch.score is None else -branch.score)
-        )
+        branches.sort(key=_rank)
         return branches[:n]
 
     async def _draw(self, branch: Branch) -> Branch:
@@ -55,3 +53,9 @@ class BestOf(Search):
         elif branch.tokens:
             branch.note("no_logprobs", "A sample came without logprobs, so it could not be ranked.")
         return branch
+
+
+def _rank(branch: Branch) -> tuple[bool, float]:
+    """Whole replies come first, and then the better score."""
+    is_cut = branch.was_cut_off or branch.finish_reason in ("rejected", "repetition")
+    return is_cut, math.inf if branch.score is None else -branch.score

@@ -61,8 +61,10 @@ class Diverse(Search):
         rules = self._plain_rules(root)
         samplers = [rule.native for rule in rules if rule.native]
         is_greedy = any(sampling.temperature == 0 or sampling.top_k == 1 for sampling in samplers)
-        is_futile = is_greedy and not root.capabilities.biases_tokens
-        return await DistinctOpenings(root, rules, 0 if is_futile else n * (self.tries - 1)).draw(n)
+        redraws = n * (self.tries - 1)
+        if is_greedy:  # only a bias changes such a draw, and then at the first try
+            redraws = n - 1 if root.capabilities.biases_tokens else 0
+        return await DistinctOpenings(root, rules, redraws).draw(n)
 
     async def _spread(self, branch: Branch, n: int) -> list[Branch]:
         """n branches that differ as early as they can."""

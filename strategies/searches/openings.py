@@ -63,8 +63,10 @@ class DistinctOpenings:
             guard = _OpeningGuard(may_open, taken if is_redraw else ())
             branch = self._root.fork([*self._rules, guard])
             await branch.extend()
-        was_dropped = any(kept is last for kept in guard.dropped_at for last in branch.tokens[-1:])
-        return None if was_dropped else branch
+        if any(kept is last for kept in guard.dropped_at for last in branch.tokens[-1:]):
+            branch.discard()
+            return None
+        return branch
 
     def _claim(self, token: str, sample: int) -> bool:
         """Whether the sample may go on from this opening."""

@@ -8,7 +8,7 @@ import pytest
 import tiktoken
 
 import forkpoint as fp
-from forkpoint.strategies import Ban, Replace
+from forkpoint.strategies import Ban, BestOf, Replace, Vote
 from forkpoint.testing import END, ToyBackend, ToyModel, distance, outcomes, text_distribution
 from tests.support.agents import WEATHER, call_chunks
 from tests.support.helpers import constant, read, table, toy
@@ -77,6 +77,46 @@ async def test_text_that_keeps_coming_is_drawn_again_from_further_back():
     # Of five tries, the first three end in " cat" if " big" has come, and the last two draw that anew.
     found = await text_distribution(ToyBackend(model, window=0), Ban(phrases="cat", tries=5))
     assert distance(found, {("A dog",): 1 - 0.9**3, ("A big",): 0.9**3}) < 1e-12
+
+
+@pytest.mark.parametrize("rule", [Ban(phrases="b"), NoPair()])
+async def test_frequent_matches_do_not_use_up_the_tries_of_one_place(rule):
+    llm = toy(constant({" a": 0.5, " b": 0.5}), window=0)
+    for seed in range(5):
+        result = await llm.generate("x", strategy=rule, max_tokens=60, seed=seed, max_requests=5000)
+        assert result.samples[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 0}, {"window": 0, "prefill": False}])
+@pytest.mark.parametrize(
+    "script", [["A", " cat", *["s and a cat"] * 4, "."], ["A", " cat", "alog of a", " dog"]]
+)
+async def test_a_cut_does_not_leave_the_start_of_a_word_that_is_banned(settings, script):
+    stream = toy(ToyModel.script(*script), **settings).stream(
+        "x", strategy=Ban(phrases=["cat", "a dog"], depth=0)
+    )
+    chunks, result = await read(stream)
+    assert "".join(chunks) == result.text == "A"
+
+
+@pytest.mark.parametrize("strategy", [Ban(phrases="cat"), Replace(find="cat", text="dog"), "diverse"])
+async def test_without_prefill_inline_thinking_goes_on_beside_tools(serve, strategy):
+    pieces = ["<think>", "Hm", "</think>", "It is", " warm."]
+    _, llm = await serve(lambda _: streamed(*map(chunk, pieces), chunk(finish="stop")), **NEITHER)
+    (sample,) = (await llm.generate("x", tools=[WEATHER], strategy=strategy, n=1, temperature=0.5)).samples
+    assert (sample.reasoning, sample.text) == ("Hm", "It is warm.")
+
+
+async def test_two_edits_in_one_chunk(serve):
+    _, llm = await serve(lambda _: streamed(chunk("A cat and a dog.", finish="stop")), **NEITHER)
+    strategy = [Replace(find="dog", text="DOG"), Replace(find="cat", text="CAT")]
+    assert (await llm.generate("x", strategy=strategy)).text == "A CAT and a DOG."
+
+
+@pytest.mark.parametrize("search", [Vote(width=9), BestOf(width=9, score=lambda text: -len(text))])
+async def test_a_search_prefers_a_whole_reply_to_one_that_was_cut(search):
+    llm = toy(table({"": {"1": 0.7, "22": 0.3}, "1": {" cat": 1}}), window=0, prefill=False)
+    assert (await llm.generate("x", strategy=[search, Ban(phrases="cat", tries=1)], seed=0)).text == "22"
 
 
 async def test_without_prefill_it_is_the_model_given_that_the_phrase_is_absent():

@@ -53,11 +53,12 @@ class Refetch(msgspec.Struct, frozen=True):
 
 
 class Redraws(msgspec.Struct, frozen=True):
-    """The failures in a row to get past one place."""
+    """The failures to get past one place."""
 
-    position: int = -1
-    """The furthest at which a rule has objected."""
-    failures: int = 0
+    position: int
+    failures: int
+    later: Redraws | None = None
+    """Those at a later place, from which the text was taken back to before this one."""
 
 
 class Backtrack(msgspec.Struct, frozen=True):

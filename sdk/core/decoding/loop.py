@@ -43,6 +43,7 @@ class DecodeLoop:
         self._cursor = sequence.cursor
         self._steps_left = _STEPS_PER_TOKEN * (sequence.context.max_tokens + 20)
         self._unsteered_asks: dict[Form, Ask] = {}
+        self._latest_ask: Ask | None = None
 
     async def run(self, until: int) -> None:
         """Decode until the sequence ends, or reaches that position."""
@@ -150,10 +151,12 @@ class DecodeLoop:
         if sequence.put_back:
             return Step(draft=Draft(sequence.put_back))
         if sequence.gate is None or sequence.is_steered:
+            self._latest_ask = ask
             return await self._cursor.peek(ask)
-        if sequence.gate.form == "prose" and not self._cursor.is_raw:
-            return await self._cursor.fetch(ask)  # the server began a call within this draft, which goes on
-        return await self._cursor.fetch(self._unsteered_ask(sequence.gate.form))
+        # A call that the server has begun to parse goes on in the draft that it began in.
+        if self._latest_ask is None or not (sequence.is_in(Phase.CALL) and self._is_in_parsed_call):
+            self._latest_ask = self._unsteered_ask(sequence.gate.form)
+        return await self._cursor.fetch(self._latest_ask)
 
     async def _refetch(self, refetch: Refetch, step: Step, ask: Ask) -> Step:
         gate = self._sequence.gate
@@ -203,6 +206,10 @@ class DecodeLoop:
     def _is_server_parsing(self) -> bool:
         """Whether the draft is in reasoning or a call that the server sends apart, and cannot resume."""
         return not self._cursor.is_raw and self._cursor.channels[-1:] not in ([], ["answer"])
+
+    @property
+    def _is_in_parsed_call(self) -> bool:
+        return self._is_server_parsing and self._cursor.channels[-1] == "tool"
 
     @property
     def _wants_attention(self) -> bool:

@@ -10,6 +10,8 @@ from forkpoint.core.decoding.plan import means_for
 from forkpoint.core.decoding.sequence import REDRAW_MARGIN, SequenceState
 from forkpoint.core.errors import ConfigError
 
+_PATIENCE = 4  # times the tries, for a rule that asked only for a new draw and may mean to reject most
+
 
 def carry_out(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack | Edit:
     """The decision that stands for a rule's rewind."""
@@ -55,18 +57,24 @@ def _redrawing(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtr
     if rewind.then or (sequence.context.ledger.strict and not rewind.exclude):
         return _as_asked(rewind, rule, sequence)
 
-    earlier = sequence.redraws
-    if rewind.position > earlier.position:
-        redraws = Redraws(rewind.position, failures=1)
-    else:
-        redraws = Redraws(earlier.position, earlier.failures + 1)
-    if redraws.failures >= rule.needs.tries:
+    redraws = _count_failure(rewind.position, sequence.redraws)
+    patience = 1 if rewind.exclude else _PATIENCE
+    if redraws.failures >= patience * rule.needs.tries:
         return _giving_up(rewind, rule, sequence)
 
-    position = _further_back(rewind.position, _distance(redraws.failures), sequence)
+    position = _further_back(rewind.position, _distance(redraws.failures // patience), sequence)
     if rewind.exclude or position < rewind.position:
         sequence.rules.evidence.events.add(Event.REDRAWN)
     return Backtrack(position, sequence.gate_at(position), by=rule, redraws=redraws)
+
+
+def _count_failure(position: int, counted: Redraws | None) -> Redraws:
+    """Each place has its own count, which ends when the text gets past it."""
+    while counted and counted.position < position:
+        counted = counted.later
+    if counted and counted.position == position:
+        return Redraws(position, counted.failures + 1, counted.later)
+    return Redraws(position, 1, counted)
 
 
 def _distance(failures: int) -> int:

@@ -185,7 +185,7 @@ class RuleSet:
             action = rule.review(kept, run)
             if action and not isinstance(action, Rewind | Stop):
                 raise _wrong_return(rule, "review", "Rewind(...), Stop() or None", action)
-            if action and not verdict:
+            if action and (not verdict or _splices_sooner(action, verdict.action)):
                 verdict = Verdict(rule, action)
         self._record("review", self._last_shown)
         return verdict
@@ -240,6 +240,13 @@ class RuleSet:
         self._last_shown = step
         if step and step.estimated:
             self.evidence.events.add(Event.READ_ESTIMATE)
+
+
+def _splices_sooner(action: Rewind | Stop, first: Rewind | Stop) -> bool:
+    """Of two splices in one token the earlier goes first. The later would put its match back as inserted."""
+    if not (isinstance(action, Rewind) and isinstance(first, Rewind) and first.then):
+        return False
+    return len(action.rest) > len(first.rest)
 
 
 def _state_for(rule: AnyRule, inherited: list[_Member]) -> Any:

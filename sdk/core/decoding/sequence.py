@@ -81,7 +81,7 @@ class SequenceState:
         """Where the latest token stands that was drawn without the rules, at a dead end."""
         self.call_parser: ToolCallParser | None = None
         """Set once a call has begun in the model's own markup."""
-        self.redraws = Redraws()
+        self.redraws: Redraws | None = None
         self.warm_until = 0
         """Greedy text would only come again, so a redraw is sampled up to this position."""
         self.is_edited = False

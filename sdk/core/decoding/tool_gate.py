@@ -63,6 +63,8 @@ class ToolGate:
     form_if_no_call: Form = "prose"
     is_raw: bool = False
     binds_calls: bool = True
+    resumes: bool = True
+    """Whether the backend can go on from thinking, as a new first try after it would have it do."""
     thinks_first: bool = False
     """Whether the model is free to think before `form_if_no_call` binds its answer."""
 
@@ -79,7 +81,13 @@ class ToolGate:
 
     @classmethod
     def begin(
-        cls, prompt: Prompt, cursor: Cursor, is_thinking: bool, is_steered: bool, is_only_read: bool
+        cls,
+        prompt: Prompt,
+        cursor: Cursor,
+        is_thinking: bool,
+        is_steered: bool,
+        resumes: bool,
+        is_only_read: bool,
     ) -> ToolGate | None:
         """None where the whole reply is the rules' to steer.
 
@@ -96,6 +104,7 @@ class ToolGate:
             openers=Openers.of(() if reply.choice == "none" else cursor.call_openers, has_headers),
             form_if_no_call="call" if is_required else "prose" if reply.schema is None else "typed",
             is_raw=cursor.is_raw,
+            resumes=resumes,
             binds_calls=cursor.binds_calls or is_required,
             thinks_first=reply.is_constrained and may_think_first(cursor),
         )
@@ -198,7 +207,7 @@ class ToolGate:
 
     def after_review(self, transcript: Transcript) -> ToolGate:
         """Thinking is prose, but what follows it opens anew, and so does each message with a header."""
-        if self.phase is not Phase.PROSE:
+        if self.phase is not Phase.PROSE or not self.resumes:
             return self
         if self.openers.in_headers:
             opens_anew = transcript.state == "header"

@@ -220,6 +220,11 @@ class Branch:
             self._registry.published[index] = self
             self._sequence.publish(index)
 
+    def discard(self) -> None:
+        """Keep this branch out of what an error or the deadline returns, though it may look finished."""
+        if self in self._registry.furthest:
+            self._registry.furthest.remove(self)
+
     def _end_at_error(self) -> None:
         """Cut off what the rules were holding back and object to, as at any other end."""
         with suppress(ForkpointError):  # the first error is the one to report

@@ -89,7 +89,9 @@ async def generate(
         is_steered = is_steered or plan.native != unsteered or options.top_logprobs > 0
     forks_midway = search_runs and search.needs.prefill
     is_only_read = not (capabilities.resumes or forks_midway) and plan.only_reads(unsteered)
-    gate = ToolGate.begin(prompt, cursor, transcript.is_thinking, is_steered, is_only_read)
+    gate = ToolGate.begin(
+        prompt, cursor, transcript.is_thinking, is_steered, capabilities.resumes, is_only_read
+    )
     registry = BranchRegistry(n)
     root = Branch(SequenceState(context, cursor, transcript, plan, rng, gate), registry)
     try:

@@ -91,6 +91,9 @@ class AsyncTokenizer:
 
         return await continuation(text, encode)
 
+    def token(self, id: int) -> Token:
+        return self.tokens[id] if id < len(self.tokens) else Token(b"", id, "special")  # logits may be padded
+
     def require_known(self, ids: Sequence[int]) -> None:
         if max(ids) >= len(self.tokens):
             raise ConfigError(

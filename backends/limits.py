@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
+from forkpoint.backends import telemetry
 from forkpoint.core.contracts.ledger import Ledger
 
 _BURST_SECONDS = 1.0  # some APIs enforce a minute's limit over windows this short
@@ -83,14 +84,21 @@ class Rates:
         """
         booking = await self._admit(ledger, prompt_tokens, length)
         booked = prompt_tokens + booking.length
-        try:
-            yield booking
-        finally:
-            unused_prompt = 0 if booking.prompt_tokens else prompt_tokens  # the request was refused
-            self.tokens.refund(unused_prompt + max(0, length - booking.drafted))
-            ledger.close_request(
-                booked, booking.prompt_tokens, booking.cached_tokens, booking.drafted, booking.unseen
-            )
+        with telemetry.span("forkpoint request") as span:
+            try:
+                yield booking
+            finally:
+                unused_prompt = 0 if booking.prompt_tokens else prompt_tokens  # the request was refused
+                self.tokens.refund(unused_prompt + max(0, length - booking.drafted))
+                ledger.close_request(
+                    booked, booking.prompt_tokens, booking.cached_tokens, booking.drafted, booking.unseen
+                )
+                if span:
+                    span.set_attribute("gen_ai.request.max_tokens", booking.length)
+                    output_tokens = booking.drafted + booking.unseen
+                    telemetry.describe_usage(
+                        span, booking.prompt_tokens, booking.cached_tokens, output_tokens
+                    )
 
     async def _admit(self, ledger: Ledger, prompt_tokens: int, length: int) -> Booking:
         with ExitStack() as if_never_sent:

@@ -7,6 +7,7 @@ The upstream and `forkpoint serve` each have a process of their own. Memory is r
 
 import asyncio
 import functools
+import json
 import re
 import statistics
 import subprocess
@@ -24,8 +25,8 @@ from benchmarks.upstream import elsewhere, writer
 
 
 @contextmanager
-def serving(upstream):
-    command = [sys.executable, "-m", "forkpoint", "serve", "--port", "0", "--backend", upstream]
+def serving(upstream, *flags):
+    command = [sys.executable, "-m", "forkpoint", "serve", "--port", "0", "--backend", upstream, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://\S+", process.stderr.readline())[0]
@@ -42,18 +43,41 @@ async def texts(client, tokens, seed=None):
             yield chunk.choices[0].delta.content
 
 
-async def first_token(upstream, served, _):
-    async with fp.connect(upstream) as llm, openai.AsyncOpenAI(base_url=upstream, api_key="none") as plain:
-        clients = [plain, served, llm.openai()]
-        times = [[] for _ in clients]
+async def response_texts(client, tokens):
+    """Each response is stored, as by default."""
+    options = {"max_output_tokens": tokens, "stream": True}
+    async for event in await client.responses.create(model="toy", input=QUESTION, **options):
+        if event.type == "response.output_text.delta":
+            yield event.delta
+
+
+async def completion_texts(client, tokens):
+    async for chunk in await client.completions.create(
+        model="toy", prompt="Once", max_tokens=tokens, stream=True
+    ):
+        if chunk.choices and chunk.choices[0].text:
+            yield chunk.choices[0].text
+
+
+async def first_token(upstream, served, _, routes, dialect=None):
+    """The first of `routes` is also the upstream's own."""
+    async with (
+        fp.connect(upstream, dialect=dialect) as llm,
+        openai.AsyncOpenAI(base_url=upstream, api_key="none") as plain,
+    ):
+        ways = {"directly": (plain, next(iter(routes.values())))}
+        for route, read in routes.items():
+            ways |= {f"{route} through serve": (served, read), f"{route} in process": (llm.openai(), read)}
+        times = {name: [] for name in ways}
         for _ in range(101):
-            for client, spent in zip(clients, times, strict=True):
+            for name, (client, read) in ways.items():
                 started = time.perf_counter()
-                spent.append([time.perf_counter() - started async for _ in texts(client, 2)][0])  # noqa: RUF015
-    direct, *others = (1000 * statistics.median(spent[1:]) for spent in times)
+                times[name].append([time.perf_counter() - started async for _ in read(client, 2)][0])  # noqa: RUF015
+    medians = {name: 1000 * statistics.median(spent[1:]) for name, spent in times.items()}
+    direct = medians.pop("directly")
     return [
-        [f"first token {how}", f"{ms:.1f} ms", f"{direct:.1f} ms directly", verdict(ms - direct, most=10)]
-        for how, ms in zip(("through serve", "in process"), others, strict=True)
+        [f"first token, {name}", f"{ms:.1f} ms", f"{direct:.1f} ms directly", verdict(ms - direct, most=10)]
+        for name, ms in medians.items()
     ]
 
 
@@ -77,7 +101,7 @@ async def memory(_, client, pid):
     async def resident_after(requests, workers=20):
         async def work():
             for _ in range(requests // workers):
-                assert len([text async for text in texts(client, 4)]) == 4
+                assert len([text async for text in response_texts(client, 4)]) == 4
 
         await asyncio.gather(*(work() for _ in range(workers)))
         return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
@@ -94,10 +118,19 @@ async def with_client(measure, upstream, url, pid):
 
 def main():
     rows = []
-    for measure, pause in ((first_token, 0.02), (crowd, 0.02), (memory, 0)):
+    chat = functools.partial(first_token, routes={"chat": texts, "responses": response_texts})
+    raw = {"route": "completions"}
+    completions = functools.partial(first_token, routes={"completions": completion_texts}, dialect=raw)
+    runs = [
+        (chat, 0.02, []),
+        (completions, 0.02, ["--dialect", json.dumps(raw)]),
+        (crowd, 0.02, []),
+        (memory, 0, []),
+    ]
+    for measure, pause, flags in runs:
         with (
             elsewhere(functools.partial(writer, token_seconds=pause)) as upstream,
-            serving(upstream) as server,
+            serving(upstream, *flags) as server,
         ):
             rows += asyncio.run(with_client(measure, upstream, *server))
     report(hardware(), [["", "ours", "beside", ""], *rows])

@@ -36,7 +36,15 @@ def _replayed_token(position):
 
 
 def writer(**timing):
-    return Simulated(ToyModel(_zipf), **timing)
+    chat = Simulated(ToyModel(_zipf), **timing)
+
+    async def completion(request):
+        for _ in range(request.body["max_tokens"]):
+            await asyncio.sleep(chat.token_seconds)
+            yield event({"choices": [{"index": 0, "text": " w1"}]})
+        yield event({"choices": [{"index": 0, "text": "", "finish_reason": "length"}]}) + event(b"[DONE]")
+
+    return lambda request: Reply(completion(request)) if request.path == "/v1/completions" else chat(request)
 
 
 def _zipf(text):

@@ -103,7 +103,10 @@ def test_every_package_is_in_the_wheel():
     ("modules", "unloaded"),
     [
         ("forkpoint.cli", {"numpy", "asyncio"}),
-        ("forkpoint.exports, forkpoint.cli.compare", {"torch", "transformers", "openai", "tiktoken"}),
+        (
+            "forkpoint.exports, forkpoint.cli.compare",
+            {"torch", "transformers", "openai", "tiktoken", "opentelemetry"},
+        ),
     ],
 )
 def test_importing_loads_nothing_heavy(modules, unloaded):

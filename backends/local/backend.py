@@ -16,13 +16,14 @@ from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.local.job import Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
 from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
+from forkpoint.backends.windows import scored_tokens
 from forkpoint.core.contracts.backend import Ask, Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Kept, Token
 
 if TYPE_CHECKING:
     from forkpoint.backends.formats.masks import Constraint
@@ -73,15 +74,17 @@ class LocalBackend(Backend):
         seat = Seat(next(self._roots) if self._borrowed else _SHARED_ROOT)
         return _LocalCursor(scheduler, encoded, seat, ledger)
 
-    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+    async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
         scheduler = await self._scheduler()
         scheduler.engine.model.codec.require_known(token_ids)
         if len(token_ids) > scheduler.engine.context:
             raise ContextLengthError.over(len(token_ids), scheduler.engine.context)
         # Under a root of its own, since a token that is found in the cache gives no logits.
-        job = Job(Seat(next(self._roots)), list(token_ids[:-1]), 1, targets=token_ids[1:])
+        job = Job(Seat(next(self._roots)), list(token_ids[:-1]), 1, targets=token_ids[1:], target_ranks=ranks)
         await scheduler.submit(job)
-        return [job.scores[position] for position in range(len(job.ids))]
+        logprobs = [job.scores[position] for position in range(len(job.ids))]
+        windows = [job.windows.get(position) for position in range(len(job.ids))]
+        return scored_tokens(token_ids, logprobs, windows, scheduler.engine.model.codec.token)
 
     async def describe(self) -> dict[str, str]:
         engine = (await self._scheduler()).engine

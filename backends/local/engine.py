@@ -190,9 +190,13 @@ class Engine:
 def _score(logits: Tensor, positions: Sequence[tuple[Job, int]]) -> None:
     if positions:
         targets = torch.tensor([job.targets[at] for job, at in positions], device=logits.device)
-        losses = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none")
-        for (job, at), loss in zip(positions, losses.tolist(), strict=True):
-            job.scores[at] = -loss
+        logprobs = logits.float().log_softmax(-1)
+        scores = logprobs.gather(-1, targets[:, None])[:, 0].tolist()
+        top = logprobs.topk(min(max(job.target_ranks for job, _ in positions), logprobs.shape[-1]))
+        listed = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        for (job, at), score, (ids, values) in zip(positions, scores, listed, strict=True):
+            job.scores[at] = score
+            job.windows[at] = list(zip(ids, values, strict=True))[: job.target_ranks]
 
 
 def _cache_bytes(device: torch.device) -> int:

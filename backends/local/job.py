@@ -41,9 +41,12 @@ class Job:
     """For each id, whether the draft may be that token."""
     targets: Sequence[int] = ()
     """To score: for each of `ids`, the token after it."""
+    target_ranks: int = 0
+    """How many of the likeliest ids to list in each target's place."""
 
     computed: int = 0
     """How many of `ids` went through the model for this job."""
     scores: dict[int, float] = field(default_factory=dict)
     """The logprob of each target, by its index."""
+    windows: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
     outcome: Step | Exception | None = None

@@ -16,12 +16,13 @@ from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
 from forkpoint.backends.remote.server import Server
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.remote.token_counts import estimate_tokens, load_tiktoken
-from forkpoint.backends.windows import IMPOSSIBLE
+from forkpoint.backends.windows import scored_tokens
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.tokens import Kept
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -98,24 +99,29 @@ class RemoteBackend(Backend):
             context.counted = True
         return RemoteCursor(server, context, ledger, self._tiktoken)
 
-    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+    async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
         server = await self._server()
         if server.may_have_restarted:
             await self._endpoint.retrying(server.check_model)
         route = (await self._server()).route
         endpoint = self._endpoint
         if not isinstance(route, TokenIdRoute):
-            return await super().score(token_ids)
+            return await super().score_tokens(token_ids, ranks)
         async with endpoint.slots:
             await endpoint.rates.requests.acquire(1)
             await endpoint.rates.tokens.acquire(len(token_ids))
-            logprobs = (await route.score(token_ids))[1 : len(token_ids)]
-        known = [logprob for logprob in logprobs if logprob is not None and logprob > IMPOSSIBLE]
-        if len(known) != len(token_ids) - 1:
-            raise BackendError(
-                f"The server scored {len(known)} of {len(token_ids) - 1} tokens. Check its log."
-            )
-        return known
+            logprobs, windows = await route.score(token_ids, ranks)
+        count = len(token_ids)
+        listed = windows[1:count] if ranks else [None] * (count - 1)
+        return scored_tokens(token_ids, logprobs[1:count], listed, route.token)
+
+    async def ping(self) -> None:
+        await self._server()
+        try:
+            await self._endpoint.call_once(f"{self._endpoint.address.base}/models", dict[str, Any])
+        except BackendError as error:
+            if error.status not in (400, 403, 404, 405):  # it is up, and lists no models
+                raise
 
     async def describe(self) -> dict[str, str]:
         await self.capabilities(Needs(ranks=1, prefill=True))

@@ -13,11 +13,13 @@ from forkpoint.backends.formats.derive import FormatChoice, FormatSetting
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.backends.tinker.cursor import Service, TinkerCursor
 from forkpoint.backends.tinker.sampler import Sampler, stated_context, translated_errors
+from forkpoint.backends.windows import scored_tokens
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Settings, Text
 
 _PATH = "tinker://"
@@ -86,10 +88,11 @@ class TinkerBackend(Backend):
             ledger.note("ignored_setting", "Tinker has no request for extra_body to go into.")
         return TinkerCursor(service, sampler, await service.codec.encode(prompt, ledger), ledger)
 
-    async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
+    async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
         sampler, service = await self._current(), await self._service()
         async with service.slots:
-            return (await sampler.score(token_ids[:1], token_ids[1:], 0)).logprobs
+            scored = await sampler.score(token_ids[:1], token_ids[1:], ranks)
+        return scored_tokens(token_ids, scored.logprobs, scored.windows, service.codec.token)
 
     async def describe(self) -> dict[str, str]:
         return {"weights": (await self._current()).weights, **(await self._service()).codec.chat.describe()}

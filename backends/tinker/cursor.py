@@ -12,8 +12,8 @@ import numpy as np
 from forkpoint.backends.codec import AsyncTokenizer, EncodedPrompt
 from forkpoint.backends.limits import Rates
 from forkpoint.backends.tinker.constrained import within_grammar
-from forkpoint.backends.tinker.sampler import Sampler, Scored, Window
-from forkpoint.backends.windows import falling_order
+from forkpoint.backends.tinker.sampler import Sampler, Scored
+from forkpoint.backends.windows import Window, falling_order
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
@@ -173,18 +173,14 @@ class TinkerCursor(DraftCursor):
         ids = [window[index][0] for index in order]
         logprobs = np.array([window[index][1] for index in order])
         draft = Draft(
-            self._token(id),
+            self._service.codec.token(id),
             logprob,
             ids.index(id) if id in ids else None,
             None if _may_reorder(sampling) else sampling,
             behavior,
         )
-        tokens = [self._token(listed_id) for listed_id in ids]
+        tokens = [self._service.codec.token(listed_id) for listed_id in ids]
         return Step(tokens, logprobs, draft, vocabulary=len(self._service.codec.tokens))
-
-    def _token(self, id: int) -> Token:
-        tokens = self._service.codec.tokens
-        return tokens[id] if id < len(tokens) else Token(b"", id, "special")  # the logits may be padded
 
 
 def _may_reorder(sampling: Sampling) -> bool:

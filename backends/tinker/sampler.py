@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from forkpoint.backends.windows import Window
 from forkpoint.core.errors import BackendError, ContextLengthError, ForkpointError
 from forkpoint.core.sampling.distribution import Sampling
-
-Window = Sequence[tuple[int, float]]
 
 _ASKING_SECONDS = 10.0
 

@@ -6,9 +6,9 @@ from typing import Literal
 from agents import (
     Agent,
     ModelSettings,
-    OpenAIChatCompletionsModel,
     Runner,
     function_tool,
+    set_default_openai_client,
     set_tracing_disabled,
 )
 
@@ -25,9 +25,9 @@ def get_weather(city: Literal["Oslo", "Paris"]) -> str:
 
 async def main() -> None:
     async with fp.connect(strategy="entropy") as llm:
+        set_default_openai_client(llm.openai())
         agent = Agent(
             "forecaster",
-            model=OpenAIChatCompletionsModel("any", llm.openai()),
             tools=[get_weather],
             # A small model calls no tool unless it must. The SDK lifts this after the first call.
             model_settings=ModelSettings(tool_choice="get_weather", max_tokens=48),

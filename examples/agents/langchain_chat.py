@@ -11,7 +11,6 @@ with fp.connect_blocking(strategy="entropy") as llm:
         api_key="unused",
         http_client=llm.http_client(),
         http_async_client=llm.async_http_client(),
-        use_responses_api=False,
         max_tokens=32,
     )
     for chunk in model.stream("Describe rain."):

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelSettings, RunContext
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import forkpoint as fp
@@ -32,7 +32,7 @@ def call_first(context: RunContext[None]) -> ModelSettings:
 
 async def main() -> None:
     async with fp.connect() as llm:
-        model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=llm.openai()))
+        model = OpenAIResponsesModel("any", provider=OpenAIProvider(openai_client=llm.openai()))
         forecaster = Agent(model, tools=[get_weather], model_settings=call_first)
         print((await forecaster.run("What is the weather in Oslo?")).output)
         print((await Agent(model, output_type=Verdict).run("What is the mood of: I won!")).output)

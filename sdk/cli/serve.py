@@ -9,6 +9,7 @@ from forkpoint.cli import arguments
 from forkpoint.cli.groups import Connection, with_groups
 from forkpoint.client.config import variable
 from forkpoint.openai_api import Limits, make_app, server
+from forkpoint.openai_api.asgi import is_loopback
 
 
 @with_groups
@@ -22,10 +23,16 @@ def serve(
     ] = None,
     drain: Annotated[int, typer.Option(min=0, help="Seconds for running requests after SIGTERM.")] = 60,
     log_prompts: Annotated[bool, typer.Option("--log-prompts", help="Log messages and error texts.")] = False,
+    only_known_models: Annotated[
+        bool,
+        typer.Option("--only-known-models", help="Refuse a model that is no profile or the backend's own."),
+    ] = False,
 ) -> None:
     llm = connection.connect(arguments.strategy_spec(strategy))
-    limits = Limits.parse(arguments.assignments(limit, "--limit"))
-    app = make_app(llm, key=variable("FORKPOINT_SERVE_KEY"), limits=limits, log_prompts=log_prompts)
+    key = variable("FORKPOINT_SERVE_KEY")
+    # On loopback, the caller is the user.
+    limits = Limits.parse({"schema_patterns": is_loopback(host), **arguments.assignments(limit, "--limit")})
+    app = make_app(llm, key=key, limits=limits, log_prompts=log_prompts, only_known_models=only_known_models)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("forkpoint").setLevel(logging.INFO)
     server.run(app, host, port, drain)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from forkpoint.backends import telemetry
 from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
@@ -84,6 +85,8 @@ class Client:
         self._owns_backend = False
         self._siblings: dict[str, Client] = {}
         self._running: set[asyncio.Task[Result]] = set()
+        self._api: Any = None
+        """What answers `openai()`, once that is called."""
         self._closed = False
 
     @property
@@ -262,10 +265,21 @@ class Client:
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise
 
+        async def run_traced(emit: Emit | None) -> Result:
+            with telemetry.span("chat", is_parent=True) as span:
+                if span is None:
+                    return await run(emit)
+                try:
+                    result = await run(emit)
+                finally:  # by now the backend knows its model's name
+                    telemetry.describe_call(span, self.backend.model, prompt, options, specs.title(strategy))
+                telemetry.describe_result(span, result)
+                return result
+
         def start(emit: Emit | None) -> asyncio.Task[Result]:
             if self._closed:
                 raise Closed
-            task = asyncio.create_task(run(emit))
+            task = asyncio.create_task(run_traced(emit))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
             return task

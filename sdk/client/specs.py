@@ -99,6 +99,11 @@ def describe(strategy: Strategy) -> list[Any]:
     return described or ["sample"]
 
 
+def title(strategy: Strategy) -> str:
+    """The names alone, since settings such as a ban's phrases are the user's text."""
+    return ",".join(part if isinstance(part, str) else part["name"] for part in describe(strategy))
+
+
 def _part(spec: object) -> Part:
     if isinstance(spec, Rule | Search):
         return spec

@@ -53,11 +53,16 @@ class Closed(ForkpointError):
         return "The client was closed. Make a new one, and keep it open until its calls return."
 
 
+def nearest_name(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(str(name).strip().lower(), known, n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
 def unknown_name_error(what: str, name: object, known: Iterable[str]) -> ConfigError:
     """The error for a name that does not exist, with the nearest one that does."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name).strip().lower(), choices, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    nearest = nearest_name(name, choices)
+    hint = f" Did you mean {nearest!r}?" if nearest else ""
     listing = f"Choose from: {', '.join(choices)}." if choices else "There are none."
     return ConfigError(f"Unknown {what} {name!r}.{hint} {listing}")
 

@@ -1,11 +1,15 @@
-"""Chat Completions and the model list, answered by a Forkpoint client.
+"""OpenAI's Chat Completions, Responses and Completions, answered by a Forkpoint client.
 
-api         routes a request, and turns results and errors into replies
-request     from a body to the keywords of `generate`
-guard       the limits, and what a request from outside may not ask for
-events      a streamed reply
-transport   the way in from this process: httpx2 transports for the openai package
-asgi        the way in from a socket, which `server` runs on uvicorn
+api              routes a request, and turns results and errors into replies
+faces            each route's body and reply, translated to and from the one request
+request          that request, and the keywords of `generate`
+sampler_fields   the fields that front ends add, as rules
+calls            from a request to the calls that answer it
+guard            the limits, and what a request from outside may not ask for
+store            the conversations that `previous_response_id` goes on from
+metrics          what `/metrics` shows
+transport        the way in from this process: httpx2 transports for the openai package
+asgi             the way in from a socket, which `server` runs on uvicorn
 """
 
 from forkpoint.openai_api.asgi import make_app

@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from forkpoint.client import specs
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.errors import CapabilityError
-from forkpoint.core.results.result import Result, chat_completion
+from forkpoint.core.errors import BackendError, ForkpointError
+from forkpoint.core.results.result import Result
+from forkpoint.core.search.search import together
+from forkpoint.openai_api.calls import Calls, plan_calls
 from forkpoint.openai_api.errors import Refusal
-from forkpoint.openai_api.events import DONE, Events, event
+from forkpoint.openai_api.faces import FACES, Face
+from forkpoint.openai_api.faces.face import DONE, event
 from forkpoint.openai_api.guard import Limits
-from forkpoint.openai_api.request import ChatRequest
+from forkpoint.openai_api.metrics import Metrics
+from forkpoint.openai_api.request import read_document
 from forkpoint.openai_api.served import ServedClient
+from forkpoint.openai_api.store import Store
 
 DEFAULT_MODEL = "forkpoint"
 
-_OTHER_ROUTES = {
-    "/responses": "Switch the client to Chat Completions: OpenAIChatCompletionsModel in the Agents SDK, "
-    "OpenAIChatModel in pydantic-ai, use_responses_api=False in LangChain, model_type='chat' in DSPy.",
-    "/completions": "Switch the client to chat: is_chat_model=True in LlamaIndex, ChatOpenAI in LangChain.",
-    "/embeddings": "Point the embedding client's base_url at the model's own server.",
-}
+_CLIENT_LEFT = 499  # as nginx logs it
+_READY_SECONDS = 5.0
 
 log = logging.getLogger("forkpoint.api")
 
@@ -58,89 +59,172 @@ def json_reply(data: Any, status: int = 200) -> tuple[Head, bytes]:
     return Head(status, headers), body
 
 
+@dataclass(slots=True)
+class _Progress:
+    """How far one request has come."""
+
+    route: str
+    started: float = field(default_factory=time.monotonic)
+    face: Face | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
 class Api:
-    def __init__(self, llm: ServedClient, limits: Limits, log_prompts: bool = False) -> None:
-        self._llm, self._limits, self._log_prompts = llm, limits, log_prompts
+    def __init__(
+        self,
+        llm: ServedClient,
+        limits: Limits,
+        log_prompts: bool = False,
+        only_known_models: bool = False,
+        metrics: Metrics | None = None,
+    ) -> None:
+        self._llm = llm
+        self._limits = limits
+        self._log_prompts = log_prompts
+        self._only_known_models = only_known_models
+        self.metrics = metrics
         self._profiles = llm._profiles
+        self._store = Store(limits)
         self._admitted = 0
+        self._has_answered = False
+        """Whether the default backend has given a result since it last failed."""
+        self._checking = asyncio.Lock()
+        if metrics:
+            metrics.running.set_function(lambda: self._admitted)
 
     async def reply(self, method: str, path: str, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
-        began = False
+        progress = _Progress(path.rstrip("/").removeprefix("/v1"))
+        has_begun = False
+        status = _CLIENT_LEFT
         try:
-            async with aclosing(
-                self._route(method, path.rstrip("/").removeprefix("/v1"), read_body)
-            ) as parts:
+            async with aclosing(self._route(method, progress, read_body)) as parts:
                 async for part in parts:
-                    began = True
+                    has_begun = True
                     yield part
+            status = 200
         except Exception as error:
             refusal = self._refusal(error)
-            for part in (event(refusal.body), DONE) if began else json_reply(refusal.body, refusal.status):
-                yield part
+            status = refusal.status
+            if isinstance(error, BackendError) and status == 502:
+                self._has_answered = False
+            if has_begun and progress.face:
+                yield progress.face.failure(refusal)
+            else:
+                for part in json_reply(refusal.body, status):
+                    yield part
+        finally:
+            if self.metrics:
+                self.metrics.count_request(
+                    progress.route if progress.route in FACES else "other", status, progress.seconds
+                )
 
-    def _route(self, method: str, path: str, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
-        is_chat, is_models = path == "/chat/completions", (path + "/").startswith("/models/")
-        if not (is_chat or is_models):
-            advice = _OTHER_ROUTES.get("/" + path.lstrip("/").partition("/")[0], "Check the base URL.")
-            raise Refusal(404, f"Forkpoint serves only /v1/chat/completions and /v1/models. {advice}")
-        if method != (expected := "POST" if is_chat else "GET"):
+    async def is_ready(self) -> bool:
+        """Whether the default backend is up. Until it is seen to answer, that costs a token."""
+        try:
+            async with asyncio.timeout(_READY_SECONDS), self._checking:
+                await self._llm.backend.ping()
+                if not self._has_answered or self._llm.backend.fault:
+                    await self._llm.generate(
+                        "Hi", strategy="sample", max_tokens=1, strict=False, logprobs=False
+                    )
+        except (ForkpointError, TimeoutError) as error:
+            log.info("Not ready: %s", type(error).__name__)
+            self._has_answered = False
+        else:
+            self._has_answered = True
+        return self._has_answered
+
+    def _route(self, method: str, progress: _Progress, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
+        route = progress.route
+        is_models = (route + "/").startswith("/models/")
+        if not (route in FACES or is_models):
+            served = ", ".join(f"/v1{name}" for name in (*FACES, "/models"))
+            advice = "Point the embedding client at the model's own server." if route == "/embeddings" else ""
+            raise Refusal(404, f"Forkpoint serves only {served}. {advice or 'Check the base URL.'}")
+        expected = "GET" if is_models else "POST"
+        if method != expected:
             raise Refusal(405, f"This route takes {expected}.")
-        return self._chat(read_body) if is_chat else self._models(path.removeprefix("/models").lstrip("/"))
+        return (
+            self._models(route.removeprefix("/models").lstrip("/"))
+            if is_models
+            else self._admit(progress, read_body)
+        )
 
     async def _models(self, name: str) -> Reply:
         def model(id: str) -> dict[str, Any]:
             return {"id": id, "object": "model", "created": 0, "owned_by": "forkpoint"}
 
-        listing = [model(id) for id in dict.fromkeys([DEFAULT_MODEL, *self._profiles])]
+        await self._check_model(name)
+        listing = [model(id) for id in self._model_names]
         for part in json_reply(model(name) if name else {"object": "list", "data": listing}):
             yield part
 
-    async def _chat(self, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
+    @property
+    def _model_names(self) -> list[str]:
+        return list(dict.fromkeys([DEFAULT_MODEL, *self._profiles]))
+
+    async def _check_model(self, name: str) -> None:
+        if not (self._only_known_models and name) or name in self._model_names:
+            return
+        await self._llm.backend.capabilities(Needs())  # after which it knows its model's name
+        if name != self._llm.backend.model:
+            message = f"There is no model {name!r:.80} here. Choose from: {', '.join(self._model_names)}."
+            raise Refusal(404, message, "model_not_found")
+
+    async def _admit(self, progress: _Progress, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
         if self._admitted >= self._limits.queue:
             message = f"This server has its limit of {self._limits.queue:,} requests (queue). Try again soon."
             raise Refusal(429, message, "rate_limit_exceeded")
         self._admitted += 1
         try:
-            request = ChatRequest.parse(await read_body(), self._limits)
+            document = read_document(await read_body(), self._limits)
+            face = progress.face = FACES[progress.route](document, self._limits, self._store)
             if self._log_prompts:
-                log.info("messages: %r", request.messages)
-            async with aclosing(self._complete(request, await self._client_for(request))) as parts:
+                log.info("messages: %r", face.fields.messages or document.get("prompt"))
+            model = face.fields.model
+            await self._check_model(model)
+            llm = self._llm.profile(model) if model in self._profiles else self._llm
+            calls = await plan_calls(face, llm, self._limits)
+            answer = self._stream if face.fields.stream and face.streams_chunks else self._whole
+            async with aclosing(answer(face, llm, calls, progress)) as parts:
                 async for part in parts:
                     yield part
         finally:
             self._admitted -= 1
 
-    async def _client_for(self, request: ChatRequest) -> ServedClient:
-        llm = self._llm.profile(request.model) if request.model in self._profiles else self._llm
-        search = specs.parse(llm._parts if request.strategy is None else request.strategy).search
-        self._limits.require("n", search.breadth(request.n), "The number of samples")
-        self._limits.require("ranks", max(search.watches, request.top_logprobs), "The number of logprobs")
-        if request.forwarded and not (await llm.backend.capabilities(Needs())).extra_body:
-            raise CapabilityError(
-                f"This backend cannot apply {', '.join(request.forwarded)}. Leave that out."
-            )
-        return llm
+    async def _whole(self, face: Face, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
+        results = await together(llm.generate(**keywords) for keywords in calls.keywords)
+        results = [self._recorded(calls.noted(result), llm, progress) for result in results]
+        body = await face.whole(results, llm.backend)
+        for part in (_STREAM, event(body) + DONE) if face.fields.stream else json_reply(body):
+            yield part
 
-    async def _complete(self, request: ChatRequest, llm: ServedClient) -> Reply:
-        started, keywords = time.monotonic(), request.keywords(self._limits, llm._defaults)
-        if not request.stream:
-            result = await llm.generate(request.prompt, **keywords)
-            _log_result(result, started)
-            top_logprobs = request.top_logprobs if request.logprobs else None
-            for part in json_reply(chat_completion(result, top_logprobs)):
-                yield part
-            return
+    async def _stream(self, face: Face, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
+        results = []
+        for call, keywords in enumerate(calls.keywords):
+            async with llm.stream(**keywords) as stream:
+                if call == 0:
+                    # The head waits for the first text, so that most failures still get their own status.
+                    first = await anext(stream, None)
+                    opening = face.opening(llm.backend.model)
+                    if self.metrics:
+                        self.metrics.count_first_chunk(progress.route, progress.seconds)
+                    yield _STREAM
+                    yield opening + (face.of(first, call) if first else b"")
+                async for chunk in stream:
+                    yield face.of(chunk, call)
+                results.append(self._recorded(calls.noted(stream.result), llm, progress))
+        yield face.closing(results)
 
-        async with llm.stream(request.prompt, **keywords) as stream:
-            # The head waits for the first text, so that most failures still get a status of their own.
-            chunk = await anext(stream, None)
-            events = Events(request, llm.backend.model)
-            yield _STREAM
-            yield events.opening() + (events.of(chunk) if chunk else b"")
-            async for chunk in stream:
-                yield events.of(chunk)
-            _log_result(stream.result, started)
-            yield b"".join(events.closing(stream.result))
+    def _recorded(self, result: Result, llm: ServedClient, progress: _Progress) -> Result:
+        log.info("200 in %.2f s: %s; %s", progress.seconds, result.usage, result.fidelity)
+        self._has_answered |= llm.backend is self._llm.backend
+        if self.metrics:
+            self.metrics.count_result(result)
+        return result
 
     def _refusal(self, error: Exception) -> Refusal:
         """An error's own message can quote the prompt, so it is logged only along with prompts."""
@@ -151,7 +235,3 @@ class Api:
         else:
             log.info("%d %s", refusal.status, said)
         return refusal
-
-
-def _log_result(result: Result, started: float) -> None:
-    log.info("200 in %.2f s: %s; %s", time.monotonic() - started, result.usage, result.fidelity)

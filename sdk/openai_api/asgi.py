@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import importlib.util
 import ipaddress
 import re
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
@@ -11,10 +12,12 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from forkpoint.core.errors import missing_extra
 from forkpoint.openai_api.api import Api, Head, json_reply, log
 from forkpoint.openai_api.errors import Refusal
-from forkpoint.openai_api.events import DONE, event
+from forkpoint.openai_api.faces.face import DONE, event
 from forkpoint.openai_api.guard import Limits
+from forkpoint.openai_api.metrics import Metrics
 from forkpoint.openai_api.served import ServedClient
 
 Message = MutableMapping[str, Any]
@@ -23,11 +26,28 @@ Send = Callable[[Message], Awaitable[None]]
 
 
 def make_app(
-    llm: ServedClient, *, key: str | None = None, limits: Limits | None = None, log_prompts: bool = False
+    llm: ServedClient,
+    *,
+    key: str | None = None,
+    limits: Limits | None = None,
+    log_prompts: bool = False,
+    only_known_models: bool = False,
 ) -> App:
-    """Without a `key` it answers only to loopback names. It closes `llm` when its server shuts down."""
-    limits = limits or Limits()
-    return App(llm, Api(llm, limits, log_prompts), limits, key.encode() if key else None)
+    """An ASGI app that answers OpenAI's API with `llm`, and closes it when its server shuts down.
+
+    Without a `key` it answers only to loopback names, and by default takes patterns in schemas.
+
+    Example:
+        >>> import forkpoint as fp
+        >>> from forkpoint.openai_api import Limits, make_app
+        >>> app = make_app(fp.connect("http://localhost:8080/v1"), key="a secret", limits=Limits(queue=64))
+        >>> app.limits.queue
+        64
+    """
+    limits = limits or Limits(schema_patterns=not key)
+    metrics = Metrics() if importlib.util.find_spec("prometheus_client") else None
+    api = Api(llm, limits, log_prompts, only_known_models, metrics)
+    return App(llm, api, limits, key.encode() if key else None)
 
 
 def is_loopback(host: str) -> bool:
@@ -61,9 +81,15 @@ class App:
         headers, path = dict(scope["headers"]), scope["path"].removeprefix(scope.get("root_path", ""))
         if path == "/health":
             return await _send_whole(send, *json_reply({"status": "ok"}))
+        if path == "/ready":
+            is_ready = await self.api.is_ready()
+            reply = json_reply({"status": "ok"}) if is_ready else json_reply({"status": "backend down"}, 503)
+            return await _send_whole(send, *reply)
         if refusal := self._turn_away(headers):
             log.info("%d %s", refusal.status, refusal.code)
             return await _send_whole(send, *json_reply(refusal.body, refusal.status))
+        if path == "/metrics":
+            return await _send_whole(send, *self._metrics())
 
         has_body, began = asyncio.Event(), asyncio.Event()
 
@@ -95,6 +121,13 @@ class App:
             else:
                 await _send_whole(send, *json_reply(last.body, last.status))
         return None
+
+    def _metrics(self) -> tuple[Head, bytes]:
+        if self.api.metrics is None:
+            error = missing_extra("serve", "/metrics", ImportError("prometheus-client is not installed"))
+            return json_reply(Refusal(501, str(error)).body, 501)
+        content_type, body = self.api.metrics.exposition()
+        return Head(200, {"content-type": content_type}), body
 
     def _turn_away(self, headers: Mapping[bytes, bytes]) -> Refusal | None:
         if self.key:

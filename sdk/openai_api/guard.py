@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import is_media
-from forkpoint.core.settings import Count, Positive, Settings
+from forkpoint.core.settings import Count, Natural, Positive, Settings
 
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
+_LARGEST_SETTING = 1_000_000
 _INLINE = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=\s]*")
 
 
@@ -45,6 +46,11 @@ class Limits(Settings):
     """Whether a JSON schema may hold regular expressions."""
     media_urls: bool = False
     """Whether an image or the like may be given by its address, which the backend would then fetch."""
+    total_tokens: Count = 1 << 20
+    """Samples, or a search's branches, times their length."""
+    stored_responses: Natural = 1_000
+    """Conversations that are kept for `previous_response_id`."""
+    stored_bytes: Natural = 64 << 20
 
     def require(self, limit: str, value: int, what: str) -> None:
         if value > (most := getattr(self, limit)):
@@ -75,6 +81,8 @@ def check_strategy(spec: Any, limits: Limits) -> None:
         kind = specs.lookup(part["name"])
         for name, field in kind.fields().items():
             value = part.get(name)
+            if isinstance(value, int | float) and abs(value) > _LARGEST_SETTING:
+                raise ConfigError(f"{name} of {kind.title()} is over {_LARGEST_SETTING:,}. Set it lower.")
             if isinstance(value, int | float | None) or typing.get_origin(field.type) is typing.Literal:
                 continue
             if name not in kind.plain_text:

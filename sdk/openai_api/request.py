@@ -1,29 +1,37 @@
-"""From the body of a Chat Completions request to the keywords of `generate`."""
+"""The one request that every route is translated to, and its way to the keywords of `generate`."""
 
 from __future__ import annotations
 
 import codecs
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from forkpoint.client.keywords import Keywords
-from forkpoint.core.errors import ConfigError, unknown_name_error
+from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import ATTACHMENTS, REASONING_FIELDS, Message
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api import guard
 from forkpoint.openai_api.guard import Limits
+from forkpoint.openai_api.sampler_fields import SamplerFields
+
+Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 DEFAULT_MAX_TOKENS = 4096  # a request without a length expects to be let finish
 _LEAST_MASS = 1e-9
+_MOST_NAMES = 64  # of unknown fields, to report
+_LONGEST_NAME = 80
 
 _FORWARDED = ("frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "verbosity")
 _WITHOUT_EFFECT = (
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
@@ -47,6 +55,8 @@ class _StreamOptions(msgspec.Struct):
 
 
 class ChatRequest(msgspec.Struct, kw_only=True):
+    """The fields, by the names that Chat Completions has for them."""
+
     messages: list[dict[str, Any]]
     model: str = ""
     stream: bool = False
@@ -85,24 +95,6 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     continue_final_message: bool = True
     add_generation_prompt: bool = False
 
-    @classmethod
-    def parse(cls, body: bytes, limits: Limits) -> ChatRequest:
-        try:
-            document = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
-            guard.check_nesting(document, limits)
-            given = {
-                name: it for name, it in document.items() if it is not None and name not in _WITHOUT_EFFECT
-            }
-            for name in given.keys() - cls.__struct_fields__:
-                raise unknown_name_error("or unsupported field", name[:80], cls.__struct_fields__)
-            request = msgspec.convert(given, cls)
-        except RecursionError:
-            raise guard.too_deep(limits) from None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise ConfigError(f"The body is not a valid request in UTF-8 JSON: {error}.") from None
-        request._check(limits)
-        return request
-
     @property
     def prompt(self) -> list[Message]:
         """Other fields stay behind, since a server might take one as the address of an image."""
@@ -127,7 +119,6 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             for name in ("max_tokens", "max_requests", "max_billed_tokens")
         }
         return Keywords(
-            strategy=self.strategy,
             n=self.n,
             max_tokens=self.length or unless_given["max_tokens"],
             stop=self.stop,
@@ -149,7 +140,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             deadline=self.deadline,
         )
 
-    def _check(self, limits: Limits) -> None:
+    def check(self, limits: Limits) -> None:
         if self.top_logprobs and not self.logprobs:
             raise ConfigError("top_logprobs needs logprobs to be true.")
         has_prefill = self.messages and self.messages[-1].get("role") == "assistant"
@@ -167,3 +158,52 @@ class ChatRequest(msgspec.Struct, kw_only=True):
         guard.check_strategy(self.strategy, limits)
         guard.check_schema([self.tools, self.response_format], limits)
         guard.check_template_switches(self.chat_template_kwargs)
+
+
+@dataclass(slots=True)
+class ApiRequest:
+    fields: ChatRequest
+    samplers: SamplerFields
+    rules: list[dict[str, Any]]
+    """The specs of those that the sampler fields turn on."""
+    ignored: list[str]
+    """The fields that could change the reply, and are not applied."""
+
+    @classmethod
+    def of(cls, document: Mapping[str, Any], limits: Limits) -> ApiRequest:
+        """From a body in the terms of Chat Completions, checked against the limits."""
+        given = {name: value for name, value in document.items() if name not in _WITHOUT_EFFECT}
+        others = {name: given.pop(name) for name in list(given) if name not in ChatRequest.__struct_fields__}
+        with _as_config_error():
+            fields = msgspec.convert(given, ChatRequest)
+            samplers, unknown = SamplerFields.split(others)
+            rules = samplers.rules(fields.temperature)
+        fields.check(limits)
+        guard.check_strategy(rules, limits)
+        return cls(fields, samplers, rules, [name[:_LONGEST_NAME] for name in unknown[:_MOST_NAMES]])
+
+
+def read_document(body: bytes, limits: Limits) -> dict[str, Any]:
+    """The fields of a body, less those that are null."""
+    try:
+        with _as_config_error():
+            document = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+    except RecursionError:
+        raise guard.too_deep(limits) from None
+    guard.check_nesting(document, limits)
+    return {name: value for name, value in document.items() if value is not None}
+
+
+def take(document: Mapping[str, Any], shape: type[Shape]) -> tuple[Shape, dict[str, Any]]:
+    """A route's own fields, and the others, which it shares with Chat Completions."""
+    with _as_config_error():
+        own = msgspec.convert(document, shape)
+    return own, {name: value for name, value in document.items() if name not in shape.__struct_fields__}
+
+
+@contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ConfigError(f"The body is not a valid request in UTF-8 JSON: {error}.") from None

@@ -19,6 +19,7 @@ class ServedClient(Protocol):
     backend: Backend
     _defaults: Mapping[str, Any]
     _parts: list[Part]
+    _api: Any
 
     @property
     def _profiles(self) -> Mapping[str, Profile]: ...

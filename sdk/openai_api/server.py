@@ -1,5 +1,6 @@
 """The app on uvicorn."""
 
+import asyncio
 import signal
 import socket
 from contextlib import suppress
@@ -26,6 +27,7 @@ def run(app: App, host: str, port: int, drain: int) -> None:
         app,
         interface="asgi3",
         lifespan="on",
+        http=_with_header_timeout(app.limits.body_seconds),
         ws="none",
         log_config=None,
         access_log=False,  # it prints query strings, where some clients put their key
@@ -38,6 +40,39 @@ def run(app: App, host: str, port: int, drain: int) -> None:
         shown = f"[{host}]" if ":" in host else host
         log.info("Serving http://%s:%d/v1", shown, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
+
+
+def _with_header_timeout(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn's clock stops at a request's first byte, so half a header would hold its socket for ever."""
+    from uvicorn.protocols.http.h11_impl import H11Protocol
+
+    class Protocol(H11Protocol):
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._restart_timer()
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            self._restart_timer()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            if self._timer:
+                self._timer.cancel()
+
+        def _restart_timer(self) -> None:
+            if self._timer:
+                self._timer.cancel()
+            if not self.transport.is_closing():
+                self._timer = self.loop.call_later(seconds, self._close_unless_answering)
+
+        def _close_unless_answering(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.close()
+
+    return Protocol
 
 
 def _listen(host: str, port: int) -> socket.socket:

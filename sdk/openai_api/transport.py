@@ -20,17 +20,27 @@ T = TypeVar("T")
 # Should a framework make a client of its own from these, it reaches nothing, and not OpenAI.
 BASE_URL = "http://forkpoint.invalid/v1"
 _CREDENTIALS: dict[str, Any] = {"base_url": BASE_URL, "api_key": "unused", "max_retries": 0}
-_LIMITS = Limits(queue=ALL, schema_patterns=True, media_urls=True)  # the caller is the owner
+_LIMITS = Limits(
+    queue=ALL, total_tokens=ALL, schema_patterns=True, media_urls=True
+)  # the caller is the owner
+
+
+def _api_of(llm: ServedClient) -> Api:
+    """One for each client, so that all its transports find the same stored responses."""
+    if llm._api is None:
+        llm._api = Api(llm, _LIMITS)
+    api: Api = llm._api
+    return api
 
 
 def async_http_client(llm: ServedClient, thread: LoopThread | None = None) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
-        transport=_AsyncTransport(Api(llm, _LIMITS), thread), base_url=BASE_URL, timeout=None
+        transport=_AsyncTransport(_api_of(llm), thread), base_url=BASE_URL, timeout=None
     )
 
 
 def http_client(llm: ServedClient, thread: LoopThread) -> httpx2.Client:
-    return httpx2.Client(transport=_Transport(Api(llm, _LIMITS), thread), base_url=BASE_URL, timeout=None)
+    return httpx2.Client(transport=_Transport(_api_of(llm), thread), base_url=BASE_URL, timeout=None)
 
 
 def async_openai_client(http: httpx2.AsyncClient) -> openai.AsyncOpenAI:

@@ -1,6 +1,7 @@
 """The real agent frameworks, in process and over a socket. A simulated server plays a tool-trained model."""
 
 import asyncio
+import re
 from contextlib import AsyncExitStack
 from typing import Literal
 
@@ -12,7 +13,7 @@ import pydantic_ai
 import pytest
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import forkpoint as fp
@@ -51,7 +52,7 @@ def get_weather(asked):
 
 @pytest.fixture(params=["in process", "socket"])
 async def client(request, serve):
-    _, llm = await serve(ToolServer(), strategy=Avoid("sunny"), **UNPROBED)
+    _, llm = await serve(ToolServer(), strategy={"name": "ban", "phrases": "sunny"}, **UNPROBED)
     async with AsyncExitStack() as stack:
         if request.param == "in process":
             yield llm.openai()
@@ -107,6 +108,62 @@ async def test_langchain(client, get_weather, asked):
     assert (second.content, asked) == (STEERED, ["Paris"])
     for method in ("json_schema", "function_calling"):
         assert await model.with_structured_output(Place, method=method).ainvoke(ASK) == Place(city="Paris")
+
+
+@pytest.fixture
+async def base_url_alone(serve, monkeypatch):
+    """Each framework at its defaults, told only where OpenAI is. Gives the routes that were asked."""
+    _, llm = await serve(ToolServer(), strategy={"name": "ban", "phrases": "sunny"}, **UNPROBED)
+    async with served(llm) as url, httpx2.AsyncClient() as http:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        monkeypatch.setenv("OPENAI_API_KEY", "x")
+
+        async def routes():
+            metrics = (await http.get(url.removesuffix("/v1") + "/metrics")).text
+            return set(re.findall(r'forkpoint_requests_total{route="(.*?)",status="(\d+)"', metrics))
+
+        yield routes
+
+
+async def test_pydantic_ai_at_its_defaults(base_url_alone, get_weather, asked):
+    async with pydantic_ai.Agent("openai:any", tools=[get_weather]) as agent:
+        assert (await agent.run(ASK)).output == STEERED
+        async with agent.run_stream(ASK) as run:
+            assert await run.get_output() == STEERED
+    async with pydantic_ai.Agent("openai:any", output_type=Place) as typed:
+        assert (await typed.run(ASK)).output == Place(city="Paris")
+    assert (asked, await base_url_alone()) == (["Paris"] * 2, {("/responses", "200")})
+
+
+async def test_openai_agents_at_its_defaults(base_url_alone, get_weather, asked):
+    agent = agents.Agent("test", tools=[agents.function_tool(get_weather)])
+    assert (await agents.Runner.run(agent, ASK)).final_output == STEERED
+    run = agents.Runner.run_streamed(agent, ASK)
+    raw = [event.data async for event in run.stream_events() if event.type == "raw_response_event"]
+    assert "".join(data.delta for data in raw if data.type == "response.output_text.delta") == STEERED
+    assert (await agents.Runner.run(agent.clone(output_type=Place), ASK)).final_output == Place(city="Paris")
+    assert (asked, await base_url_alone()) == (["Paris"] * 3, {("/responses", "200")})
+
+
+@pytest.mark.parametrize(
+    ("options", "route"), [({}, "/chat/completions"), ({"use_responses_api": True}, "/responses")]
+)
+async def test_langchain_at_its_defaults(base_url_alone, get_weather, asked, options, route):
+    model, weather = ChatOpenAI(model="any", **options), tool(get_weather)
+    first = await model.bind_tools([weather]).ainvoke(ASK)
+    messages = [ASK, first, weather.invoke(first.tool_calls[0])]
+    assert "".join([chunk.text async for chunk in model.bind_tools([weather]).astream(messages)]) == STEERED
+    assert await model.with_structured_output(Place).ainvoke(ASK) == Place(city="Paris")
+    assert (asked, await base_url_alone()) == (["Paris"], {(route, "200")})
+
+
+async def test_the_responses_models_take_the_client_too(client, get_weather, asked):
+    model = OpenAIResponsesModel("any", provider=OpenAIProvider(openai_client=client))
+    assert (await pydantic_ai.Agent(model, tools=[get_weather]).run(ASK)).output == STEERED
+    config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client))
+    agent = agents.Agent("test", tools=[agents.function_tool(get_weather)])
+    assert (await agents.Runner.run(agent, ASK, run_config=config)).final_output == STEERED
+    assert asked == ["Paris"] * 2
 
 
 async def test_langchain_without_await():

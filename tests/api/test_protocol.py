@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import openai
@@ -11,28 +10,12 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.testing import END, ToyBackend, ToyModel
-from tests.support.agents import QUESTION, WEATHER, ToolServer, events_of, served
+from tests.support.agents import QUESTION, WEATHER, ToolServer, events_of
 from tests.support.helpers import Avoid, RewindOnce, constant, table, toy
 from tests.support.http_server import HttpServer, Reply, event, eventually, streamed
 from tests.support.simulated import UNPROBED, Simulated, chunk, error
 
 ENDLESS = constant({"a": 0.6, "b": 0.4})
-
-
-@pytest.fixture(params=["in process", "socket"])
-async def face(request):
-    """Puts an official client in front of a Forkpoint client."""
-    async with AsyncExitStack() as stack:
-
-        async def open_face(llm):
-            if request.param == "in process":
-                return llm.openai()
-            url = await stack.enter_async_context(served(llm))
-            return await stack.enter_async_context(
-                openai.AsyncOpenAI(base_url=url, api_key="x", max_retries=0)
-            )
-
-        yield open_face
 
 
 def ask(client, **fields):
@@ -229,9 +212,9 @@ async def test_the_model_picks_a_profile(face, monkeypatch):
         ({"n": 0}, r"\$\.n"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"presence_penalty": 1}, "cannot apply presence_penalty"),
+        ({"presence_penalty": 1, "extra_body": {"strict": True}}, "cannot apply presence_penalty"),
         ({"tools": [WEATHER]}, "takes no tools"),
-        ({"extra_body": {"stratgy": "x"}}, "Did you mean 'strategy'"),
+        ({"extra_body": {"stratgy": "x", "strict": True}}, "Did you mean 'strategy'"),
         ({"extra_body": {"strategy": "entrpy"}}, "Did you mean 'entropy'"),
     ],
 )
@@ -241,13 +224,10 @@ async def test_what_cannot_be_honoured_is_a_400_that_says_why(face, fields, mess
     assert raised.value.type == "invalid_request_error"
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")
-async def test_other_routes_name_the_setting_to_change(face):
+async def test_another_route_is_told_what_is_served(face):
     client = await face(toy(ENDLESS))
-    with pytest.raises(openai.NotFoundError, match="use_responses_api=False"):
-        await client.responses.create(model="m", input="x")
-    with pytest.raises(openai.NotFoundError, match="is_chat_model=True"):
-        await client.completions.create(model="m", prompt="x")
+    with pytest.raises(openai.NotFoundError, match=r"/v1/responses.*the model's own server"):
+        await client.embeddings.create(model="m", input="x")
 
 
 @pytest.mark.parametrize(

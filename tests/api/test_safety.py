@@ -135,8 +135,8 @@ async def test_a_full_queue_is_a_429_until_there_is_room():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"backend": "http://127.0.0.1:1/v1"}, "unsupported field 'backend'"),
-        ({"extra_body": {"grammar": "x"}}, "unsupported field"),
+        ({"backend": "http://127.0.0.1:1/v1", "strict": True}, "'backend' is not applied"),
+        ({"extra_body": {"grammar": "x"}, "strict": True}, "'extra_body' is not applied"),
         ({"strategy": {"name": "plugin", "path": "words.txt"}}, "cannot set path"),
         ({"strategy": "os:system"}, "Unknown strategy"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "takes only"),
@@ -147,7 +147,7 @@ async def test_a_full_queue_is_a_429_until_there_is_room():
     ],
 )
 async def test_a_request_cannot_name_a_url_a_file_a_pattern_or_code(fields, message):
-    async with http() as client:
+    async with http(limits=Limits()) as client:
         reply = await client.post(CHAT, json=body(**fields))
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]

@@ -130,6 +130,16 @@ async def test_it_fills_the_context_and_keeps_what_it_had_no_room_to_score(llm, 
     assert (len(result.samples[0].tokens), result.fidelity.codes) == (5, ("no_logprobs",))
 
 
+async def test_scored_tokens_have_their_windows(llm, service):
+    ids = [5, 6, 7]
+    expected = fresh_logprobs(service.models["tiny"], ids)
+    _, *scored = await llm.backend.score_tokens(ids, ranks=2)
+    assert [kept.logprob for kept in scored] == pytest.approx(expected[[0, 1], [6, 7]].tolist(), abs=1e-3)
+    assert [[token.id for token, _ in kept.top_logprobs] for kept in scored] == expected[:2].topk(
+        2
+    ).indices.tolist()
+
+
 async def test_errors(llm, url):
     with pytest.raises(fp.ContextLengthError, match="no room in a context of 512"):
         await llm.generate("x" * 600)

@@ -71,7 +71,8 @@ _ATTRIBUTES = {
 
 # Optional fields that follow a constructor's first release. Each has its own line, and the old one stays.
 _ADDED_FIELDS = {
-    "Limits": "media_urls",
+    "Limits": "media_urls total_tokens stored_responses stored_bytes",
+    "make_app": "only_known_models",
     "Needs": "fallback tries",
     "Rewind": "exclude rest gives_up",
     "Capabilities": "media biases_tokens",

@@ -11,7 +11,7 @@ from forkpoint.backends.remote.routes.entries import Aligner, Entry
 from forkpoint.backends.remote.routes.finishes import read_finish
 from forkpoint.backends.remote.routes.route import Exchange
 from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
-from forkpoint.backends.windows import IMPOSSIBLE
+from forkpoint.backends.windows import IMPOSSIBLE, Window
 from forkpoint.core.sampling.step import Step
 
 _Triple = tuple[float | None, int, Any]  # logprob, id, text
@@ -23,6 +23,7 @@ class _Meta(msgspec.Struct, gc=False):
     cached_tokens: int = 0
     finish_reason: dict[str, Any] | None = None
     input_token_logprobs: list[_Triple] | None = None
+    input_top_logprobs: list[list[_Triple] | None] | None = None
     output_token_logprobs: list[_Triple] = []
     output_top_logprobs: list[msgspec.Raw] = []  # most are repeats, which stay undecoded
 
@@ -75,11 +76,17 @@ class SGLangRoute(TokenIdRoute):
         for group in aligner.close():
             yield group
 
-    async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
+    async def score(self, ids: Sequence[int], ranks: int) -> tuple[list[float | None], list[Window | None]]:
         settings = {"max_new_tokens": 1, "temperature": 1}
         body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True, "logprob_start_len": 0}
-        reply = await self.endpoint.call(f"{self.root}/generate", _Chunk, body)
-        return [logprob for logprob, *_ in reply.meta_info.input_token_logprobs or ()]
+        if ranks:
+            body["top_logprobs_num"] = ranks
+        meta = (await self.endpoint.call(f"{self.root}/generate", _Chunk, body)).meta_info
+        windows: list[Window | None] = [
+            [(id, IMPOSSIBLE if value is None else value) for value, id, _ in top or ()]
+            for top in meta.input_top_logprobs or ()
+        ]
+        return [logprob for logprob, *_ in meta.input_token_logprobs or ()], windows
 
     def _entry(self, meta: _Meta, index: int) -> Entry:
         logprob, id, _ = meta.output_token_logprobs[index]

@@ -15,6 +15,7 @@ from forkpoint.backends.remote.routes.route import RenderedPrompt, template_fiel
 from forkpoint.backends.remote.routes.templated import TemplatedRoute, token_fields
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
 from forkpoint.backends.templates import continuation, with_one_bos
+from forkpoint.backends.windows import Window
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
 from forkpoint.core.formats.calls import TAG
@@ -98,8 +99,8 @@ class TokenIdRoute(TemplatedRoute, OpenAIRoute):
         return texts
 
     @abstractmethod
-    async def score(self, ids: Sequence[int]) -> Sequence[float | None]:
-        """The logprob of each id, from the first, which has none."""
+    async def score(self, ids: Sequence[int], ranks: int) -> tuple[list[float | None], list[Window | None]]:
+        """The logprob of each id and, if `ranks` asks for it, its window. The first has neither."""
 
     def token(self, id: int) -> Token:
         return read_token(self._text(id), self._names, None, id)

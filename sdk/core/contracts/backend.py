@@ -16,7 +16,7 @@ from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Channel, Token, ids_of
+from forkpoint.core.sampling.tokens import Channel, Kept, Token, ids_of
 
 Form = Literal[
     "prose",  # which the rules may steer
@@ -294,9 +294,18 @@ class Backend(ABC):
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
         """The raw logprob of each token but the first, given those before it."""
+        scored = await self.score_tokens(token_ids, ranks=0)
+        return [kept.logprob for kept in scored if kept.logprob is not None]
+
+    async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
+        """Each token with its raw logprob and the `ranks` likeliest in its place. The first has neither."""
         raise CapabilityError(
             "This backend cannot score given tokens. Use a local model, Tinker, vLLM or SGLang."
         )
+
+    async def ping(self) -> None:
+        """Raise if it is down, as far as that can be told without paying for a token."""
+        await self.capabilities(Needs())
 
     async def describe(self) -> dict[str, str]:
         """Facts about itself, for `forkpoint doctor`."""

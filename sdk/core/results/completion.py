@@ -67,6 +67,9 @@ def entries(tokens: Iterable[SampleToken], top_logprobs: int) -> dict[str, Any] 
     return {"content": content} if content else None
 
 
+def name_of(token: Token) -> str:
+    return _SILENT.get(token.kind) or token.bytes.decode(errors="backslashreplace")
+
+
 def _alternative(token: Token, logprob: float) -> dict[str, Any]:
-    text = _SILENT.get(token.kind) or token.bytes.decode(errors="backslashreplace")
-    return {"token": text, "bytes": list(token.bytes) or None, "logprob": logprob}
+    return {"token": name_of(token), "bytes": list(token.bytes) or None, "logprob": logprob}

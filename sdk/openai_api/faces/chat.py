@@ -1,53 +1,45 @@
-"""A streamed reply, as server-sent events."""
+"""Chat Completions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
-
+from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results import completion
-from forkpoint.core.results.result import Result
+from forkpoint.core.results.result import Result, chat_completion
 from forkpoint.core.results.sample import Chunk
-from forkpoint.openai_api.request import ChatRequest
-
-DONE = b"data: [DONE]\n\n"
+from forkpoint.openai_api.faces.face import Face, event
 
 
-def event(data: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+class ChatFace(Face):
+    """In a stream, each choice opens with its role and ends with its finish reason."""
 
+    def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
+        return document
 
-class Events:
-    """Each choice opens with its role and ends with its finish reason. Usage follows them all."""
+    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]:
+        top_logprobs = self.fields.top_logprobs if self.fields.logprobs else None
+        return chat_completion(results[0], top_logprobs) | self.extra_field(results[0])
 
-    def __init__(self, request: ChatRequest, model: str) -> None:
-        self._request = request
+    def opening(self, model: str) -> bytes:
         self._heading = completion.heading("chat.completion.chunk", model)
-
-    def opening(self) -> bytes:
         role = {"role": "assistant", "content": ""}
-        return b"".join(event(self._choice(index, role)) for index in range(self._request.n))
+        return b"".join(event(self._choice(index, role)) for index in range(self.fields.n))
 
-    def of(self, chunk: Chunk) -> bytes:
+    def of(self, chunk: Chunk, call: int) -> bytes:
         if chunk.tool_calls:
             calls = [{"index": part.index, **part.to_openai()} for part in chunk.tool_calls]
             return event(self._choice(chunk.index, {"tool_calls": calls}))
         if chunk.reasoning:
             return event(self._choice(chunk.index, {"reasoning_content": chunk.reasoning}))
-        logprobs = completion.entries(chunk.tokens, self._request.top_logprobs)
+        logprobs = completion.entries(chunk.tokens, self.fields.top_logprobs)
         return event(self._choice(chunk.index, {"content": chunk.text}, logprobs=logprobs))
 
-    def closing(self, result: Result) -> Iterator[bytes]:
-        last = [
+    def closing(self, results: Sequence[Result]) -> bytes:
+        finishes = [
             self._choice(index, _as_delta(sample.attachments), finish_reason=completion.finish_reason(sample))
-            for index, sample in enumerate(result.samples)
+            for index, sample in enumerate(results[0].samples)
         ]
-        if self._request.stream_options and self._request.stream_options.include_usage:
-            usage = completion.usage(result.prompt_length, result.usage)
-            last.append({**self._heading, "choices": [], "usage": usage})
-        last[-1] |= completion.extra_field(result.usage, result.fidelity, result.details)
-        yield from map(event, last)
-        yield DONE
+        return self.last_events(finishes, results[0])
 
     def _choice(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}

@@ -1,0 +1,111 @@
+"""OpenTelemetry spans, by the conventions for generative AI.
+
+Whoever listens has imported `opentelemetry.trace`. Until then nothing is loaded, and a span costs a look-up.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from forkpoint.core.request.options import Options
+from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.results.result import Result
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+_CAPTURE_TEXT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+@contextmanager
+def span(name: str, is_parent: bool = False) -> Iterator[Span | None]:
+    """None if nothing listens. Only a parent is made current, which an async generator must not do."""
+    if "opentelemetry.trace" not in sys.modules:
+        yield None
+        return
+    from opentelemetry import context, trace
+
+    started = trace.get_tracer("forkpoint").start_span(name, kind=trace.SpanKind.CLIENT)
+    if not started.is_recording():
+        yield None
+        return
+    token = context.attach(trace.set_span_in_context(started)) if is_parent else None
+    try:
+        yield started
+    except Exception as error:  # only its type, since a message can quote the prompt
+        started.set_attribute("error.type", type(error).__name__)
+        started.set_status(trace.StatusCode.ERROR)
+        raise
+    finally:
+        if token:
+            context.detach(token)
+        started.end()
+
+
+def describe_call(call: Span, model: str, prompt: Prompt, options: Options, strategy: str) -> None:
+    operation = "text_completion" if prompt.messages is None else "chat"
+    call.update_name(f"{operation} {model}".strip())
+    given = {
+        "gen_ai.operation.name": operation,
+        "gen_ai.provider.name": "forkpoint",
+        "gen_ai.request.model": model or None,
+        "gen_ai.request.max_tokens": options.max_tokens,
+        "gen_ai.request.choice.count": options.n,
+        "gen_ai.request.temperature": options.temperature,
+        "gen_ai.request.top_p": options.top_p,
+        "gen_ai.request.top_k": options.top_k,
+        "gen_ai.output.type": "text" if prompt.format.schema is None else "json",
+        "forkpoint.strategy": strategy,
+    }
+    call.set_attributes({name: value for name, value in given.items() if value is not None})
+    if _captures_text():
+        messages = prompt.messages or [{"role": "user", "content": prompt.raw or ""}]
+        shown = [_message(message["role"], message["content"]) for message in messages]
+        call.set_attribute("gen_ai.input.messages", msgspec.json.encode(shown).decode())
+
+
+def describe_result(call: Span, result: Result) -> None:
+    usage = result.usage
+    describe_usage(call, usage.prompt_tokens, usage.cached_tokens, usage.billed_tokens - usage.prompt_tokens)
+    call.set_attributes(
+        {
+            "gen_ai.response.model": result.model,
+            "gen_ai.response.finish_reasons": [sample.finish_reason for sample in result.samples],
+            "forkpoint.usage.requests": usage.requests,
+            "forkpoint.usage.kept_tokens": usage.kept_tokens,
+            "forkpoint.usage.discarded_tokens": usage.discarded_tokens,
+            "forkpoint.usage.rewinds": usage.rewinds,
+            "forkpoint.fidelity.exact": result.fidelity.exact,
+            "forkpoint.fidelity.codes": list(result.fidelity.codes),
+        }
+    )
+    if _captures_text():
+        shown = [
+            {**_message("assistant", sample.text), "finish_reason": sample.finish_reason}
+            for sample in result.samples
+        ]
+        call.set_attribute("gen_ai.output.messages", msgspec.json.encode(shown).decode())
+
+
+def describe_usage(billed: Span, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
+    billed.set_attributes(
+        {
+            "gen_ai.usage.input_tokens": prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": cached_tokens,
+            "gen_ai.usage.output_tokens": output_tokens,
+        }
+    )
+
+
+def _captures_text() -> bool:
+    return os.environ.get(_CAPTURE_TEXT, "").lower() in ("true", "span_only", "span_and_event")
+
+
+def _message(role: str, text: str) -> dict[str, object]:
+    return {"role": role, "parts": [{"type": "text", "content": text}]}

@@ -1,0 +1,98 @@
+"""From a request to the calls that answer it, within the limits and what the backend can do."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forkpoint.client import specs
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.errors import ConfigError, nearest_name
+from forkpoint.core.fidelity import Note
+from forkpoint.core.results.result import Result
+from forkpoint.openai_api.faces import Face
+from forkpoint.openai_api.guard import Limits
+from forkpoint.openai_api.request import ApiRequest, ChatRequest
+from forkpoint.openai_api.served import ServedClient
+
+_FIELDS = {
+    "dry": "dry_multiplier",
+    "typical": "typical_p",
+    "xtc": "xtc_probability",
+    "dynamic_temperature": "dynamic_temperature",
+}
+"""For each rule, the sampler field that turns it on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    keywords: list[dict[str, Any]]
+    """Of `generate`, for each prompt."""
+    ignored: tuple[Note, ...]
+
+    def noted(self, result: Result) -> Result:
+        """The result, with the request's ignored fields in its fidelity."""
+        if not self.ignored:
+            return result
+        fidelity = replace(result.fidelity, exact=False, notes=result.fidelity.notes + self.ignored)
+        return replace(result, fidelity=fidelity)
+
+
+async def plan_calls(face: Face, llm: ServedClient, limits: Limits) -> Calls:
+    request = face.request
+    fields = request.fields
+    keywords: dict[str, Any] = dict(fields.keywords(limits, llm._defaults))
+    keywords["strategy"] = await _strategy(request, llm)
+    if any(rule["name"] == "dynamic_temperature" for rule in request.rules):
+        keywords["temperature"] = None  # it has gone into that rule, as the middle of its range
+    if fields.forwarded and not (await llm.backend.capabilities(Needs())).extra_body:
+        request.ignored += fields.forwarded
+        keywords["extra_body"] = {}
+
+    prompts = await face.prompts(llm.backend)
+    search = specs.parse(keywords["strategy"]).search
+    samples = search.breadth(fields.n) * len(prompts)
+    limits.require("n", samples, "The number of samples")
+    limits.require(
+        "total_tokens", samples * keywords["max_tokens"], "The number of samples times their length"
+    )
+    limits.require("ranks", max(search.watches, fields.top_logprobs), "The number of logprobs")
+    for budget in ("max_requests", "max_billed_tokens"):  # they hold for the request, not for each prompt
+        keywords[budget] = max(1, keywords[budget] // len(prompts))
+
+    notes = tuple(Note("ignored_setting", _ignored_message(name)) for name in request.ignored)
+    is_strict = llm._defaults.get("strict") if fields.strict is None else fields.strict
+    if notes and is_strict:
+        raise ConfigError(f"{' '.join(note.message for note in notes)} Leave that out, or strict off.")
+    for note in notes:
+        _warn_once(note.message)
+    return Calls([{**keywords, **prompt} for prompt in prompts], notes)
+
+
+async def _strategy(request: ApiRequest, llm: ServedClient) -> list[specs.Part]:
+    """With the rules of the sampler fields, unless the backend cannot run those."""
+    own = llm._parts if request.fields.strategy is None else specs.build(request.fields.strategy)
+    added = specs.build(request.rules)
+    if added:
+        offered = await llm.backend.capabilities(Needs(ranks=1, prefill=True))
+        if not specs.parse(added).runs_on(offered):
+            request.ignored += [_FIELDS[rule["name"]] for rule in request.rules]
+            request.rules = []
+            added = []
+    return request.samplers.joined(own, added)
+
+
+def _ignored_message(name: str) -> str:
+    known = ChatRequest.__struct_fields__
+    if name in known or name in _FIELDS.values():
+        return f"This backend cannot apply {name}."
+    nearest = nearest_name(name, known, cutoff=0.85)  # only a slip, and not another sampler
+    return f"The field {name!r} is not applied." + (f" Did you mean {nearest!r}?" if nearest else "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    """Front ends do not show the `forkpoint` field."""
+    logging.getLogger("forkpoint.api").warning(message)

@@ -1,0 +1,76 @@
+"""What every route that generates does."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.results import completion
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk
+from forkpoint.openai_api.errors import Refusal
+from forkpoint.openai_api.guard import Limits
+from forkpoint.openai_api.request import ApiRequest
+from forkpoint.openai_api.store import Store
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(data: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+class Face(ABC):
+    """One request on one route. A reply is either `whole`, or `opening`, `of` each chunk and `closing`."""
+
+    def __init__(self, document: Mapping[str, Any], limits: Limits, store: Store) -> None:
+        self.store = store
+        self.request = ApiRequest.of(self.translate(document), limits)
+        self.fields = self.request.fields
+
+    @abstractmethod
+    def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The body in the terms of Chat Completions."""
+
+    async def prompts(self, backend: Backend) -> list[dict[str, Any]]:
+        """The prompt of each call to make, as keywords of `generate`."""
+        return [{"prompt": self.fields.prompt}]
+
+    @property
+    def streams_chunks(self) -> bool:
+        """False if even a stream must wait for the results, and is then the whole reply as one event."""
+        return True
+
+    @abstractmethod
+    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def opening(self, model: str) -> bytes: ...
+
+    @abstractmethod
+    def of(self, chunk: Chunk, call: int) -> bytes: ...
+
+    @abstractmethod
+    def closing(self, results: Sequence[Result]) -> bytes: ...
+
+    def failure(self, refusal: Refusal) -> bytes:
+        """The end of a stream that has begun."""
+        return event(refusal.body) + DONE
+
+    def extra_field(self, result: Result) -> dict[str, Any]:
+        extra = completion.extra_field(result.usage, result.fidelity, result.details)
+        if self.request.ignored:
+            extra["forkpoint"]["ignored_fields"] = self.request.ignored
+        return extra
+
+    def last_events(self, finishes: list[dict[str, Any]], result: Result) -> bytes:
+        """For the routes with choices: their finish reasons, then the usage if it is asked for."""
+        if self.fields.stream_options and self.fields.stream_options.include_usage:
+            usage = completion.usage(result.prompt_length, result.usage)
+            finishes.append({**finishes[-1], "choices": [], "usage": usage})
+        finishes[-1] |= self.extra_field(result)
+        return b"".join(map(event, finishes)) + DONE

@@ -1,0 +1,213 @@
+"""The Responses API."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.results import completion
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk, answer_tokens
+from forkpoint.core.settings import Count, Natural
+from forkpoint.openai_api.errors import Refusal
+from forkpoint.openai_api.faces.face import Face, event
+from forkpoint.openai_api.faces.items import pack_attachments, to_messages
+from forkpoint.openai_api.faces.output import Event, Output
+from forkpoint.openai_api.request import take
+
+# What needs the state that OpenAI keeps, and what to do instead.
+_HOSTED_FIELDS = {
+    "background": "Wait for the reply, or stream it.",
+    "conversation": "Use previous_response_id, or send the whole conversation as input.",
+    "prompt": "Send the prompt's text as instructions.",
+}
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class _Text(msgspec.Struct):
+    format: dict[str, Any] | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class _Body(msgspec.Struct):
+    input: str | list[dict[str, Any]] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: Count | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    text: _Text = msgspec.field(default_factory=_Text)
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    include: list[str] = []
+    top_logprobs: Natural = 0
+    metadata: dict[str, str] = {}
+    n: Literal[1] = 1
+    truncation: str = "disabled"  # a prompt that is too long is an error either way
+    max_tool_calls: int = 0  # it limits only hosted tools
+
+
+class ResponsesFace(Face):
+    """A whole reply is built from the same events as a stream."""
+
+    def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
+        self._body, shared = take(document, _Body)
+        body = self._body
+        for name, advice in _HOSTED_FIELDS.items():
+            if shared.pop(name, None):
+                raise CapabilityError(f"This server does not have {name}. {advice}")
+        earlier = self.store.conversation(body.previous_response_id) if body.previous_response_id else []
+        items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        self._conversation = earlier + to_messages(items)
+        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+
+        has_logprobs = body.top_logprobs > 0 or "message.output_text.logprobs" in body.include
+        self._output = Output(body.top_logprobs if has_logprobs else None)
+        self._numbers = itertools.count()
+        tools, tool_choice = _chat_tools(body.tools, body.tool_choice)
+        return {
+            **shared,
+            "messages": system + self._conversation,
+            "max_tokens": body.max_output_tokens,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "response_format": _chat_format(body.text.format),
+            "reasoning_effort": body.reasoning.effort or "",
+            "verbosity": body.text.verbosity or "",
+            "logprobs": has_logprobs,
+            "top_logprobs": body.top_logprobs,
+        }
+
+    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]:
+        self._begin(results[0].model)
+        (sample,) = results[0].samples
+        chunk = Chunk(
+            0, sample.text, sample.reasoning, sample.tool_calls, tuple(answer_tokens(sample.tokens))
+        )
+        *_, last = *self._output.add(chunk), *self._finish(results[0])
+        response: dict[str, Any] = last["response"]
+        return response
+
+    def opening(self, model: str) -> bytes:
+        self._begin(model)
+        kinds = ("response.created", "response.in_progress")
+        return self._encode({"type": kind, "response": self._response} for kind in kinds)
+
+    def of(self, chunk: Chunk, call: int) -> bytes:
+        return self._encode(self._output.add(chunk))
+
+    def closing(self, results: Sequence[Result]) -> bytes:
+        return self._encode(self._finish(results[0]))
+
+    def failure(self, refusal: Refusal) -> bytes:
+        """The official client raises only for an event that has an `error` member."""
+        message = str(refusal)
+        error = {"type": "error", "code": refusal.code, "message": message, "param": None, **refusal.body}
+        failed = {**self._response, "status": "failed", "error": {"code": "server_error", "message": message}}
+        return self._encode([error, {"type": "response.failed", "response": failed}])
+
+    def _begin(self, model: str) -> None:
+        body = self._body
+        self._response: dict[str, Any] = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": self._output.items,
+            "error": None,
+            "incomplete_details": None,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "parallel_tool_calls": self.fields.parallel_tool_calls is not False,
+            "previous_response_id": body.previous_response_id,
+            "temperature": self.fields.temperature,
+            "text": {"format": body.text.format or {"type": "text"}},
+            "tool_choice": body.tool_choice,
+            "tools": body.tools,
+            "top_p": self.fields.top_p,
+            "usage": None,
+        }
+
+    def _finish(self, result: Result) -> Iterator[Event]:
+        (sample,) = result.samples
+        reason = _INCOMPLETE.get(completion.finish_reason(sample))
+        status = "incomplete" if reason else "completed"
+        yield from self._output.close(status, pack_attachments(sample))
+        if self._body.store:
+            self.store.keep(self._response["id"], [*self._conversation, sample.to_message()])
+        self._response.update(
+            status=status,
+            model=result.model,
+            incomplete_details={"reason": reason} if reason else None,
+            usage=_usage(result),
+            **self.extra_field(result),
+        )
+        yield {"type": f"response.{status}", "response": self._response}
+
+    def _encode(self, events: Iterable[Event]) -> bytes:
+        return b"".join(
+            f"event: {data['type']}\n".encode() + event({**data, "sequence_number": next(self._numbers)})
+            for data in events
+        )
+
+
+def _usage(result: Result) -> dict[str, Any]:
+    """The prompt counts once, as in a chat. Tokens from the cache are in the `forkpoint` field."""
+    reasoning = sum(token.channel == "reasoning" for token in result.samples[0].tokens)
+    cached = result.usage.cached_tokens if result.usage.requests == 1 else 0
+    return {
+        "input_tokens": result.prompt_length,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": result.usage.kept_tokens,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": result.prompt_length + result.usage.kept_tokens,
+    }
+
+
+def _chat_tools(
+    tools: Sequence[dict[str, Any]], choice: str | dict[str, Any]
+) -> tuple[list[dict[str, Any]], str | dict[str, Any]]:
+    for tool in tools:
+        if tool.get("type") != "function":
+            raise CapabilityError(
+                f"This server cannot run the tool {tool.get('type')!r:.80}. It takes only function tools, "
+                "which the client runs. Leave that one out."
+            )
+    match choice:
+        case {"type": "function", "name": str(name)}:
+            choice = {"type": "function", "function": {"name": name}}
+        case {"type": "allowed_tools", "mode": str(mode), "tools": list(allowed)}:
+            names = [tool.get("name") for tool in allowed if isinstance(tool, dict)]
+            tools = [tool for tool in tools if tool.get("name") in names]
+            choice = mode
+        case dict():
+            raise ConfigError(
+                f"tool_choice of the type {choice.get('type')!r:.80} is not taken. Name a function."
+            )
+    return [
+        {"type": "function", "function": _pick(tool, "description", "parameters")} for tool in tools
+    ], choice
+
+
+def _chat_format(format: dict[str, Any] | None) -> dict[str, Any] | None:
+    if format is None or format.get("type") != "json_schema":
+        return format
+    return {"type": "json_schema", "json_schema": _pick(format, "description", "schema")}
+
+
+def _pick(flat: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """What Chat Completions nests, and this API writes beside `type`."""
+    return {name: flat[name] for name in ("name", *names, "strict") if flat.get(name) is not None}

@@ -1,0 +1,137 @@
+"""The fields that front ends add to a request."""
+
+import logging
+
+import openai
+import pytest
+
+import forkpoint as fp
+from forkpoint.client import specs
+from forkpoint.openai_api import calls
+from forkpoint.testing import ToyBackend
+from tests.support.agents import QUESTION
+from tests.support.helpers import constant, toy
+from tests.support.simulated import Simulated
+
+MODEL = constant({"a": 0.5, "b": 0.3, "c": 0.2})
+
+
+async def ask(llm, **fields):
+    reply = await llm.openai().chat.completions.create(
+        model="any", messages=QUESTION, max_tokens=4, extra_body=fields
+    )
+    return reply.choices[0].message.content, reply.forkpoint
+
+
+class Watched(fp.Client):
+    """Keeps the strategy that its last call came to."""
+
+    async def generate(self, prompt=None, **keywords):
+        values = {
+            name: keywords[name]
+            for name in ("temperature", "top_p", "top_k", "min_p")
+            if keywords[name] is not None
+        }
+        self.ran = specs.describe(specs.parse(keywords["strategy"], values))
+        return await super().generate(prompt, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("own", "fields", "expected"),
+    [
+        (None, {"rep_pen": 1.1, "top_k": 2}, [{"name": "sample", "top_k": 2, "repetition_penalty": 1.1}]),
+        ("diverse", {"repeat_penalty": 1.2}, [{"name": "diverse", "repetition_penalty": 1.2}]),
+        (
+            None,
+            {
+                "xtc_probability": 1,
+                "typical_p": 0.5,
+                "min_p": 0.1,
+                "dry_multiplier": 2,
+                "dry_sequence_breakers": '"\\n", ":"',
+            },
+            [
+                {"name": "dry", "multiplier": 2, "breakers": ("\n", ":")},
+                {"name": "sample", "min_p": 0.1},
+                {"name": "typical", "mass": 0.5},
+                {"name": "xtc", "probability": 1},
+            ],
+        ),
+        (
+            None,
+            {"temperature": 0.5, "dynatemp_range": 0.25},
+            ["sample", {"name": "dynamic_temperature", "min_temperature": 0.25, "max_temperature": 0.75}],
+        ),
+        (
+            ["loop_guard", {"name": "xtc", "threshold": 0.3}],
+            {"xtc_probability": 0.25},
+            ["loop_guard", "sample", {"name": "xtc", "probability": 0.25}],
+        ),
+    ],
+)
+async def test_they_become_rules(own, fields, expected):
+    llm = Watched(ToyBackend(MODEL), strategy=own)
+    _, extra = await ask(llm, **fields)
+    assert (llm.ran, "ignored_fields" in extra) == (expected, False)
+
+
+async def test_xtc_changes_the_reply():
+    assert (await ask(toy(MODEL), xtc_probability=1, xtc_threshold=0.15))[0] == "cccc"
+
+
+async def test_neutral_values_change_nothing():
+    neutral = {
+        "repetition_penalty": 1,
+        "repeat_last_n": 64,
+        "typical_p": 1,
+        "top_a": 0,
+        "tfs": 1,
+        "grammar_string": "",
+        "dry_multiplier": 0,
+        "dry_base": 1.75,
+        "dry_penalty_last_n": 64,
+        "xtc_probability": 0,
+        "xtc_threshold": 0,
+        "dynatemp": False,
+        "min_temp": 0,
+        "max_temp": 2,
+        "mirostat": 0,
+        "mirostat_tau": 5,
+        "do_sample": True,
+    }
+    llm = Watched(ToyBackend(MODEL), strategy="greedy")
+    text, extra = await ask(llm, strict=True, **neutral)
+    assert (llm.ran, text, extra["fidelity"]["exact"]) == (["greedy"], "aaaa", True)
+
+
+async def test_a_field_that_is_not_applied_is_reported_and_logged_once(caplog):
+    calls._warn_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "forkpoint"):
+        for _ in range(2):
+            _, extra = await ask(toy(MODEL), top_a=0.2, presence_penalty=0.5)
+    assert (extra["ignored_fields"], extra["fidelity"]["exact"]) == (["top_a", "presence_penalty"], False)
+    assert [record.message for record in caplog.records] == [
+        "The field 'top_a' is not applied.",
+        "This backend cannot apply presence_penalty.",
+    ]
+
+
+async def test_under_a_strict_profile_it_is_refused():
+    with pytest.raises(openai.BadRequestError, match=r"'top_a' is not applied.*'mirostat' is not applied"):
+        await ask(fp.connect(ToyBackend(MODEL), strict=True), top_a=0.2, mirostat=2)
+
+
+async def test_a_rule_that_the_backend_cannot_run_is_reported_and_its_own_samplers_are_sent(serve):
+    server, llm = await serve(
+        Simulated(MODEL), model="m", dialect={"name": "openrouter", "max_logprobs": 0}, probe=False
+    )
+    _, extra = await ask(llm, dry_multiplier=0.8, repetition_penalty=1.1)
+    assert (extra["ignored_fields"], server.bodies[0]["repetition_penalty"]) == (["dry_multiplier"], 1.1)
+
+
+async def test_a_front_ends_samplers_run_on_llama_cpp(llama_url):
+    async with fp.connect(llama_url) as llm:
+        text, extra = await ask(
+            llm, top_k=40, min_p=0.05, repetition_penalty=1.1, dry_multiplier=0.8, xtc_probability=0.5, seed=0
+        )
+    assert (bool(text), "ignored_fields" in extra) == (True, False)

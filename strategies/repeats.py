@@ -172,12 +172,13 @@ def _kind_of_line(start: bytes, has_marker: bool) -> Line:
 
 
 def _is_sentence(key: bytes, line: Line) -> bool:
-    """A short item, such as "Yes." in a list of answers, is not. A long line without a full stop is."""
+    """A short item, such as "Yes." in a list of answers, is not. Three words without a full stop are."""
     if not _LETTER.search(key):
         return False
     if _ENDS_SENTENCE.search(key[-16:]):
         return line != "item" or key.count(b" ") >= 2 or (len(key) >= 18 and not key.isascii())
-    return key.count(b" ") >= 3 and len(_WORD.findall(key[:64])) >= 3 and not _CODE_SYMBOL.search(key)
+    has_words = key.count(b" ") >= (3 if line == "item" else 2) and len(_WORD.findall(key[:64])) >= 3
+    return has_words and not _CODE_SYMBOL.search(key)
 
 
 def _exact_repeat(text: bytes | bytearray, line: Line) -> Loop | None:

@@ -26,6 +26,7 @@ LOOPS = [
     ("```\ncode\n```\n", "That is all.\n\n"),
     ("Use ```x = 1``` here.\n", "I like the cheese (a lot)\n"),
     ("Code: ```python\nx\n```\n", "and the rain comes down;\n"),
+    ("A chant:\n\n", "Hail, hail, hail,\n\n"),
     ("Tips:\n", "- Use a good brush.\n"),
 ]
 

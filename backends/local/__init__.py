@@ -5,6 +5,8 @@ engine      one forward pass for all of them
 cache       keys and values, as trees of tokens that forks share
 attention   the attention function that reads that cache
 signals     windows, entropy and drafts, computed on the device
+borrowed    for a model that a trainer owns: follows its changes, and checks the fast path
+views       the two ways to run such a model: a twin, and its own forward
 own_cache   for other architectures: the model's own cache, a sequence at a time
 
 Importing this package does not import torch; the first call does, off the loop.

@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -27,6 +27,7 @@ from forkpoint.core.sampling.tokens import Kept, Token
 
 if TYPE_CHECKING:
     from forkpoint.backends.formats.masks import Constraint
+    from forkpoint.backends.local.borrowed import Borrowed
     from forkpoint.backends.local.engine import Engine
 
 _LEAST_RANKS = 128  # costs nothing here, and leaves room for exclusions before a top-k
@@ -49,33 +50,42 @@ class LocalBackend(Backend):
             raise ConfigError(
                 f"model must be a name, a folder or a loaded model, not {type(model).__name__}."
             )
-        self._borrowed = not isinstance(model, str | os.PathLike)
-        if self._borrowed and (tokenizer is None or self.settings.device or self.settings.dtype):
+        self._is_borrowed = not isinstance(model, str | os.PathLike)
+        if self._is_borrowed and (tokenizer is None or self.settings.device or self.settings.dtype):
             raise ConfigError("A loaded model needs its tokenizer, and keeps its own device and dtype.")
-        self._source = model if self._borrowed else os.path.expanduser(model)
+        self._source = model if self._is_borrowed else os.path.expanduser(model)
         self._tokenizer = tokenizer
-        self.model = (model.name_or_path or type(model).__name__) if self._borrowed else self._source
+        self.model = (model.name_or_path or type(model).__name__) if self._is_borrowed else self._source
         self._roots = itertools.count(_SHARED_ROOT - 1, -1)
+        self._named_version: int | None = None
         self._reset()
 
     def __repr__(self) -> str:
         return f"LocalBackend({self.model!r})"
 
     async def capabilities(self, needs: Needs) -> Capabilities:
-        return Capabilities(attention=(await self._scheduler()).engine.cache is not None, tools=True)
+        """Every call begins with this, so it is where a borrowed model is checked in full."""
+        scheduler = await self._refreshed(is_thorough=True)
+        return Capabilities(attention=scheduler.engine.cache is not None, tools=True)
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
-        scheduler = await self._scheduler()
+        scheduler = await self._refreshed(is_thorough=False)
         encoded = await scheduler.engine.model.codec.encode(prompt, ledger)
         if prompt.extra_body:
             ledger.note("ignored_setting", "A local model has no request for extra_body to go into.")
         ledger.prompt_tokens += len(encoded.ids)
         # An owner may train the weights between calls, which would leave cached keys stale.
-        seat = Seat(next(self._roots) if self._borrowed else _SHARED_ROOT)
-        return _LocalCursor(scheduler, encoded, seat, ledger)
+        seat = Seat(next(self._roots) if self._is_borrowed else _SHARED_ROOT)
+        cursor = _LocalCursor(scheduler, encoded, seat, ledger, self._borrowed)
+        cursor.weights = self._name_of_weights()
+        return cursor
+
+    def name_weights(self, name: str) -> None:
+        super().name_weights(name)
+        self._named_version = None  # the next call finds out which version that is
 
     async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
-        scheduler = await self._scheduler()
+        scheduler = await self._refreshed(is_thorough=True)
         scheduler.engine.model.codec.require_known(token_ids)
         if len(token_ids) > scheduler.engine.context:
             raise ContextLengthError.over(len(token_ids), scheduler.engine.context)
@@ -107,14 +117,42 @@ class LocalBackend(Backend):
     def _reset(self) -> None:
         self._thread = ThreadPoolExecutor(1, "forkpoint-model")
         self._scheduler: Once[Scheduler] = Once(self._load)
+        self._borrowed: Borrowed | None = None
+        self._refreshes: dict[bool, Future[None]] = {}
+        """The latest of each kind, by whether it is thorough."""
+        self._named_version = None
+
+    async def _refreshed(self, is_thorough: bool) -> Scheduler:
+        """The scheduler, once its engine runs a borrowed model as that now is."""
+        was_loaded = self._scheduler.value is not None
+        scheduler = await self._scheduler()
+        if self._borrowed and was_loaded:
+            # A forward pass for each call that joins a running batch would halve the batch's speed.
+            is_thorough = is_thorough and scheduler.is_idle
+            refresh = self._refreshes.get(is_thorough)
+            if refresh is None or refresh.done():  # calls that begin together share one
+                refresh = self._thread.submit(self._borrowed.refresh, is_thorough)
+                self._refreshes[is_thorough] = refresh
+            await asyncio.shield(asyncio.wrap_future(refresh))
+        return scheduler
+
+    def _name_of_weights(self) -> str | None:
+        """Changes that nobody has named are counted, as in `name@2`."""
+        version = self._borrowed.version if self._borrowed else 0
+        if self._named_version is None:
+            self._named_version = version
+        changes = version - self._named_version
+        return f"{self.weights or self.model}@{changes}" if changes else self.weights
 
     async def _load(self) -> Scheduler:
         def load() -> Engine:
-            from forkpoint.backends.local import engine, model
+            from forkpoint.backends.local import borrowed, engine, model
 
-            return engine.Engine(
-                model.load(self._source, self._tokenizer, self.settings, self._format), self.settings
-            )
+            given = (self._source, self._tokenizer, self.settings, self._format)
+            if not self._is_borrowed:
+                return engine.Engine(model.load(*given), self.settings)
+            self._borrowed = borrowed.Borrowed(*given)
+            return self._borrowed.engine
 
         return Scheduler(await asyncio.get_running_loop().run_in_executor(self._thread, load), self._thread)
 
@@ -130,7 +168,14 @@ class _PromptUsage:
 class _LocalCursor(Cursor):
     is_raw = True
 
-    def __init__(self, scheduler: Scheduler, prompt: EncodedPrompt, seat: Seat, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        prompt: EncodedPrompt,
+        seat: Seat,
+        ledger: Ledger,
+        borrowed: Borrowed | None,
+    ) -> None:
         super().__init__(prompt.text, prompt.ids)
         self.context = scheduler.engine.context
         self.format = prompt.format
@@ -142,6 +187,8 @@ class _LocalCursor(Cursor):
         self._seat = seat
         self._constraint: Constraint | None = None
         self._prompt_usage = _PromptUsage(len(prompt.ids))
+        self._borrowed = borrowed
+        self._version = borrowed.version if borrowed else 0
 
     async def fetch(self, ask: Ask) -> Step:
         ids = self.ids
@@ -170,6 +217,11 @@ class _LocalCursor(Cursor):
 
     async def tokenize(self, text: str) -> list[Token]:
         return await self._codec.tokenize(text)
+
+    async def release(self) -> None:
+        borrowed = self._borrowed
+        if borrowed and self.tokens and (borrowed.version != self._version or borrowed.has_been_trained()):
+            self._ledger.note("mixed_models", "The model was changed while this reply was being written.")
 
     def rewind(self, position: int) -> None:
         super().rewind(position)

@@ -33,29 +33,42 @@ class _Pass:
 
 
 class Engine:
-    def __init__(self, model: Model, settings: LocalSettings) -> None:
-        self.model = model
-        on_cuda = model.device.type == "cuda"
+    def __init__(self, model: Model, settings: LocalSettings, is_borrowed: bool = False) -> None:
+        self._settings = settings
+        # A tensor that is made in inference mode cannot be trained through, and a model may keep one.
+        self._without_gradients = torch.no_grad if is_borrowed else torch.inference_mode
         self._max_batch = settings.max_batch
-        self._batch_tokens = settings.batch_tokens or (2048 if on_cuda else 512)
-        self._halvings = self._calm_passes = 0
+        self._halvings = 0
+        self._calm_passes = 0
         self.cache: Cache | None = None
-        self.context = model.context
-        self.own_cache: OwnCache | None = None
+        self.use(model)
+
+    def use(self, model: Model) -> None:
+        """Run this model from now on, with nothing cached."""
+        settings = self._settings
+        on_cuda = model.device.type == "cuda"
+        if self.cache:
+            self.cache.clear()  # running sequences still point into it
+        self._batch_tokens = settings.batch_tokens or (2048 if on_cuda else 512)
+        cache = None
+        own_cache = None
         if model.stepper:
             budget = _cache_bytes(model.device)
-            self.own_cache = OwnCache(model.stepper, self._batch_tokens, budget, settings.cache_tokens)
+            own_cache = OwnCache(model.stepper, self._batch_tokens, budget, settings.cache_tokens)
         if model.layout:
             limit = settings.cache_tokens or _cache_bytes(model.device) // model.layout.bytes_per_token
             # On a GPU a launch costs more than masked-out work, so far more sequences share an arena.
-            self.cache = Cache(model.layout, limit, spare=8192 if on_cuda else 512)
-            self.context = min(self.context, limit)
+            cache = Cache(model.layout, limit, spare=8192 if on_cuda else 512)
+        self.model = model
+        self.cache = cache
+        self.own_cache: OwnCache | None = own_cache
+        self.context = min(model.context, cache.limit) if cache else model.context
 
-    @torch.inference_mode()
     def step(self, jobs: Sequence[Job]) -> None:
         """Give an `outcome` to the jobs that one pass can finish. The others come again."""
         try:
-            self._run(jobs)
+            with self._without_gradients():
+                self._run(jobs)
         except Exception as error:
             if self.cache:
                 self.cache.abandon_pass()
@@ -182,7 +195,8 @@ class Engine:
             return self.own_cache.logits(job)
         job.computed = len(job.ids)
         ids = torch.tensor([job.ids], device=self.model.device)
-        logits: Tensor = self.model.network(input_ids=ids, use_cache=False).logits[0]
+        # Prompt tuning puts virtual tokens first.
+        logits: Tensor = self.model.network(input_ids=ids, use_cache=False).logits[0, -len(job.ids) :]
         _score(logits, [(job, at) for at in range(len(job.targets))])
         return logits[-1:]
 

@@ -1,9 +1,7 @@
-"""Loading a model, or borrowing one, and fitting it to the engine."""
+"""Loading a model, and fitting it to the engine."""
 
 from __future__ import annotations
 
-import copy
-import itertools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -56,33 +54,45 @@ class Model:
     """For one that cannot, the way to use its own. None if it has none that works."""
 
 
-def load(source: Any, tokenizer: Any, settings: LocalSettings, format: FormatChoice) -> Model:
-    """`source` is a hub name, a folder, or a model that someone else owns."""
+def load(name: str, tokenizer: Any, settings: LocalSettings, format: FormatChoice) -> Model:
+    """`name` is a hub name or a folder."""
     if tokenizer is None or isinstance(tokenizer, str):
-        tokenizer = load_tokenizer(tokenizer or source, settings.trust_remote_code)
-    owned = isinstance(source, str)
-    network = (_from_pretrained(source, settings) if owned else _twin(source)).eval()
-    config, parameter = network.config.get_text_config(), next(network.parameters())
-    codec = AsyncTokenizer(tokenizer, network, config.vocab_size, format)
+        tokenizer = load_tokenizer(tokenizer or name, settings.trust_remote_code)
+    network = _from_pretrained(name, settings).eval()
+    codec = AsyncTokenizer(tokenizer, network, vocabulary_size(network), format)
+    if not is_packable(network):
+        return unpacked(network, codec)
+    model = packed(network, codec)
+    speed_up(network)
+    return model
 
-    layout = None
-    stepper = None
-    if _packable(network):
-        heads = config.num_attention_heads
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        layout = Layout(config.num_hidden_layers, key_heads, head_size, parameter.dtype, parameter.device)
-        network.config._attn_implementation = attention.NAME
-        if owned:  # it keeps the weights in another form, which an owner's training would leave stale
-            speed_up(network)
-    else:
-        stepper = find_stepper(network, config.vocab_size)
-    if layout is None and stepper is None:
+
+def packed(network: Any, codec: AsyncTokenizer) -> Model:
+    """Switch the network to the attention function that reads the packed cache."""
+    config = network.config.get_text_config()
+    parameter = next(network.parameters())
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    layout = Layout(config.num_hidden_layers, key_heads, head_size, parameter.dtype, parameter.device)
+    network.config._attn_implementation = attention.NAME
+    return Model(network, codec, _context(config), parameter.device, layout, stepper=None)
+
+
+def unpacked(network: Any, codec: AsyncTokenizer) -> Model:
+    """The plain path: a sequence at a time, through the network's own cache if that works."""
+    stepper = find_stepper(network, vocabulary_size(network))
+    if stepper is None:
         logging.getLogger("forkpoint").warning(
             "This %s model has no cache that works here, so every step recomputes the whole sequence.",
             network.config.model_type,
         )
-    return Model(network, codec, _context(config), parameter.device, layout, stepper)
+    context = _context(network.config.get_text_config())
+    return Model(network, codec, context, next(network.parameters()).device, None, stepper)
+
+
+def vocabulary_size(network: Any) -> int:
+    return int(network.config.get_text_config().vocab_size)
 
 
 def _from_pretrained(name: str, settings: LocalSettings) -> Any:
@@ -110,13 +120,7 @@ def _device(name: str | None) -> torch.device:
         ) from None
 
 
-def _twin(network: Any) -> Any:
-    """New modules over the same weights, so that the owner's mode and attention stay as they are."""
-    shared = {id(tensor): tensor for tensor in itertools.chain(network.parameters(), network.buffers())}
-    return copy.deepcopy(network, shared)
-
-
-def _packable(network: Any) -> bool:
+def is_packable(network: Any) -> bool:
     config = network.config
     stock = any(type(module).__module__.startswith("transformers.models.") for module in network.modules())
     one_device = len({parameter.device for parameter in network.parameters()}) == 1

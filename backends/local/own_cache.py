@@ -45,7 +45,7 @@ class Stepper:
         return output.logits[0, -1:].clone(), next(cache for cache in caches if cache is not None)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def find_stepper(network: Any, vocabulary: int) -> Stepper | None:
     """The way to use the model's cache that gives the logits of an uncached pass, if any does."""
     ids = torch.randint(vocabulary, (_TRIAL_LENGTH,), generator=torch.Generator().manual_seed(0)).tolist()

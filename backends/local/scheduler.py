@@ -23,6 +23,10 @@ class Scheduler:
         self.engine, self._thread = engine, thread
         self._queues: dict[asyncio.AbstractEventLoop, tuple[_Waiting, asyncio.Task[None]]] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._queues
+
     async def submit(self, job: Job) -> Step:
         loop = asyncio.get_running_loop()
         if loop not in self._queues:

@@ -75,6 +75,7 @@ class TinkerBackend(Backend):
                     f"The new weights are of {client.get_base_model()}, not {base}. Connect anew."
                 )
             self._swaps += 1
+            self.weights = None
             self._sampler = Sampler(client, name or self._name(weights))
 
     async def capabilities(self, needs: Needs) -> Capabilities:
@@ -86,7 +87,10 @@ class TinkerBackend(Backend):
         sampler, service = await self._current(), await self._service()
         if prompt.extra_body:
             ledger.note("ignored_setting", "Tinker has no request for extra_body to go into.")
-        return TinkerCursor(service, sampler, await service.codec.encode(prompt, ledger), ledger)
+        weights = self.weights or sampler.weights
+        cursor = TinkerCursor(service, sampler, await service.codec.encode(prompt, ledger), ledger)
+        cursor.weights = weights
+        return cursor
 
     async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
         sampler, service = await self._current(), await self._service()

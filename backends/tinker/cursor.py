@@ -49,7 +49,6 @@ class TinkerCursor(DraftCursor):
 
     def __init__(self, service: Service, sampler: Sampler, prompt: EncodedPrompt, ledger: Ledger) -> None:
         super().__init__(prompt.text, prompt.ids, ledger, service.draft_length)
-        self.weights = sampler.weights
         self.context = service.context
         self.format = prompt.format
         self.call_openers = prompt.format.call_openers(prompt.reply.parameters)

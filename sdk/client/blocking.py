@@ -78,6 +78,9 @@ class BlockingClient:
     def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
         return self._thread.wait(self._client.score(token_ids))
 
+    def name_weights(self, name: str) -> None:
+        self._client.name_weights(name)
+
     def openai(self) -> OpenAI:
         """A real blocking OpenAI client that this one answers, in this process."""
         from forkpoint.openai_api import transport

@@ -28,7 +28,7 @@ from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.generate import generate
 from forkpoint.core.search.search import Strategy
-from forkpoint.core.settings import Count, Natural, checked
+from forkpoint.core.settings import Count, Natural, Text, checked
 
 if TYPE_CHECKING:
     import httpx2
@@ -174,6 +174,19 @@ class Client:
         given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids  # an array or a tensor
         ids = checked("token_ids", given, list[Natural])
         return np.array(await self.backend.score(ids) if len(ids) > 1 else [], dtype=np.float32)
+
+    def name_weights(self, name: str) -> None:
+        """Name the model's present weights. The results and records of later calls carry that name.
+
+        Example:
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Hi"))) as llm:
+            ...     llm.name_weights("step-100")
+            ...     llm.generate("x").to_experiences()[0].weights
+            'step-100'
+        """
+        self.backend.name_weights(checked("name", name, Text))
 
     def openai(self) -> AsyncOpenAI:
         """A real `AsyncOpenAI` that this client answers, in this process."""

@@ -274,6 +274,8 @@ class Backend(ABC):
 
     model: str = ""
     """The model's name; known at the latest once `capabilities` has answered."""
+    weights: str | None = None
+    """What the caller has named the model's present weights."""
 
     @property
     def fault(self) -> BackendError | None:
@@ -302,6 +304,10 @@ class Backend(ABC):
         raise CapabilityError(
             "This backend cannot score given tokens. Use a local model, Tinker, vLLM or SGLang."
         )
+
+    def name_weights(self, name: str) -> None:
+        """Calls that begin from now on carry this name, unless their cursor has its own."""
+        self.weights = name
 
     async def ping(self) -> None:
         """Raise if it is down, as far as that can be told without paying for a token."""

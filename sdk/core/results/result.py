@@ -29,7 +29,7 @@ class Result:
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
     prompt_length: int = field(default=0, repr=False)
     weights: str | None = None
-    """Their name, where a backend's weights can change."""
+    """Their name, if they have been named, swapped or seen to change."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """What the search found on the way, such as the count of a vote."""
     trace: Trace | None = field(default=None, repr=False, compare=False)

@@ -59,6 +59,7 @@ async def generate(
             if not prompt.format.is_prose:
                 ledger.record(audit.audit_unsteered(unsteered, capabilities))
             cursor = await backend.open(prompt, ledger)
+            cursor.weights = cursor.weights or backend.weights
             if prompt.format.is_constrained and not may_think_first(cursor):
                 ledger.record(audit.audit_unsteered_thinking(given_rules))
             elif prompt.format.is_constrained and not Strategy(Independent(), given_rules).only_samples:

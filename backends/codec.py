@@ -17,7 +17,7 @@ from forkpoint.backends.templates import continuation, read_format, render, with
 from forkpoint.backends.vocabulary import read_vocabulary
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.errors import ConfigError, missing_extra
+from forkpoint.core.errors import ConfigError
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.request.tools import ReplyFormat
@@ -55,11 +55,10 @@ class AsyncTokenizer:
 
     async def encode(self, prompt: Prompt, ledger: Ledger) -> EncodedPrompt:
         prompt, format = with_usable_tools(prompt, self.chat, ledger)
+        if prompt.rendered_ids is not None:
+            return await self._of_ids(prompt.rendered_ids, "", prompt.format, format)
         if prompt.token_ids is not None:
-            self.require_known(prompt.token_ids)
-            given = await self.run(lambda: self.tokenizer.decode(prompt.token_ids))
-            prefill = ids_of(await self.tokenize(prompt.prefill))
-            return EncodedPrompt(given + prompt.prefill, (*prompt.token_ids, *prefill), prompt.format, format)
+            return await self._of_ids(prompt.token_ids, prompt.prefill, prompt.format, format)
 
         if prompt.raw is not None:
             text = prompt.raw + prompt.prefill
@@ -103,14 +102,19 @@ class AsyncTokenizer:
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
+    async def _of_ids(
+        self, ids: Sequence[int], prefill: str, reply: ReplyFormat, format: ModelFormat
+    ) -> EncodedPrompt:
+        self.require_known(ids)
+        text = await self.run(lambda: self.tokenizer.decode(list(ids)))
+        return EncodedPrompt(text + prefill, (*ids, *ids_of(await self.tokenize(prefill))), reply, format)
+
     async def _render(self, prompt: Prompt) -> str:
         return await self.run(lambda: render(self.tokenizer, prompt))
 
     def _loaded_grammars(self) -> Grammars:
         if self._grammars is None:
-            try:
-                from forkpoint.backends.formats.masks import Grammars
-            except ImportError as error:
-                raise missing_extra("local", "A tool call or a response_format", error) from None
+            from forkpoint.backends.formats.masks import Grammars
+
             self._grammars = Grammars(self.tokenizer, self.tokens)
         return self._grammars

@@ -3,6 +3,7 @@
 import forkpoint.strategies as strategies
 from forkpoint.client.blocking import BlockingClient, BlockingStream, connect_blocking
 from forkpoint.client.client import Client, connect
+from forkpoint.client.episode import BlockingEpisode, Episode
 from forkpoint.client.fanout import Outcome
 from forkpoint.client.specs import StrategySpec
 from forkpoint.client.stream import Stream
@@ -38,6 +39,8 @@ __all__ = [  # noqa: RUF022
     "BlockingClient",
     "Stream",
     "BlockingStream",
+    "Episode",
+    "BlockingEpisode",
     "StrategySpec",
     "strategies",
     # Results

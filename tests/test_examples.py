@@ -77,6 +77,5 @@ async def test_curl(monkeypatch):
         )
 
 
-def test_grpo_step():
-    before, after = map(float, re.search(r"objective: (\S+) -> (\S+)", run("grpo_step.py", "")).groups())
-    assert after > before
+def test_grpo():
+    assert float(re.search(r"'grad_norm': '?([\d.]+)", run("grpo.py", ""))[1]) > 0

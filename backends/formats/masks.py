@@ -50,15 +50,18 @@ class Grammars:
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, tokens, ends[0]))
         self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=ends)
 
-    def constrain(self, reply: ReplyFormat, calls: CallFormat | None) -> Constraint:
+    def constrain(
+        self, reply: ReplyFormat, calls: CallFormat | None, has_free_spaces: bool = False
+    ) -> Constraint:
         """For a turn of `calls`, or without them for the reply's schema."""
+        # Some families write the JSON of their calls without spaces.
+        spacing = (", ?", ": ?") if calls or has_free_spaces else (", ", ": ")
         complaint = ""
         for lenient in (False, True):
+            notation = Lark(lenient, spacing)
             if calls:
-                notation = Lark(lenient, spacing=(", ?", ": ?"))  # some families write JSON without spaces
                 lark = call_grammar(notation, calls, reply)
             else:
-                notation = Lark(lenient, spacing=(", ", ": "))
                 lark = notation.finish(notation.json(reply.schema or {}, {}))
             grammar = llguidance.LLMatcher.grammar_from_lark(lark)
             matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)

@@ -37,7 +37,9 @@ def with_usable_tools(
 
     ledger.note("emulated_tools")
     calls = chat.model.calls or HERMES
-    messages = results_in_order(prompt.messages or ())
+    if prompt.messages is None:  # whoever made the ids has written the tools into them
+        return replace(prompt, tools_in_messages=True), replace(chat.model, calls=calls)
+    messages = results_in_order(prompt.messages)
     if not (is_readable and chat.writes_calls):
         messages = _calls_as_text(messages, calls, keeps_results=is_readable and chat.writes_results)
     if prompt.shown_tools:

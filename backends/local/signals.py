@@ -58,7 +58,8 @@ def _step(job: Job, facts: list[float], window: np.ndarray, tokens: Sequence[Tok
     ids, draft = window[1].astype(np.int64).tolist(), None
     if job.sampling:
         rank = ids.index(drafted) if drafted in ids else None
-        draft = Draft(tokens[int(drafted)], logprob, rank, job.sampling, behavior)
+        is_forced = job.allowed is not None and int(np.count_nonzero(job.allowed)) == 1
+        draft = Draft(tokens[int(drafted)], logprob, rank, job.sampling, behavior, is_forced)
     return Step(
         tokens=[tokens[id] for id in ids],
         logprobs=window[0].astype(np.float64),

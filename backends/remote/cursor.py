@@ -27,7 +27,7 @@ from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthEr
 from forkpoint.core.once import Once
 from forkpoint.core.request.tools import Json
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
-from forkpoint.core.sampling.step import ALL, Draft, Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
 Groups = AsyncGenerator[list[Step], None]
@@ -312,17 +312,17 @@ class RemoteCursor(DraftCursor):
 
     def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
         """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
-        if step.channel == "tool":
+        if step.channel == "tool" and not self.is_raw:
             return step
-        if exchange.form != "prose" and self._route.grammar_shapes_logprobs and step.draft and not ask.ranks:
-            return Step(draft=Draft(step.draft.token), channel=step.channel, withheld="no_logprobs")
         if step.channel == "reasoning" and not self._resumes_reasoning:
             step = without_logprobs(step, "unsteered_reasoning")
         if exchange.window_only:
             return step.without_draft() if step.tokens else step
-        if exchange.dialect.reports_raw(exchange.sampling):
-            return step
-        return samplers.as_behavior(step, exchange.sampling, exchange.dialect)
+        if not exchange.dialect.reports_raw(exchange.sampling):
+            return samplers.as_behavior(step, exchange.sampling, exchange.dialect)
+        if exchange.form != "prose" and self._route.grammar_shapes_logprobs:
+            return samplers.after_mask(step, keeps_window=ask.ranks > 0, ledger=self.ledger)
+        return step
 
     def _remember(self, group: list[Step]) -> None:
         node = self.node

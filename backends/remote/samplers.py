@@ -7,6 +7,7 @@ from typing import Any
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.fidelity import Note
+from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.step import Draft, Step
 
@@ -89,4 +90,20 @@ def as_behavior(step: Step, sampling: Sampling, dialect: Dialect) -> Step:
     assert step.draft is not None
     as_drawn = dialect.logprobs == "processed" or not sampling.changed() & _CUTS
     behavior = step.draft.logprob if as_drawn else None
-    return Step(draft=Draft(step.draft.token, behavior_logprob=behavior), channel=step.channel)
+    return _without_raw_values(step, step.draft._replace(behavior_logprob=behavior))
+
+
+def after_mask(step: Step, keeps_window: bool, ledger: Ledger) -> Step:
+    """A step whose logprobs came after a grammar. They are behaviour logprobs, and not the model's own."""
+    assert step.draft is not None
+    draft = step.draft._replace(behavior_logprob=verify.draft_logprob(step, step.draft))
+    if not keeps_window:
+        return _without_raw_values(step, draft)
+    if step.tokens:
+        ledger.note("no_logprobs", "Under a grammar, this server gives logprobs only after its mask.")
+    return replace(step, draft=draft)
+
+
+def _without_raw_values(step: Step, draft: Draft) -> Step:
+    bare = Draft(draft.token, behavior_logprob=draft.behavior_logprob, is_forced=draft.is_forced)
+    return Step(draft=bare, channel=step.channel, tool_calls=step.tool_calls)

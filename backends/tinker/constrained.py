@@ -1,5 +1,6 @@
 """Holding a draft to a grammar that the service does not know."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.sampling.distribution import NEUTRAL, Distribution
+from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Draft, Step
 from forkpoint.core.sampling.tokens import Token
 
@@ -24,12 +26,25 @@ def within_grammar(
         return token.id is not None and token.id < len(allowed) and bool(allowed[token.id])
 
     assert step.draft is not None
-    if is_allowed(step.draft.token):
-        return step.draft._replace(behavior_logprob=None)
-
     sampling = ask.sampling or NEUTRAL
     listed = np.array([is_allowed(token) for token in step.tokens], dtype=np.bool_)
     choices = np.flatnonzero(allowed).tolist()
+
+    def constrained(draft: Draft) -> Draft:
+        """With its logprob under the grammar, where that is known."""
+        if len(choices) == 1:
+            return draft._replace(behavior_logprob=0.0, is_forced=True)
+        # A cut such as top-k would fall elsewhere in the two cases.
+        if len(choices) > listed.sum() or draft.rank is None or not sampling.changed() <= {"temperature"}:
+            return draft._replace(behavior_logprob=None)
+        return draft._replace(behavior_logprob=math.log(weights()[draft.rank]))
+
+    def weights() -> Floats:
+        return sampling.apply(Distribution(step.tokens, step.probabilities * listed)).probabilities
+
+    if is_allowed(step.draft.token):
+        return constrained(step.draft)
+
     has_likeliest = sampling.temperature == 0 and listed.any()
     if len(choices) > max(1, listed.sum()) and not has_likeliest:
         ledger.note(
@@ -37,10 +52,9 @@ def within_grammar(
         )
     if not listed.any():
         # Nothing is known of the model's wishes, so head for the end.
-        return Draft(min((vocabulary[id] for id in choices), key=_distance_from_end))
-    weights = sampling.apply(Distribution(step.tokens, step.probabilities * listed)).probabilities
-    rank = ask.rng.pick(weights)
-    return Draft(step.tokens[rank], float(step.logprobs[rank]), rank)
+        return constrained(Draft(min((vocabulary[id] for id in choices), key=_distance_from_end)))
+    rank = ask.rng.pick(weights())
+    return constrained(Draft(step.tokens[rank], float(step.logprobs[rank]), rank))
 
 
 def _distance_from_end(token: Token) -> int:

@@ -3,6 +3,8 @@
 rows      reads the input, as people save it
 lines     the output's format
 journal   the output file: locked, appended to, and mended after a crash
+parquet   Parquet files
+outputs   a Parquet output, as a journal beside it
 identity  whether a run continues the one that began the output
 job       the run itself
 cluster   the same run on Ray workers

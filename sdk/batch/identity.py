@@ -103,13 +103,13 @@ def continuing(journal: Journal, settings: Mapping[str, Any]) -> dict[str, Any]:
     run = {"seed": earlier.get("seed") if earlier else secrets.randbits(31), **settings}
     if earlier and earlier.get("input") != run["input"]:
         raise ConfigError(
-            f"{journal.path} was made from another input. Restore that, or choose another output."
+            f"{journal.name} was made from another input. Restore that, or choose another output."
         )
     if earlier and (names := sorted(it for it in {*run, *earlier} if run.get(it) != earlier.get(it))):
         changes = "; ".join(
             f"{it} was {earlier.get(it, 'unset')}, and is now {run.get(it, 'unset')}" for it in names
         )
         raise ConfigError(
-            f"{journal.path} was made with other settings: {changes}. Restore them, or choose another output."
+            f"{journal.name} was made with other settings: {changes}. Restore them, or choose another output."
         )
     return run

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from forkpoint.batch import identity, lines
-from forkpoint.batch.journal import Journal, open_journal
+from forkpoint.batch.journal import Journal
+from forkpoint.batch.outputs import journal_path, open_output
 from forkpoint.batch.rows import Row, Source
 from forkpoint.client.client import Client
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, run_concurrently
@@ -85,12 +86,13 @@ async def run(
     concurrency: int = DEFAULT_CONCURRENCY,
     workers: Workers = in_this_process,
 ) -> Summary:
-    if output.exists() and source.path.exists() and output.samefile(source.path):
-        raise ConfigError("The output is the input file. Choose another.")
+    for written in (output, journal_path(output)):
+        if written.exists() and source.path.exists() and written.samefile(source.path):
+            raise ConfigError(f"The output {written} is the input file. Choose another.")
     fingerprints, keywords = identity.survey(source), llm._completed(keywords)
     settings = await identity.settings_of(llm, keywords, fingerprints, experiences)
     total = len(fingerprints) // identity.FINGERPRINT_BYTES
-    with open_journal(output, total) as journal:
+    with open_output(output, total) as journal:
         stamp = identity.continuing(journal, settings)
         journal.resume(stamp)
         summary = Summary(total, earlier=len(journal))
@@ -109,7 +111,7 @@ async def _record(finished: AsyncGenerator[Done, None], journal: Journal, summar
     with tqdm(total=summary.rows, initial=summary.earlier, unit="row", smoothing=0, mininterval=pause) as bar:
         async with aclosing(finished):
             async for done in finished:
-                journal.append(done.row, done.line)
+                journal.append(done.row, done.line, has_failed=done.error is not None)
                 if done.error:
                     summary.failed += 1
                     if not summary.first_error:  # at once, since all the others may fail alike

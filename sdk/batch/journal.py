@@ -11,11 +11,11 @@ import os
 import shutil
 import time
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -49,9 +49,13 @@ def open_journal(path: Path, rows: int) -> Iterator[Journal]:
 class Journal:
     def __init__(self, path: Path, rows: int) -> None:
         self.path = path
+        self.name = path
+        """The file that the user knows its rows by."""
         self._offsets = array("q", [_ABSENT]) * rows
         self._file = path.open("ab", buffering=0)
         self._synced = time.monotonic()
+        self.has_new_rows = False
+        self.has_failures = False
 
     def __contains__(self, row: int) -> bool:
         return self._offsets[row] != _ABSENT
@@ -77,7 +81,19 @@ class Journal:
         with self._writing():
             self._rewrite() if is_mixed else self._file.truncate(kept_until)
 
-    def append(self, row: int, line: bytes) -> None:
+    def restore(self, earlier: Iterable[bytes]) -> None:
+        """Take the lines of an earlier output, in one step, since half of them would pass for all."""
+        with self._writing(), self._replacement() as copy:
+            copy.writelines(earlier)
+
+    def remove(self) -> None:
+        """Its rows are in another file now."""
+        self._file.close()
+        self.path.unlink()
+
+    def append(self, row: int, line: bytes, has_failed: bool = False) -> None:
+        self.has_new_rows = True
+        self.has_failures |= has_failed
         with self._writing():
             offset, rest = self._file.seek(0, os.SEEK_END), memoryview(line)
             try:
@@ -102,6 +118,8 @@ class Journal:
             )
 
     def close(self) -> None:
+        if self._file.closed:
+            return
         with self._writing(), self._file:
             os.fsync(self._file.fileno())
 
@@ -118,14 +136,22 @@ class Journal:
                 offset += len(line)
 
     def _rewrite(self) -> None:
-        copy_path, offsets = self.path.with_name(f".{self.path.name}.copy"), self._offsets[:]
+        offsets = self._offsets[:]
+        with self._replacement() as copy, self.path.open("rb") as file:
+            for row, offset in enumerate(self._offsets):
+                if offset != _ABSENT:
+                    file.seek(offset)
+                    offsets[row] = copy.tell()
+                    copy.write(file.readline().rstrip() + b"\n")
+        self._offsets = offsets
+
+    @contextmanager
+    def _replacement(self) -> Iterator[BinaryIO]:
+        """A new file, which takes this one's place once it is whole."""
+        copy_path = self.path.with_name(f".{self.path.name}.copy")
         try:
-            with self.path.open("rb") as file, copy_path.open("wb") as copy:
-                for row, offset in enumerate(self._offsets):
-                    if offset != _ABSENT:
-                        file.seek(offset)
-                        offsets[row] = copy.tell()
-                        copy.write(file.readline().rstrip() + b"\n")
+            with copy_path.open("wb") as copy:
+                yield copy
                 copy.flush()
                 os.fsync(copy.fileno())
             shutil.copymode(self.path, copy_path)
@@ -134,7 +160,6 @@ class Journal:
                 copy_path.replace(self.path)
             finally:
                 self._file = self.path.open("ab", buffering=0)
-            self._offsets = offsets
         finally:
             with suppress(OSError):
                 copy_path.unlink()

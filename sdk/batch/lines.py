@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from forkpoint.batch import parquet
 from forkpoint.batch.rows import Row
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.results.experience import Experience
@@ -46,9 +47,12 @@ def error_line(row: Row, run: Mapping[str, Any], kind: str, message: str) -> byt
 
 
 def _line(row: Row, run: Mapping[str, Any], body: Mapping[str, Any]) -> bytes:
-    data = msgspec.json.encode(
-        {"version": VERSION, "row": row.number, "input": row.fields, **body, "run": run}
-    )
+    return line_of({"version": VERSION, "row": row.number, "input": row.fields, **body, "run": run})
+
+
+def line_of(fields: Mapping[str, Any]) -> bytes:
+    """A table has a null where a line has no field."""
+    data = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
     for separator in "\x85\u2028\u2029":  # Python's splitlines, among others, would cut the line there
         data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return data + b"\n"
@@ -68,21 +72,31 @@ def read_stamp(line: bytes, where: str) -> Stamp:
 
 def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], list[Experience]]]:
     """Each finished row's input and its group of records, from the output of `batch --experiences`."""
+    for where, document in _documents(Path(path)):
+        if document.get("error"):
+            continue
+        if not document.get("experiences"):
+            raise ConfigError(
+                f"{where} has no experiences. Run the batch with --experiences and a new output."
+            )
+        yield document["input"], [Experience.from_json(record) for record in document["experiences"]]
+
+
+def _documents(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place, for a message, and its fields."""
     try:
-        file = Path(path).open("rb")  # noqa: SIM115
+        if parquet.is_parquet(path):
+            for number, row in enumerate(parquet.read_rows(path), 1):
+                yield f"{path}, row {number},", row
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                where = f"{path}, line {number},"
+                if line.strip() and not is_torn(line):
+                    read_stamp(line, where)
+                    yield where, msgspec.json.decode(line)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    with file:
-        for number, line in enumerate(file, 1):
-            where = f"{path}, line {number},"
-            if not line.strip() or is_torn(line) or read_stamp(line, where).error:
-                continue
-            document = msgspec.json.decode(line)
-            if "experiences" not in document:
-                raise ConfigError(
-                    f"{where} has no experiences. Run the batch with --experiences and a new output."
-                )
-            yield document["input"], [Experience.from_json(it) for it in document["experiences"]]
 
 
 def is_torn(line: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""The rows of an input file: JSON lines, a table, or a prompt on each line."""
+"""The rows of an input file: JSON lines, a table, Parquet, or a prompt on each line."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from forkpoint.batch import parquet
+from forkpoint.client.tables import PROMPT_COLUMNS, plain_cell
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.files import decoded
 
 Format = Literal["jsonl", "csv", "lines"]
-
-PROMPT_COLUMNS = ("prompt", "messages")
 
 _BY_SUFFIX: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -60,21 +60,41 @@ class Source:
                 raise ConfigError(
                     f"{self.path} is not a regular file, and a run must be able to read it again."
                 )
+            if parquet.is_parquet(self.path):
+                yield from self._rows(self._parquet())
+                return
             # A byte that is not UTF-8 spoils only its own row.
             with self.path.open("rb") as binary, decoded(binary, "surrogateescape") as text:
-                for number, (line, read) in enumerate(itertools.islice(self._read(text), self.limit)):
-                    yield self._row(number, line, read)
+                yield from self._rows(self._read(text))
         except OSError as error:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
         except UnicodeError as error:
             raise ConfigError(f"{self.path} is not valid UTF-16 ({error}). Save it again as UTF-8.") from None
+
+    def _rows(self, reads: Iterator[_Read]) -> Iterator[Row]:
+        for number, (line, read) in enumerate(itertools.islice(reads, self.limit)):
+            yield self._row(number, line, read)
+
+    def _parquet(self) -> Iterator[_Read]:
+        names = parquet.column_names(self.path)
+        if not set(map(_key, names)) & set(self.columns):
+            raise ConfigError(
+                f"{self.path} has no column {self._names}, only {', '.join(names)}. Name one with --column."
+            )
+        for number, row in enumerate(parquet.read_rows(self.path), 1):
+            # Dates and bytes become text, as they will be in the output.
+            yield number, self._keyed(msgspec.to_builtins(row, enc_hook=str))
+
+    def _keyed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {_key(key) if _key(key) in self.columns else key: value for key, value in fields.items()}
 
     def _read(self, text: Iterable[str]) -> Iterator[_Read]:
         lines = (line.removeprefix("\ufeff").rstrip("\x1a") for line in text)  # left by joining files
         head = list(itertools.islice(lines, _HEADER_WITHIN))
         if any("\0" in line for line in head):
             raise ConfigError(
-                f"{self.path} is not plain text. Unpack it, or save it as UTF-8 CSV or JSON lines."
+                f"{self.path} is not plain text, nor a whole Parquet file. Unpack it, or save it as UTF-8 "
+                "CSV or JSON lines."
             )
         numbered, header = enumerate(itertools.chain(head, lines), 1), self._find_header(head)
         first = next((line.strip() for line in head if line.strip()), "")
@@ -141,7 +161,7 @@ class Source:
         except (ValueError, RecursionError) as error:
             return f"It is not valid JSON: {getattr(error, 'msg', 'it is nested too deep')}. Mend that line."
         if isinstance(value, dict):
-            return {_key(key) if _key(key) in self.columns else key: it for key, it in value.items()}
+            return self._keyed(value)
         return (
             {self.columns[0]: value}
             if isinstance(value, str)
@@ -174,7 +194,7 @@ class Source:
                 return Row(
                     number, line, read, problem="Its messages are not JSON. Write them as a JSON list."
                 )
-        return Row(number, line, read, prompt)
+        return Row(number, line, read, plain_cell(prompt))
 
     @property
     def _names(self) -> str:

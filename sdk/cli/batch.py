@@ -7,10 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from forkpoint.batch import job
-from forkpoint.batch.rows import PROMPT_COLUMNS, Format, Source
+from forkpoint.batch.outputs import journal_path
+from forkpoint.batch.rows import Format, Source
 from forkpoint.cli import arguments, running
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY
+from forkpoint.client.tables import PROMPT_COLUMNS
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.escapes import printable
 
@@ -31,9 +33,12 @@ class Command(typer.core.TyperCommand):
 
 @with_groups
 def batch(
-    input: Annotated[Path, typer.Argument(help="JSON lines, CSV, or a prompt on each line.")],
+    input: Annotated[Path, typer.Argument(help="JSON lines, CSV, Parquet, or a prompt on each line.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="JSON lines. If it exists, the run resumes.")
+        Path,
+        typer.Option(
+            "--output", "-o", help="JSON lines, or Parquet by its name. If it exists, the run resumes."
+        ),
     ],
     connection: Connection,
     generation: Generation,
@@ -66,7 +71,8 @@ def batch(
     try:
         summary = running.run(run())
     except KeyboardInterrupt:
-        print(f"Stopped. {output} keeps the finished rows; run the same command to go on.", file=sys.stderr)
+        kept_in = journal_path(output)
+        print(f"Stopped. {kept_in} keeps the finished rows; run the same command to go on.", file=sys.stderr)
         raise
     earlier = f" ({summary.earlier:,} from before)" if summary.earlier else ""
     print(

@@ -10,7 +10,7 @@ import msgspec
 import typer
 
 from forkpoint.batch import contenders
-from forkpoint.batch.rows import PROMPT_COLUMNS, Source
+from forkpoint.batch.rows import Source
 from forkpoint.cli import arguments, running
 from forkpoint.cli.batch import SOME_ROWS_FAILED
 from forkpoint.cli.groups import Connection, Generation, with_groups
@@ -18,6 +18,7 @@ from forkpoint.cli.terminal import table, write
 from forkpoint.client.client import Client
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.client.keywords import Keywords
+from forkpoint.client.tables import PROMPT_COLUMNS
 from forkpoint.core.escapes import printable
 from forkpoint.report.comparison import as_table, comparison_page
 from forkpoint.report.scores import Scores

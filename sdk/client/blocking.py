@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from forkpoint.client import specs, targets
 from forkpoint.client.client import Client, connect
+from forkpoint.client.episode import BlockingEpisode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome
 from forkpoint.client.keywords import Keywords, PromptArgument
 from forkpoint.client.loop_thread import LoopThread
 from forkpoint.client.stream import Stream
+from forkpoint.client.tables import prompts_of
 from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.request.prompt import Message
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk
 from forkpoint.core.settings import Count, checked
@@ -66,14 +69,18 @@ class BlockingClient:
 
     def batch(
         self,
-        prompts: Iterable[PromptArgument | Sequence[int]],
+        prompts: Iterable[PromptArgument | Sequence[int] | Mapping[str, Any]],
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
+        column: str | None = None,
         **keywords: Unpack[Keywords],
     ) -> Iterator[Outcome]:
         """`prompts` is read on the caller's thread, so it may use a database, or this very client."""
-        attempts = self._client._attempts(prompts, keywords)
+        attempts = self._client._attempts(prompts_of(prompts, column), keywords)
         return self._thread.as_completed(attempts, checked("concurrency", concurrency, Count))
+
+    def episode(self, messages: str | Iterable[Message], **keywords: Unpack[Keywords]) -> BlockingEpisode:
+        return BlockingEpisode(self._thread, self._client.episode(messages, **keywords))
 
     def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
         return self._thread.wait(self._client.score(token_ids))

@@ -16,17 +16,20 @@ from numpy.typing import NDArray
 from forkpoint.backends import telemetry
 from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
+from forkpoint.client.episode import Episode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
 from forkpoint.client.keywords import Keywords, PromptArgument, merge_options, split_defaults
 from forkpoint.client.stream import Emit, Stream
+from forkpoint.client.tables import prompts_of
 from forkpoint.core.contracts.backend import Backend, Capabilities, Needs
 from forkpoint.core.decoding.plan import Plan, UnsupportedStrategyError
 from forkpoint.core.errors import BackendError, Closed, ConfigError, unknown_name_error
 from forkpoint.core.request.options import Options
-from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.generate import generate
+from forkpoint.core.search.seams import Turn
 from forkpoint.core.search.search import Strategy
 from forkpoint.core.settings import Count, Natural, Text, checked
 
@@ -122,14 +125,7 @@ class Client:
             >>> result.text, result.fidelity.exact
             ('bbb', True)
         """
-        task = self._prepare(prompt, keywords)(None)
-        try:
-            return await task
-        except asyncio.CancelledError:
-            caller = asyncio.current_task()
-            if caller and not caller.cancelling():
-                raise Closed from None
-            raise
+        return await self._call(prompt, keywords)
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Stream:
         """As `generate`, but yields text as soon as no rewind can take it back.
@@ -150,12 +146,16 @@ class Client:
 
     def batch(
         self,
-        prompts: Iterable[PromptArgument | Sequence[int]],
+        prompts: Iterable[PromptArgument | Sequence[int] | Mapping[str, Any]],
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
+        column: str | None = None,
         **keywords: Unpack[Keywords],
     ) -> AsyncGenerator[Outcome, None]:
         """An outcome for each prompt, as they finish. A row that fails does not stop the others.
+
+        A dataset or a DataFrame is taken by its rows. Their prompts are in `column`, or else in the one
+        that is named prompt or messages.
 
         Example:
             >>> import asyncio
@@ -167,7 +167,27 @@ class Client:
             >>> asyncio.run(main()) == {0: "Hi", 1: "Hi"}
             True
         """
-        return run_concurrently(self._attempts(prompts, keywords), checked("concurrency", concurrency, Count))
+        attempts = self._attempts(prompts_of(prompts, column), keywords)
+        return run_concurrently(attempts, checked("concurrency", concurrency, Count))
+
+    def episode(self, messages: str | Iterable[Message], **keywords: Unpack[Keywords]) -> Episode:
+        """Begin a conversation to train on. `keywords`, such as `tools`, are defaults for each of its turns.
+
+        Example:
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Yes"))) as llm:
+            ...     episode = llm.episode("Ready?")
+            ...     first = episode.generate()
+            ...     episode.add({"role": "user", "content": "Quite sure?"})
+            ...     second = episode.generate()
+            >>> (record,) = episode.to_experiences()
+            >>> record.action_mask.tolist()  # Yes and its end, the user's two words, Yes and its end
+            [True, True, False, False, True, True]
+        """
+        episode = Episode(self._call, self.backend, messages, self._completed(keywords))
+        self._prepare(episode.messages, keywords)  # a mistake in the options shows now
+        return episode
 
     async def score(self, token_ids: Sequence[int] | NDArray[np.integer[Any]]) -> NDArray[np.float32]:
         """The raw logprob of each token but the first, given those before it."""
@@ -254,14 +274,22 @@ class Client:
         return cast(Keywords, {**values, "strategy": specs.build(values["strategy"])})
 
     def _attempts(self, prompts: Iterable[Any], keywords: Keywords) -> Iterator[Coroutine[Any, Any, Outcome]]:
-        if isinstance(prompts, str):
-            raise ConfigError("batch takes many prompts. Put this one in a list, or call generate.")
         keywords = self._completed(keywords)
         self._prepare("A mistake in the options would otherwise fail every row.", keywords)
         return (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
 
+    async def _call(self, prompt: PromptArgument, keywords: Keywords, earlier: Turn | None = None) -> Result:
+        task = self._prepare(prompt, keywords, earlier)(None)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            caller = asyncio.current_task()
+            if caller and not caller.cancelling():
+                raise Closed from None
+            raise
+
     def _prepare(
-        self, given: PromptArgument, keywords: Keywords
+        self, given: PromptArgument, keywords: Keywords, earlier: Turn | None = None
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
         """Check everything now, and return a function that starts the call."""
         values = merge_options(self._defaults, keywords)
@@ -272,7 +300,9 @@ class Client:
 
         async def run(emit: Emit | None) -> Result:
             try:
-                return await generate(self.backend, prompt, strategy, options, Rng(options.seed), emit)
+                return await generate(
+                    self.backend, prompt, strategy, options, Rng(options.seed), emit, earlier
+                )
             except UnsupportedStrategyError as error:
                 runnable = await self._runnable_instead(strategy, prompt, error.capabilities)
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)

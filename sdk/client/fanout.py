@@ -41,7 +41,9 @@ def row_seed(seed: int, row: int) -> int:
 async def attempt(
     generate: Callable[..., Awaitable[Result]], row: int, prompt: Any, keywords: Keywords
 ) -> Outcome:
-    """A row's prompt is text, messages, or token ids."""
+    """A row's prompt is text, messages, or token ids, or the error that reading it gave."""
+    if isinstance(prompt, ForkpointError):
+        return Outcome(row, error=prompt)
     is_ids = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int)
     seed = keywords.get("seed")
     own = {"token_ids" if is_ids else "prompt": prompt, "seed": None if seed is None else row_seed(seed, row)}

@@ -209,7 +209,7 @@ class Api:
                 if call == 0:
                     # The head waits for the first text, so that most failures still get their own status.
                     first = await anext(stream, None)
-                    opening = face.opening(llm.backend.model)
+                    opening = face.opening(llm.backend.model, (first or stream.result).prompt_ids)
                     if self.metrics:
                         self.metrics.count_first_chunk(progress.route, progress.seconds)
                     yield _STREAM

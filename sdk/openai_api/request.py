@@ -91,6 +91,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     max_billed_tokens: Count | None = None
     deadline: float | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    return_token_ids: bool = False
     # How clients of vLLM ask for what is always done here with a final assistant message.
     continue_final_message: bool = True
     add_generation_prompt: bool = False

@@ -96,7 +96,11 @@ class ToyBackend(Backend):
 class _ToyCursor(DraftCursor):
     def __init__(self, backend: ToyBackend, prompt: Prompt, ledger: Ledger) -> None:
         text = prompt.raw or " ".join(message["content"] for message in prompt.messages or ())
-        ids = prompt.token_ids or [backend.toy.token(word).id or 0 for word in text.split()]
+        ids = (
+            prompt.token_ids
+            or prompt.rendered_ids
+            or [backend.toy.token(word).id or 0 for word in text.split()]
+        )
         super().__init__(text + prompt.prefill, tuple(ids), ledger, backend.draft_length)
         self._backend, self._prefill = backend, prompt.prefill.encode()
 

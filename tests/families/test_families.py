@@ -1,6 +1,7 @@
 """Every family on every route that sees raw tokens. The models are scripted, and their templates are real."""
 
 import json
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -236,6 +237,37 @@ async def a_tool_loop_renders_in_the_template(family):
     assert history.count("PLAN it") == bool(family.thought and family.row.shows_reasoning)
 
 
+async def an_episode_keeps_the_sampled_ids_and_the_templates_seams(family):
+    options = {"tools": [FORECAST], "max_tokens": 200, "chat_template_kwargs": family.row.switches}
+    episode = family.llm.episode(QUESTION, seed=0, **options)
+    for outcome in ("DRIZZLE", "HAIL"):
+        call = (await episode.generate(tool_choice="forecast")).samples[0].tool_calls[0]
+        episode.add({"role": "tool", "tool_call_id": call.id, "content": outcome})
+    rendered = await family.llm.generate(episode.messages, **{**options, "max_tokens": 1})
+    result = await episode.generate(tool_choice="none", prefill="Well,")
+    thoughts = [turn.samples[0].reasoning for turn in episode.results[:2]]
+    dropped = 0 if family.row.shows_reasoning else sum(map(bool, thoughts))
+    assert len(episode.to_experiences()) == 1 + dropped
+    # What the model wrote may differ from the template's spelling of it, but the seams may not.
+    for outcome in ("DRIZZLE", "HAIL"):
+        call, _, rest = rendered.prompt_text.partition(outcome)
+        seam = re.search(r"[<\[].*", call.rpartition("2")[2], re.DOTALL)[0] + outcome + rest[:20]
+        assert "".join(seam.split()) in "".join(result.prompt_text.split())
+
+    episode.add("And tomorrow?")
+    await episode.generate(max_tokens=1)
+    trained = [
+        record.tokens[record.prompt_length :][record.action_mask] for record in episode.to_experiences()
+    ]
+    drawn = [token for result in episode.results for token in result.samples[0].tokens]
+    assert [id for ids in trained for id in ids] == [token.id for token in drawn if token.origin == "sampled"]
+    last = episode.results[-1].prompt_text
+    assert last.count("PLAN it") == (
+        await family.llm.generate(episode.messages[:-1], **options)
+    ).prompt_text.count("PLAN it")
+    assert [last.count(text) for text in ("DRIZZLE", "HAIL", "Well,", "And tomorrow?")] == [1, 1, 1, 1]
+
+
 async def whatever_the_api_takes_renders(family):
     words = ("FIRST", "SECOND", "COLD", "WARM", "Rome", "RULES", "STYLE", "HELLO", "LATE")
     for name, messages in CONVERSATIONS.items():
@@ -256,5 +288,6 @@ CHECKS = [
     a_schema_or_a_required_call_leaves_the_thinking_free,
     an_end_token_that_a_rule_picks_ends_the_turn,
     a_tool_loop_renders_in_the_template,
+    an_episode_keeps_the_sampled_ids_and_the_templates_seams,
     whatever_the_api_takes_renders,
 ]

@@ -145,3 +145,18 @@ async def test_tensors_json_and_padding():
     assert batch["advantages"].tolist() == [[0, 0, 0, 2], [0, 3, 4, 0]]
     assert batch["logprobs"][1, 1:3].tolist() == records[1].logprobs.tolist()
     assert fp.collate(records, tensors=True)["tokens"].dtype == torch.int64
+
+
+async def test_trinity_can_have_the_behaviour_logprobs_to_divide_by():
+    llm = fp.connect(ToyBackend(ToyModel(lambda text: {"a": 0.8, "b": 0.2})))
+    strategy = ["diverse", {"name": "sample", "temperature": 0.5}]
+    (record, _) = (await llm.generate("x", strategy=strategy, n=2, max_tokens=3, seed=0)).to_experiences()
+    keywords = record.to_trinity(behavior_logprobs=True)
+    tempered = {"a": 16 / 17, "b": 1 / 17}
+    assert np.exp(keywords["logprobs"][1:]) == pytest.approx(
+        [tempered[letter] for letter in record.response_text[1:]]
+    )
+    assert keywords["action_mask"] == [False, True, True]  # the first token was picked, and not drawn
+    (record,) = (await llm.generate("x", max_tokens=3, logprobs=False)).to_experiences()
+    with pytest.raises(fp.CapabilityError, match="behaviour logprob"):
+        record.to_trinity(behavior_logprobs=True)

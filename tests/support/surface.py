@@ -33,11 +33,12 @@ PACKAGES = [
     "forkpoint.openai_api",
     "forkpoint.report",
     "forkpoint.testing",
+    "forkpoint.trl",
 ]
 
 # Users are handed these, and never build one.
 _HANDED_OUT = """Client BlockingClient Stream BlockingStream Result Sample SampleToken Chunk ToolCall Outcome
-Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page"""
+Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page Episode BlockingEpisode"""
 
 # Shared between the package's own modules, and so without an underscore.
 _INTERNAL = {
@@ -77,6 +78,9 @@ _ADDED_FIELDS = {
     "Rewind": "exclude rest gives_up",
     "Capabilities": "media biases_tokens",
     "ToyBackend": "prefill",
+    "Draft": "is_forced",
+    "batch": "column",
+    "to_trinity": "behavior_logprobs",
 }
 
 
@@ -143,6 +147,9 @@ def _signature(function):
         if it.name != "self" and not it.name.startswith("_")
     ]
     added = _ADDED_FIELDS.get(function.__name__, "").split()
+    parameters = [
+        it for it in parameters if not (it.name in added and it.kind is it.KEYWORD_ONLY and it.default is ...)
+    ]
     while parameters and parameters[-1].name in added and parameters[-1].default is ...:
         parameters.pop()
     kind = " async" if inspect.iscoroutinefunction(function) else ""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from forkpoint.backends.formats.families import HERMES
+from forkpoint.backends.formats.forced import ForcedText
 from forkpoint.backends.formats.grammar import call_grammar
 from forkpoint.backends.formats.notations import Gbnf
 from forkpoint.backends.remote.dialects import Dialect
@@ -29,13 +30,13 @@ async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step],
     if exchange.context.is_raw:
         exchange.grammar = _grammar(route, exchange) if is_call else None
         if exchange.grammar is not None:
-            async with aclosing(route.stream(exchange)) as groups:
+            async with aclosing(_with_forced_marked(route, exchange)) as groups:
                 async for group in groups:
                     yield group  # the core parses the model's own form
             return
         by_schema = is_call
         exchange.schema = _call_schema(prompt.format) if is_call else prompt.format.schema
-        reply = route.stream(exchange)
+        reply = _with_forced_marked(route, exchange)
     else:
         by_schema = is_call and (prompt.tools_in_messages or exchange.dialect.tool_choice == "ignored")
         reply = route.chat(_request(exchange, by_schema), exchange)
@@ -50,12 +51,40 @@ async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step],
             if draft and draft.token.is_end:
                 _check_constraint_applied(route, exchange, called, text)
                 group = [replace(step, channel="tool") for step in group] if by_schema else group
+            elif by_schema and exchange.context.is_raw:  # each token stays, with its id
+                group = [_as_call(step, reader) for step in group]
             elif group[0].channel == "answer" and by_schema:
                 group = [call_step(data, reader.feed(data))]
             elif group[0].channel == "answer":
                 text += data
-            called += [part.name for part in group[0].tool_calls if part.name]
+            called += [part.name for step in group for part in step.tool_calls if part.name]
             yield group
+
+
+async def _with_forced_marked(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
+    """A draft under the server's grammar. Only a training record needs to know what that forced."""
+    context = exchange.context
+    forced = None
+    if context.ids is not None:
+        if exchange.schema is None:
+            forced = ForcedText(context.prompt.format, context.format.calls)
+        else:
+            typed = {"type": "json_schema", "json_schema": {"schema": exchange.schema}}
+            forced = ForcedText(ReplyFormat(response_format=typed), None)
+
+    def marked(step: Step) -> Step:
+        if forced and step.draft and forced.take(step.draft.token):
+            return replace(step, draft=step.draft._replace(is_forced=True))
+        return step
+
+    async with aclosing(route.stream(exchange)) as groups:
+        async for group in groups:
+            yield [marked(step) for step in group]
+
+
+def _as_call(step: Step, reader: ToolCallParser) -> Step:
+    assert step.draft is not None
+    return replace(step, channel="tool", tool_calls=tuple(reader.feed(step.draft.token.bytes)))
 
 
 def _grammar(route: Route, exchange: Exchange) -> str | None:

@@ -11,7 +11,7 @@ from forkpoint.backends.formats.prompts import is_refusal, render_fitted, with_u
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.routes.route import RenderedPrompt, Route
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.errors import ForkpointError
+from forkpoint.core.errors import CapabilityError, ForkpointError
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json, ReplyFormat
 
@@ -39,6 +39,9 @@ class TemplatedRoute(Route):
             prompt, format = with_usable_tools(prompt, chat, ledger, has_parser=True)
         if prompt.messages is None:
             context = await self.untemplated(prompt)
+        elif prompt.rendered_ids is not None and self.prefill == "ids":
+            context = await self.untemplated(Prompt(token_ids=prompt.rendered_ids))
+            context.prompt = prompt
         else:
             renderings = []
 
@@ -53,6 +56,11 @@ class TemplatedRoute(Route):
         context.format = format
         can_read_reply = format.calls is not None or prompt.format.choice == "none"
         context.is_raw = self.constraints != "none" and can_read_reply and not self.hidden_markers
+        if prompt.messages is None and not (prompt.format.is_prose or context.is_raw):
+            raise CapabilityError(
+                "On this endpoint, calls and typed output come from the chat route, which takes no "
+                "token ids. Send messages."
+            )
         return context
 
     async def find_format(

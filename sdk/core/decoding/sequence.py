@@ -216,7 +216,7 @@ class SequenceState:
         top = tuple(zip(step.tokens[:ranks], step.logprobs[:ranks].tolist(), strict=True)) if ranks else ()
         kept = Kept(
             token=emit.token,
-            origin=_ORIGINS.get(emit.source, "sampled"),
+            origin=self._origin_of(emit),
             logprob=emit.logprob,
             behavior_logprob=audit.behavior_logprob,
             channel=step.channel,
@@ -243,6 +243,16 @@ class SequenceState:
             was_overruled = emit.token != self.pending.tokens[0]
             rest = () if was_overruled else self.pending.tokens[1:]
             self.pending = replace(self.pending, tokens=rest) if rest else None
+
+    def _origin_of(self, emit: Emit) -> Origin:
+        draft = emit.step.draft
+        if not (emit.source == "backend" and draft and draft.is_forced):
+            return _ORIGINS.get(emit.source, "sampled")
+        # The grammar only repeats the marker with which the model itself chose to call.
+        was_free = (
+            self.context.reply.choice == "auto" and self.gate and self.gate.repeats_marker(self.transcript)
+        )
+        return "sampled" if was_free else "forced"
 
     def _as_call(self, kept: Kept) -> Kept:
         if self.call_parser is None:

@@ -76,6 +76,8 @@ class ToolGate:
     marker_length: int = 0
     """How many bytes of a call were taken back with its marker, and are now certain to come again."""
     call_start: int = 0
+    is_second_call: bool = False
+    """Whether the call stands in for one that could not be read."""
     opener_in_thinking: int | None = None
     """The offset of the first. It is only a thought, unless the turn ends before the thinking does."""
 
@@ -251,7 +253,7 @@ class ToolGate:
 
     def with_grammar(self) -> ToolGate:
         """The gate for another attempt at a call that could not be read."""
-        return replace(self, phase=Phase.CALL, form="call", marker_length=_LONGEST_OPENING)
+        return replace(self, phase=Phase.CALL, form="call", marker_length=1, is_second_call=True)
 
     def rewound(self, transcript: Transcript, position: int) -> ToolGate:
         """The gate once a rule or a search has gone back into the prose."""
@@ -267,6 +269,7 @@ class ToolGate:
             opening=0,
             prose_openings=tuple(opening for opening in self.prose_openings if opening <= position),
             marker_length=0,
+            is_second_call=False,
             opener_in_thinking=opener if keeps_opener else None,
         )
 
@@ -310,11 +313,17 @@ class ToolGate:
     def is_out_of_redraws(self, transcript: Transcript) -> bool:
         return not self.redraws_left and self._is_second_try(transcript)
 
+    def repeats_marker(self, transcript: Transcript) -> bool:
+        """Whether the next token is part of a call's marker that was taken back, to come under a grammar."""
+        if self.phase is not Phase.CALL:
+            return False
+        written = transcript.kept[self.call_start : self.call_start + self.marker_length]
+        return sum(len(kept.token.bytes) for kept in written) < self.marker_length
+
     def hides_odds(self, transcript: Transcript) -> bool:
         """Whether the next token's probability also rests on tokens that were taken back."""
-        if self.phase is Phase.CALL and self.marker_length:
-            written = transcript.kept[self.call_start : self.call_start + self.marker_length]
-            return sum(len(kept.token.bytes) for kept in written) < self.marker_length
+        if self.phase is Phase.CALL:
+            return self.is_second_call or self.repeats_marker(transcript)
         if self.phase is Phase.PROSE_ENDING:
             return True  # text that shared a token with the marker is being put back
         if self.phase is Phase.TYPED:

@@ -85,8 +85,8 @@ class Options(Settings):
         format = ReplyFormat.parse(
             self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
         )
-        if messages is None and not format.is_prose:
-            raise ConfigError("Tools and response_format need a chat prompt, not raw= or token_ids=.")
+        if self.raw is not None and not format.is_prose:
+            raise ConfigError("Tools and response_format need a chat prompt or token_ids=, not raw=.")
         if format.is_constrained and (prefill or self.prefill):
             raise ConfigError("A required tool call or a response_format cannot follow a prefill. Drop one.")
         return Prompt(

@@ -45,6 +45,8 @@ class Prompt:
     """The tools have been written into the messages, so a template must not be given them."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
+    rendered_ids: Sequence[int] | None = None
+    """In an episode: the ids to take for the messages and the prefill, with earlier turns as sampled."""
 
     @property
     def shown_tools(self) -> Sequence[Json]:
@@ -70,7 +72,7 @@ def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
         raise ConfigError(f"The prompt must be a string or a list of messages, not {type(prompt).__name__}.")
-    messages = [_checked(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+    messages = [checked_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
 
     prefill = ""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
@@ -105,7 +107,7 @@ def require_unicode(text: str, what: str) -> str:
     return text
 
 
-def _checked(message: object, where: str) -> Message:
+def checked_message(message: object, where: str) -> Message:
     if hasattr(message, "model_dump"):  # a reply of the openai package, passed back
         message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping) or "role" not in message:

@@ -21,11 +21,12 @@ def heading(kind: str, model: str) -> dict[str, Any]:
 
 
 def choice(index: int, sample: Sample, top_logprobs: int | None) -> dict[str, Any]:
+    shown = [*answer_tokens(sample.tokens), *call_tokens(sample)]
     return {
         "index": index,
         "message": sample.to_message(),
         "finish_reason": finish_reason(sample),
-        "logprobs": None if top_logprobs is None else entries(answer_tokens(sample.tokens), top_logprobs),
+        "logprobs": None if top_logprobs is None else entries(shown, top_logprobs),
     }
 
 
@@ -52,19 +53,23 @@ def extra_field(billed: Usage, fidelity: Fidelity, details: Mapping[str, Any]) -
     return {"forkpoint": msgspec.to_builtins(fields)}
 
 
+def call_tokens(sample: Sample) -> list[SampleToken]:
+    return [token for token in sample.tokens if token.channel == "tool" and token.bytes]
+
+
 def entries(tokens: Iterable[SampleToken], top_logprobs: int) -> dict[str, Any] | None:
     """The schema has no way to say that a logprob is unknown, so such a token gets no entry."""
-    content = [
-        {
-            "token": token.text,
-            "bytes": list(token.bytes),
-            "logprob": token.logprob,
-            "top_logprobs": [_alternative(*listed) for listed in token.top_logprobs[:top_logprobs]],
-        }
-        for token in tokens
-        if token.logprob is not None
-    ]
+    content = [entry(token, top_logprobs) for token in tokens if token.logprob is not None]
     return {"content": content} if content else None
+
+
+def entry(token: SampleToken, top_logprobs: int) -> dict[str, Any]:
+    return {
+        "token": token.text,
+        "bytes": list(token.bytes),
+        "logprob": token.logprob,
+        "top_logprobs": [_alternative(*listed) for listed in token.top_logprobs[:top_logprobs]],
+    }
 
 
 def name_of(token: Token) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -57,7 +57,7 @@ class Experience:
     """Under the distribution that the strategy really drew from."""
     behavior_mask: NDArray[np.bool_]
     action_mask: NDArray[np.bool_]
-    """What to train on: false for inserted text, and where the server withheld the logprob."""
+    """What to train on: false for inserted or forced text, and where the server withheld the logprob."""
     chosen_mask: NDArray[np.bool_]
     """Tokens that a search or a rule picked. A group that has any is not on-policy."""
     factorizes: bool
@@ -75,8 +75,17 @@ class Experience:
         """Every field, with torch tensors for the arrays."""
         return as_tensors(self._fields())
 
-    def to_trinity(self) -> dict[str, Any]:
-        """The keyword arguments of Trinity-RFT's `Experience`. What it has no field for goes in `info`."""
+    def to_trinity(self, *, behavior_logprobs: bool = False) -> dict[str, Any]:
+        """The keyword arguments of Trinity-RFT's `Experience`. What it has no field for goes in `info`.
+
+        Trinity-RFT divides by `logprobs` in its PPO ratio. With `behavior_logprobs` they are those that the
+        tokens were drawn with, and a token whose own is not known is left out of `action_mask`.
+
+        Raises:
+            CapabilityError: If behaviour logprobs are asked for, and no trainable token has one.
+        """
+        if behavior_logprobs:
+            return self._as_behavior().to_trinity()
         info = self.to_json()
         names = ("tokens", "logprobs", "prompt_length", "prompt_text", "response_text", "truncate_status")
         keywords = {name: info.pop(name) for name in names}
@@ -96,6 +105,17 @@ class Experience:
     def from_json(cls, data: Mapping[str, Any]) -> Experience:
         arrays = {name: np.array(data[name], dtype=dtype) for name, dtype in _ARRAYS.items()}
         return cls(**{**data, **arrays})
+
+    def _as_behavior(self) -> Experience:
+        trainable = self.action_mask & self.behavior_mask
+        if self.action_mask.any() and not trainable.any():
+            raise CapabilityError(
+                "No token of this record has a behaviour logprob. Sample with logprobs on, and on an "
+                "endpoint at temperature 1. Or leave behavior_logprobs off, to train as if on-policy."
+            )
+        return replace(
+            self, logprobs=self.behavior_logprobs, logprob_mask=self.behavior_mask, action_mask=trainable
+        )
 
     def _fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -128,9 +148,51 @@ def to_experiences(samples: Sequence[Sample], source: Source) -> list[Experience
     if source.has_logprobs and drawn and all(token.logprob is None for token in drawn):
         raise CapabilityError(
             "The server gave none of the model's own logprobs, so there is nothing to train on. If it "
-            "reports them after temperature, sample at temperature 1 without a repetition penalty."
+            "reports them after temperature, sample at temperature 1 without a repetition penalty. For a "
+            "call or typed output on vLLM or SGLang, use llm.episode, which scores them."
         )
     return records
+
+
+def join_turns(turns: Sequence[Experience]) -> list[Experience]:
+    """One record for each run of turns in which every prompt goes on from all the ids before it."""
+    joined = list(turns[:1])
+    for turn in turns[1:]:
+        if _goes_on(joined[-1], turn):
+            joined[-1] = _joined(joined[-1], turn)
+        else:
+            joined.append(turn)
+    return joined
+
+
+def _goes_on(earlier: Experience, turn: Experience) -> bool:
+    if (
+        "prompt_truncated" in (earlier.truncate_status, turn.truncate_status)
+        or earlier.weights != turn.weights
+    ):
+        return False
+    return np.array_equal(turn.tokens[: turn.prompt_length][: len(earlier.tokens)], earlier.tokens)
+
+
+def _joined(earlier: Experience, turn: Experience) -> Experience:
+    """What lies between the two responses is false in every mask."""
+    between = turn.prompt_length - len(earlier.tokens)
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(earlier, name), np.zeros(between, dtype), getattr(turn, name)])
+        for name, dtype in PER_TOKEN.items()
+    }
+    text_before = earlier.response_text
+    if earlier.prompt_text and turn.prompt_text and turn.prompt_text.startswith(earlier.prompt_text):
+        text_before = turn.prompt_text.removeprefix(earlier.prompt_text)
+    return replace(
+        earlier,
+        tokens=turn.tokens,
+        factorizes=earlier.factorizes and turn.factorizes,
+        response_text=text_before + turn.response_text,
+        finish_reason=turn.finish_reason,
+        truncate_status=earlier.truncate_status or turn.truncate_status,
+        **arrays,
+    )
 
 
 def _record(sample: Sample, source: Source) -> Experience:
@@ -148,7 +210,7 @@ def _record(sample: Sample, source: Source) -> Experience:
         logprob_mask=logprob_mask,
         behavior_logprobs=behavior_logprobs,
         behavior_mask=behavior_mask,
-        action_mask=(origins != "inserted") & (logprob_mask | (not source.has_logprobs)),
+        action_mask=np.isin(origins, ("sampled", "chosen")) & (logprob_mask | (not source.has_logprobs)),
         chosen_mask=origins == "chosen",
         factorizes=bool(behavior_mask.all()) and not sample.rewinds and not sample.selected,
         prompt_text=source.prompt_text,
@@ -171,11 +233,15 @@ def sampled_ids(prompt_ids: Sequence[int] | None, sample: Sample) -> tuple[list[
     """The ids of the prompt and of the response."""
     response = [token.id for token in sample.tokens if token.id is not None]
     if prompt_ids is None or len(response) < len(sample.tokens):
-        raise CapabilityError(
-            "This backend gave no token ids, and tokenizing the text again would not give the ones "
-            "that were sampled. Use a local model, Tinker, or prose from llama.cpp, vLLM or SGLang."
-        )
+        raise without_ids()
     return list(prompt_ids), response
+
+
+def without_ids() -> CapabilityError:
+    return CapabilityError(
+        "This backend gave no token ids, and tokenizing the text again would not give the ones "
+        "that were sampled. Use a local model, Tinker, llama.cpp, vLLM or SGLang."
+    )
 
 
 def _masked(values: Sequence[float | None]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:

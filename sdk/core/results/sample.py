@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,10 @@ class Chunk:
     tool_calls: tuple[ToolCall, ...] = ()
     tokens: tuple[SampleToken, ...] = ()
     """Those that `text` completes, if the call asked for `top_logprobs`."""
+    token_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    """Those that have become final since the chunk before. The last of a reply may come in no chunk."""
+    prompt_ids: Sequence[int] | None = field(default=None, repr=False, compare=False)
+    """On a sample's first chunk, where the backend has ids."""
 
 
 @dataclass(frozen=True, slots=True)

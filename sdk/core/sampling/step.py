@@ -52,6 +52,8 @@ class Draft(NamedTuple):
     """The settings that it was drawn with, if all of them are known."""
     behavior_logprob: float | None = None
     """ln q(token), if the backend computed it."""
+    is_forced: bool = False
+    """Whether a grammar left no choice about it."""
 
 
 @dataclass(slots=True)

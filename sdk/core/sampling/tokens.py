@@ -14,6 +14,7 @@ Origin = Literal[
     "sampled",  # drawn from the rules' distribution
     "chosen",  # one of the model's candidates, picked by a search or a rule
     "inserted",  # text that a rule put there
+    "forced",  # the grammar of a call or a schema left no choice
 ]
 
 

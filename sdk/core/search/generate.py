@@ -24,6 +24,7 @@ from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.branch import Branch, BranchRegistry
 from forkpoint.core.search.checks import check_backend_for, is_too_long
+from forkpoint.core.search.seams import Turn, continued
 from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.core.text.channels import state_after
 from forkpoint.core.text.transcript import Transcript
@@ -44,7 +45,9 @@ async def generate(
     options: Options,
     rng: Rng,
     emit: Callable[[Chunk], None] | None = None,
+    earlier: Turn | None = None,
 ) -> Result:
+    """`earlier` is the turn of an episode whose ids the prompt should go on from."""
     n = options.n or strategy.search.default_n
     ledger = _open_ledger(options, strategy.search.breadth(n))
     unsteered = _plain_sampling(strategy.rules, options)
@@ -58,6 +61,8 @@ async def generate(
             capabilities, plan = await _plan_for(backend, prompt, strategy, options, ledger)
             if not prompt.format.is_prose:
                 ledger.record(audit.audit_unsteered(unsteered, capabilities))
+            if earlier:
+                prompt = await continued(backend, prompt, earlier)
             cursor = await backend.open(prompt, ledger)
             cursor.weights = cursor.weights or backend.weights
             if prompt.format.is_constrained and not may_think_first(cursor):

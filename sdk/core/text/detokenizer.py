@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import join_calls
-from forkpoint.core.sampling.tokens import Channel
+from forkpoint.core.sampling.tokens import Channel, ids_of
 from forkpoint.core.text.channels import Span
 from forkpoint.core.text.transcript import Transcript
 
@@ -24,6 +24,8 @@ class Detokenizer:
         self._apart_decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._position = 0
         self._offset = 0
+        self._ids_sent = 0
+        self._has_begun = False
 
     def read(self, transcript: Transcript, finished: bool) -> list[Chunk]:
         """What has become final since the last reading."""
@@ -52,7 +54,18 @@ class Detokenizer:
         for kept in newly_final:
             if kept.tool_calls:
                 chunks.append(Chunk(self._index, tool_calls=kept.tool_calls))
+        if chunks and transcript.prompt_ids is not None:
+            chunks[0] = self._with_ids(chunks[0], transcript)
         return chunks
+
+    def _with_ids(self, chunk: Chunk, transcript: Transcript) -> Chunk:
+        ids = tuple(ids_of(kept.token for kept in transcript.kept[self._ids_sent : self._position]))
+        prompt_ids = None if self._has_begun else transcript.prompt_ids
+        self._ids_sent = self._position
+        self._has_begun = True
+        return Chunk(
+            chunk.index, chunk.text, chunk.reasoning, chunk.tool_calls, chunk.tokens, ids, prompt_ids
+        )
 
     def _new_text(self, transcript: Transcript, span: range) -> str:
         """The whole characters of `span` that have not been handed out."""

@@ -6,7 +6,7 @@ from typing import Any
 from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result, chat_completion
-from forkpoint.core.results.sample import Chunk
+from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.openai_api.faces.face import Face, event
 
 
@@ -17,29 +17,51 @@ class ChatFace(Face):
         return document
 
     async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]:
+        (result,) = results
         top_logprobs = self.fields.top_logprobs if self.fields.logprobs else None
-        return chat_completion(results[0], top_logprobs) | self.extra_field(results[0])
+        body = chat_completion(result, top_logprobs, self.fields.return_token_ids)
+        if self.fields.return_token_ids:
+            for choice, sample in zip(body["choices"], result.samples, strict=True):
+                choice["logprobs"] = self._last_logprobs(sample)
+        return body | self.extra_field(result)
 
-    def opening(self, model: str) -> bytes:
+    def opening(self, model: str, prompt_ids: Sequence[int] | None) -> bytes:
         self._heading = completion.heading("chat.completion.chunk", model)
         role = {"role": "assistant", "content": ""}
-        return b"".join(event(self._choice(index, role)) for index in range(self.fields.n))
+        prompt = self.prompt_field(prompt_ids)
+        return b"".join(event(self._choice(index, role) | prompt) for index in range(self.fields.n))
 
     def of(self, chunk: Chunk, call: int) -> bytes:
+        ids = self.streamed_ids(chunk.index, chunk)
         if chunk.tool_calls:
             calls = [{"index": part.index, **part.to_openai()} for part in chunk.tool_calls]
-            return event(self._choice(chunk.index, {"tool_calls": calls}))
+            return event(self._choice(chunk.index, {"tool_calls": calls}, **ids))
         if chunk.reasoning:
-            return event(self._choice(chunk.index, {"reasoning_content": chunk.reasoning}))
-        logprobs = completion.entries(chunk.tokens, self.fields.top_logprobs)
-        return event(self._choice(chunk.index, {"content": chunk.text}, logprobs=logprobs))
+            return event(self._choice(chunk.index, {"reasoning_content": chunk.reasoning}, **ids))
+        logprobs = None if ids else completion.entries(chunk.tokens, self.fields.top_logprobs)
+        return event(self._choice(chunk.index, {"content": chunk.text}, logprobs=logprobs, **ids))
 
     def closing(self, results: Sequence[Result]) -> bytes:
+        (result,) = results
         finishes = [
-            self._choice(index, _as_delta(sample.attachments), finish_reason=completion.finish_reason(sample))
-            for index, sample in enumerate(results[0].samples)
+            self._choice(
+                index,
+                _as_delta(sample.attachments),
+                finish_reason=completion.finish_reason(sample),
+                logprobs=self._last_logprobs(sample),
+                **self.remaining_ids(index, sample, result),
+            )
+            for index, sample in enumerate(result.samples)
         ]
-        return self.last_events(finishes, results[0])
+        return self.last_events(finishes, result)
+
+    def _last_logprobs(self, sample: Sample) -> dict[str, Any] | None:
+        """Those of the calls. A trainer pairs entries with ids, so beside ids every token has one."""
+        if not self.fields.logprobs:
+            return None
+        if self.fields.return_token_ids:
+            return {"content": [completion.entry(token, self.fields.top_logprobs) for token in sample.tokens]}
+        return completion.entries(completion.call_tokens(sample), self.fields.top_logprobs)
 
     def _choice(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}

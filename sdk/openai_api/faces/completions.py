@@ -68,29 +68,42 @@ class CompletionsFace(Face):
         choices: list[dict[str, Any]] = []
         for result, echoed in zip(results, echoes, strict=True):
             for sample in result.samples:
-                choices.append(self._whole_choice(len(choices), sample, result, echoed))
+                index = len(choices)
+                ids = self.prompt_field(result.prompt_ids) | self.remaining_ids(index, sample, result)
+                choices.append(self._whole_choice(index, sample, result, echoed) | ids)
         joined = _joined(results)
         if self._body.max_tokens == 0:
             joined = dataclasses.replace(joined, usage=dataclasses.replace(joined.usage, kept_tokens=0))
         usage = completion.usage(joined.prompt_length, joined.usage)
         return {**_heading(joined.model), "choices": choices, "usage": usage, **self.extra_field(joined)}
 
-    def opening(self, model: str) -> bytes:
+    def opening(self, model: str, prompt_ids: Sequence[int] | None) -> bytes:
+        self.prompt_field(prompt_ids)  # to refuse a backend without ids before the stream begins
         self._heading = _heading(model)
         return b""
 
     def of(self, chunk: Chunk, call: int) -> bytes:
         index = call * self.fields.n + chunk.index
-        choice = self._choice(index, chunk.text, chunk.reasoning, chunk.tokens, finish_reason=None)
+        tokens = () if self.fields.return_token_ids else chunk.tokens
+        choice = self._choice(index, chunk.text, chunk.reasoning, tokens, finish_reason=None)
+        choice |= self.streamed_ids(index, chunk)
+        if chunk.prompt_ids is not None:
+            choice |= self.prompt_field(chunk.prompt_ids)
         return event({**self._heading, "choices": [choice]})
 
     def closing(self, results: Sequence[Result]) -> bytes:
-        joined = _joined(results)
-        finishes = [
-            {**self._heading, "choices": [self._choice(index, "", "", (), completion.finish_reason(sample))]}
-            for index, sample in enumerate(joined.samples)
-        ]
-        return self.last_events(finishes, joined)
+        finishes: list[dict[str, Any]] = []
+        for result in results:
+            for sample in result.samples:
+                index = len(finishes)
+                tokens = sample.tokens if self.fields.return_token_ids else ()
+                choice = self._choice(index, "", "", tokens, completion.finish_reason(sample))
+                if not (sample.text or sample.reasoning):  # it has had no chunk
+                    choice |= self.prompt_field(result.prompt_ids)
+                finishes.append(
+                    {**self._heading, "choices": [choice | self.remaining_ids(index, sample, result)]}
+                )
+        return self.last_events(finishes, _joined(results))
 
     async def _scored_prompt(self, result: Result, backend: Backend) -> list[SampleToken]:
         if not self._body.echo or self._body.logprobs is None:
@@ -109,7 +122,8 @@ class CompletionsFace(Face):
         if self._body.max_tokens == 0:
             return self._choice(index, prompt, "", echoed, "length")
         # A scorer takes the last entry for the one token that it asked for, even if that has no text.
-        tokens = [*echoed, *(answer_tokens(sample.tokens) or sample.tokens[:1])]
+        written = answer_tokens(sample.tokens) or sample.tokens[:1]
+        tokens = [*echoed, *(sample.tokens if self.fields.return_token_ids else written)]
         finish_reason = completion.finish_reason(sample)
         return self._choice(index, prompt + sample.text, sample.reasoning, tokens, finish_reason)
 

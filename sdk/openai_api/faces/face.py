@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import msgspec
 
 from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results import completion
+from forkpoint.core.results.experience import sampled_ids, without_ids
 from forkpoint.core.results.result import Result
-from forkpoint.core.results.sample import Chunk
+from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.request import ApiRequest
@@ -31,6 +33,7 @@ class Face(ABC):
         self.store = store
         self.request = ApiRequest.of(self.translate(document), limits)
         self.fields = self.request.fields
+        self._ids_sent: Counter[int] = Counter()
 
     @abstractmethod
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -49,7 +52,7 @@ class Face(ABC):
     async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]: ...
 
     @abstractmethod
-    def opening(self, model: str) -> bytes: ...
+    def opening(self, model: str, prompt_ids: Sequence[int] | None) -> bytes: ...
 
     @abstractmethod
     def of(self, chunk: Chunk, call: int) -> bytes: ...
@@ -60,6 +63,27 @@ class Face(ABC):
     def failure(self, refusal: Refusal) -> bytes:
         """The end of a stream that has begun."""
         return event(refusal.body) + DONE
+
+    def streamed_ids(self, index: int, chunk: Chunk) -> dict[str, Any]:
+        """The field of a streamed choice that `return_token_ids` asks for."""
+        if not self.fields.return_token_ids:
+            return {}
+        self._ids_sent[index] += len(chunk.token_ids)
+        return {"token_ids": chunk.token_ids}
+
+    def remaining_ids(self, index: int, sample: Sample, result: Result) -> dict[str, Any]:
+        """The same field for the end of a choice, with all that no chunk has had."""
+        if not self.fields.return_token_ids:
+            return {}
+        _, ids = sampled_ids(result.prompt_ids, sample)
+        return {"token_ids": ids[self._ids_sent[index] :]}
+
+    def prompt_field(self, prompt_ids: Sequence[int] | None) -> dict[str, Any]:
+        if not self.fields.return_token_ids:
+            return {}
+        if prompt_ids is None:
+            raise without_ids()
+        return {"prompt_token_ids": prompt_ids}
 
     def extra_field(self, result: Result) -> dict[str, Any]:
         extra = completion.extra_field(result.usage, result.fidelity, result.details)

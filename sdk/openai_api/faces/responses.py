@@ -67,6 +67,8 @@ class ResponsesFace(Face):
         for name, advice in _HOSTED_FIELDS.items():
             if shared.pop(name, None):
                 raise CapabilityError(f"This server does not have {name}. {advice}")
+        if shared.get("return_token_ids"):
+            raise CapabilityError("A response has no place for token ids. Use /v1/chat/completions.")
         earlier = self.store.conversation(body.previous_response_id) if body.previous_response_id else []
         items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
         self._conversation = earlier + to_messages(items)
@@ -99,7 +101,7 @@ class ResponsesFace(Face):
         response: dict[str, Any] = last["response"]
         return response
 
-    def opening(self, model: str) -> bytes:
+    def opening(self, model: str, prompt_ids: Sequence[int] | None) -> bytes:
         self._begin(model)
         kinds = ("response.created", "response.in_progress")
         return self._encode({"type": kind, "response": self._response} for kind in kinds)

@@ -1,0 +1,108 @@
+"""TRL's GRPOTrainer on SmolLM2-135M, with its own generation and with Forkpoint's rollouts.
+
+    python -m benchmarks.grpo [STEPS]
+
+The reward is 1 for the answer to a small sum within four tokens, where the model would rather repeat the
+question. With 0 steps, it only times the rollouts.
+"""
+
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+
+os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+
+from datasets import Dataset
+from transformers import PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.common import hardware, report, verdict
+from forkpoint.trl import Rollouts
+from tests.support.real_servers import MODEL
+
+GROUP = 8
+CONTENDERS = {"TRL's own": None, "sample": "sample", "diverse": ["diverse", "sample"]}
+
+
+def sums():
+    pairs = [(first, second) for first in range(1, 6) for second in range(1, 5)]
+    random.Random(0).shuffle(pairs)
+    return Dataset.from_list(
+        [
+            {"prompt": [{"role": "user", "content": f"What is {a} plus {b}?"}], "answer": str(a + b)}
+            for a, b in pairs
+        ]
+    )
+
+
+def names_the_sum(completions, answer, **_):
+    return [float(right in turn["content"]) for (turn,), right in zip(completions, answer, strict=True)]
+
+
+def trainer_with(strategy, folder, steps, tokens):
+    config = GRPOConfig(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=2 * GROUP,
+        num_generations=GROUP,
+        max_completion_length=tokens,
+        learning_rate=1e-5,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        logging_steps=1,
+        disable_tqdm=True,
+    )
+    rollouts = Rollouts(strategy) if strategy else None
+    trainer = GRPOTrainer(MODEL, names_the_sum, config, sums(), rollout_func=rollouts)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def rollout_rates(folder):
+    """Tokens a second for 2 groups of up to 32 tokens. The contenders take turns."""
+    trainers = {name: trainer_with(strategy, folder, 1, 32) for name, strategy in CONTENDERS.items()}
+    prompts = [row["prompt"] for row in sums().select(range(2)) for _ in range(GROUP)]
+    rates = {name: [] for name in trainers}
+    for _ in range(4):
+        for name, trainer in trainers.items():
+            trainer.model.train()
+            started = time.perf_counter()
+            completions = trainer._generate(prompts)[1]
+            rates[name].append(sum(map(len, completions)) / (time.perf_counter() - started))
+    return {name: statistics.median(taken[1:]) for name, taken in rates.items()}
+
+
+def learning(strategy, folder, steps):
+    trainer = trainer_with(strategy, folder, steps, tokens=4)
+    trainer.train()
+    log = [entry for entry in trainer.state.log_history if "reward" in entry]
+    third = max(1, steps // 3)
+    return [
+        f"{statistics.fmean(entry['reward'] for entry in log[:third]):.2f}",
+        f"{statistics.fmean(entry['reward'] for entry in log[-third:]):.2f}",
+        f"{statistics.fmean(entry['frac_reward_zero_std'] for entry in log):.0%}",
+    ]
+
+
+def main(steps):
+    warnings.filterwarnings("ignore", "These rollouts")
+    rows = [["", "reward, first third", "last third", "groups of equal rewards", "tokens/s", ""]]
+    with tempfile.TemporaryDirectory() as folder:
+        rates = rollout_rates(folder)
+        for name, strategy in CONTENDERS.items():
+            ratio = rates[name] / rates["TRL's own"]
+            speed = f"{ratio:.2f}, {verdict(ratio, least=1.5)}" if strategy else ""
+            rows.append(
+                [name, *(learning(strategy, folder, steps) if steps else "---"), f"{rates[name]:.0f}", speed]
+            )
+    report(hardware(), rows)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 15)

@@ -1,0 +1,204 @@
+"""A conversation of several turns that keeps the ids as they were sampled, for training."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Self, Unpack, cast
+
+from forkpoint.client.fanout import row_seed
+from forkpoint.client.keywords import Keywords, merge_options
+from forkpoint.client.loop_thread import LoopThread
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.request.options import Options
+from forkpoint.core.request.prompt import Message, Prompt, checked_message, parse_messages
+from forkpoint.core.results.experience import Experience, join_turns
+from forkpoint.core.results.result import Result
+from forkpoint.core.search.seams import Turn, with_earlier_tools
+
+Call = Callable[[list[Message], Keywords, Turn | None], Awaitable[Result]]
+
+
+class Episode:
+    """What `llm.episode` returns. It takes one turn at a time; `fork` it to take several at once."""
+
+    def __init__(
+        self, call: Call, backend: Backend, messages: str | Iterable[Message], defaults: Keywords
+    ) -> None:
+        self._call = call
+        self._backend = backend
+        self._defaults: dict[str, Any] = dict(defaults)
+        self._seed = self._defaults.pop("seed", None)
+        self._forks = 0
+        self._turns: list[Turn] = []
+        self._is_generating = False
+        checked, prefill = parse_messages(messages)
+        self._messages = [*checked, {"role": "assistant", "content": prefill}] if prefill else checked
+        self._messages = copy.deepcopy(self._messages)
+        self._answered = 0
+        """How many messages there were once the latest turn had been added."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the conversation so far, with the model's turns."""
+        return copy.deepcopy(self._messages)
+
+    @property
+    def results(self) -> list[Result]:
+        """One for each turn, with its usage and fidelity."""
+        return [turn.result for turn in self._turns]
+
+    async def generate(self, **keywords: Unpack[Keywords]) -> Result:
+        """Write the model's next turn, with the options of `llm.generate`, and keep its first sample.
+
+        A call that fails leaves the episode as it was.
+
+        Raises:
+            ConfigError: If nothing has been added since the last turn, or another is being written.
+        """
+        self._require_idle()
+        if len(self._messages) == self._answered:
+            raise ConfigError(
+                "The episode ends with the model's turn. Add a tool's or a user's message first."
+            )
+        seed = None if self._seed is None else row_seed(self._seed, len(self._turns))
+        values = merge_options({**self._defaults, "seed": seed}, keywords)
+        earlier = self._turns[-1] if self._turns else None
+        self._is_generating = True
+        try:
+            result = await self._call(self._messages, cast(Keywords, values), earlier)
+            result = await _with_all_logprobs(result, self._backend)
+        finally:
+            self._is_generating = False
+
+        prompt = _prompt_of(self._messages, values)
+        so_far = earlier.ids if earlier else None
+        if earlier and so_far and (result.prompt_ids or ())[: len(so_far)] == so_far:
+            prompt = with_earlier_tools(prompt, earlier)
+        if _ends_with_prefill(self._messages):
+            self._messages.pop()
+        self._keep(Turn(prompt, result))
+        return result
+
+    def add(self, message: str | Message) -> None:
+        """Add a tool's or a user's message. Text is a user's, and a final assistant message is a prefill."""
+        self._require_idle()
+        given = {"role": "user", "content": message} if isinstance(message, str) else message
+        self._messages.append(copy.deepcopy(checked_message(given, "The message")))
+
+    def fork(self, sample: int | None = None) -> Self:
+        """An independent episode with the same turns.
+
+        With `sample`, it goes on from that sample of the latest result, and has no message added after it.
+        """
+        fork = copy.copy(self)
+        fork._messages = self._messages.copy()
+        fork._turns = self._turns.copy()
+        fork._is_generating = False
+        fork._forks = 0
+        if sample is not None:
+            count = len(self._turns[-1].result.samples) if self._turns else 0
+            if sample not in range(count):
+                raise ConfigError(
+                    f"There is no sample {sample!r}: the latest turn has {count}. Set n for more."
+                )
+            del fork._messages[self._answered - 1 :]
+            fork._keep(dataclasses.replace(fork._turns.pop(), index=sample))
+        self._forks += 1
+        if self._seed is not None:  # or forks would be copies
+            fork._seed = row_seed(self._seed, -self._forks)
+        return fork
+
+    def to_experiences(self) -> list[Experience]:
+        """One record for the whole episode, in which only the model's own tokens are trained on.
+
+        A turn begins a new record where its prompt does not go on from the ids before it, as when the
+        template drops earlier thinking, or where the weights have changed.
+
+        Raises:
+            CapabilityError: If the backend gives no token ids or no logprobs.
+        """
+        records = []
+        for turn in self._turns:
+            (record,) = dataclasses.replace(turn.result, samples=(turn.sample,)).to_experiences()
+            records.append(dataclasses.replace(record, parent=None, fork_position=0))
+        return join_turns(records)
+
+    def _keep(self, turn: Turn) -> None:
+        message = turn.sample.to_message()
+        if not turn.sample.reasoning:  # which follows only a prefill that opens thinking
+            message["content"] = turn.prompt.prefill + turn.sample.text or message["content"]
+        self._turns.append(turn)
+        self._messages.append(message)
+        self._answered = len(self._messages)
+
+    def _require_idle(self) -> None:
+        if self._is_generating:
+            raise ConfigError("This episode is writing a turn. Wait for it, or fork the episode.")
+
+
+class BlockingEpisode:
+    """The calls of `Episode`, without `await`."""
+
+    def __init__(self, thread: LoopThread, episode: Episode) -> None:
+        self._thread = thread
+        self._episode = episode
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._episode.messages
+
+    @property
+    def results(self) -> list[Result]:
+        return self._episode.results
+
+    def generate(self, **keywords: Unpack[Keywords]) -> Result:
+        return self._thread.wait(self._episode.generate(**keywords))
+
+    def add(self, message: str | Message) -> None:
+        self._episode.add(message)
+
+    def fork(self, sample: int | None = None) -> BlockingEpisode:
+        return BlockingEpisode(self._thread, self._episode.fork(sample))
+
+    def to_experiences(self) -> list[Experience]:
+        return self._episode.to_experiences()
+
+
+def _ends_with_prefill(messages: list[Message]) -> bool:
+    return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def _prompt_of(messages: list[Message], values: dict[str, Any]) -> Prompt:
+    return Options.parse({name: value for name, value in values.items() if name != "strategy"}).prompt(
+        messages
+    )
+
+
+async def _with_all_logprobs(result: Result, backend: Backend) -> Result:
+    """Some servers withhold the model's own logprobs under a grammar, but can score the tokens afterwards."""
+    samples = list(result.samples)
+    usage = result.usage
+    for index, sample in enumerate(samples):
+        ids = Turn(Prompt(), result, index).ids
+        is_missing = any(token.logprob is None and token.origin == "sampled" for token in sample.tokens)
+        if not (ids and is_missing and result.has_logprobs):
+            continue
+        try:
+            scores = (await backend.score(ids))[-len(sample.tokens) :]
+        except CapabilityError:
+            break  # those tokens stay masked
+        scored = (
+            dataclasses.replace(token, logprob=score)
+            for token, score in zip(sample.tokens, scores, strict=True)
+        )
+        samples[index] = dataclasses.replace(sample, tokens=tuple(scored))
+        usage = dataclasses.replace(
+            usage,
+            requests=usage.requests + 1,
+            prompt_tokens=usage.prompt_tokens + len(ids),
+            billed_tokens=usage.billed_tokens + len(ids),
+        )
+    return dataclasses.replace(result, samples=tuple(samples), usage=usage)

@@ -1,0 +1,147 @@
+"""The prompt of an episode's next turn: the ids so far, and then the template's ids for what has been added.
+
+No family is named here. The backend renders the conversation with a placeholder in the model's last turn,
+and what follows the placeholder is the *seam*: the turn's closing, the new messages and the next opening.
+"""
+
+from __future__ import annotations
+
+import re
+import uuid
+from dataclasses import dataclass, replace
+
+from forkpoint.core.contracts.backend import Backend, Cursor
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.formats.calls import markup_pattern
+from forkpoint.core.formats.model_format import ModelFormat
+from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Sample
+from forkpoint.core.search.search import together
+
+_PLACEHOLDER = f"Q{uuid.uuid4().hex}Q"  # which no message holds by chance
+_ANCHOR = "Q"  # the seam is tokenized after it, since a tokenizer may add BOS or a space before a text
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    prompt: Prompt
+    """With the tools that its ids list."""
+    result: Result
+    index: int = 0
+    """Of the sample that the episode goes on from."""
+
+    @property
+    def sample(self) -> Sample:
+        return self.result.samples[self.index]
+
+    @property
+    def ids(self) -> tuple[int, ...] | None:
+        """Of the prompt and the sample, if the backend gave them all."""
+        sampled = [token.id for token in self.sample.tokens if token.id is not None]
+        if self.result.prompt_ids is None or len(sampled) < len(self.sample.tokens):
+            return None
+        return (*self.result.prompt_ids, *sampled)
+
+
+def with_earlier_tools(prompt: Prompt, earlier: Turn) -> Prompt:
+    """A turn that may not call leaves the tools where the model has already seen them."""
+    listed = earlier.prompt.format
+    is_only_barred = prompt.format.choice == "none" and prompt.format.tools == listed.tools
+    return replace(prompt, format=listed) if is_only_barred else prompt
+
+
+async def continued(backend: Backend, prompt: Prompt, earlier: Turn) -> Prompt:
+    """The prompt with ids that go on from the earlier turn's. As it is, where the template would not."""
+    so_far = earlier.ids
+    before = list(earlier.prompt.messages or ())
+    messages = list(prompt.messages or ())
+    if so_far is None or messages[: len(before)] != before or _is_unfinished(earlier.sample):
+        return prompt
+
+    messages[len(before)] = _with_placeholder(messages[len(before)])
+    marked = replace(with_earlier_tools(prompt, earlier), messages=messages)
+    then, now = await _rendered(backend, replace(earlier.prompt, prefill=""), marked)
+    if backend.model != earlier.result.model or not _keeps_history(then, now, earlier.sample.reasoning):
+        return prompt
+    text = _seam_text(now.prompt_text or "", now.format, has_calls=bool(earlier.sample.tool_calls))
+    seam = await _seam_ids(backend, text, now) if text else None
+    if not seam:
+        return prompt
+    has_closed_turn = (
+        bool(earlier.sample.tokens) and so_far[-1] == seam[0] and not earlier.sample.tokens[-1].bytes
+    )
+    return replace(prompt, rendered_ids=so_far + (seam[1:] if has_closed_turn else seam))
+
+
+def _is_unfinished(sample: Sample) -> bool:
+    """Thinking that was cut off has no closing marker, which the template would write."""
+    is_in_thinking = bool(sample.tokens) and sample.tokens[-1].channel == "reasoning"
+    return is_in_thinking or sample.finish_reason == "prompt_truncated"
+
+
+def _with_placeholder(turn: Message) -> Message:
+    """It goes where the turn ends: in its calls, or else in its text."""
+    if not turn.get("tool_calls"):
+        return {**turn, "content": _PLACEHOLDER}
+    arguments = f'{{"key": "{_PLACEHOLDER}"}}'
+    calls = [
+        {**call, "function": {**call["function"], "arguments": arguments}} for call in turn["tool_calls"]
+    ]
+    return {**turn, "content": "", "tool_calls": calls}
+
+
+async def _rendered(backend: Backend, *prompts: Prompt) -> list[Cursor]:
+    """A cursor knows its prompt's text and ids before it has cost a token."""
+    cursors = await together(backend.open(prompt, Ledger()) for prompt in prompts)
+    for cursor in cursors:
+        await cursor.release()
+    return list(cursors)
+
+
+def _keeps_history(then: Cursor, now: Cursor, reasoning: str) -> bool:
+    """Whether the template still shows all that it showed then, and the thinking that came next.
+
+    Templates add and drop empty thinking blocks, which hold nothing that the model could miss.
+    """
+    thinking = now.format.thinking
+
+    def plain(text: str | None) -> str:
+        squeezed = "".join((text or "").split())
+        for marker in (thinking.opener, thinking.closer):
+            squeezed = squeezed.replace("".join(marker.split()), "")
+        return squeezed
+
+    history = plain(then.prompt_text)
+    shown, placeholder, _ = plain(now.prompt_text).partition(_PLACEHOLDER)
+    return bool(placeholder) and shown.startswith(history) and plain(reasoning) in shown[len(history) :]
+
+
+def _seam_text(text: str, format: ModelFormat, has_calls: bool) -> str | None:
+    """What follows the model's own part of its turn."""
+    turn, _, seam = text[text.find(_PLACEHOLDER) :].rpartition(_PLACEHOLDER)
+    if any(end in turn for end in format.end_tokens):
+        return None  # the template has given each call a turn of its own, with its result between them
+    if has_calls:
+        calls = format.calls
+        if calls is None:
+            return None
+        after_value = calls.arguments.write({"key": _PLACEHOLDER}).partition(_PLACEHOLDER)[2]
+        closings = (
+            re.match(markup_pattern(after_value + after), seam) for after in calls.spellings(calls.after)
+        )
+        ends = [closing.end() for closing in closings if closing]
+        if not ends:
+            return None
+        seam = seam[max(ends) :]
+    return seam.lstrip() if seam.lstrip().startswith(format.end_tokens) else seam
+
+
+async def _seam_ids(backend: Backend, text: str, whole: Cursor) -> tuple[int, ...] | None:
+    """None unless they are the very ids that the whole conversation ends with."""
+    anchor, anchored = await _rendered(backend, Prompt(raw=_ANCHOR), Prompt(raw=_ANCHOR + text))
+    start = anchor.prompt_ids or ()
+    ids = anchored.prompt_ids or ()
+    seam = ids[len(start) :]
+    is_same = ids[: len(start)] == start and (whole.prompt_ids or ())[-len(seam) :] == seam
+    return seam if is_same else None

@@ -72,6 +72,7 @@ def rollout_rates(folder):
     for _ in range(4):
         for name, trainer in trainers.items():
             trainer.model.train()
+            trainer.model.model.norm.weight.data *= 1.0001  # as after a step, so that the check runs in full
             started = time.perf_counter()
             completions = trainer._generate(prompts)[1]
             rates[name].append(sum(map(len, completions)) / (time.perf_counter() - started))

@@ -29,5 +29,5 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,parquet,ray,serve,tinker,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local,math,parquet,ray,serve,tinker,dev]"
 	@touch $@

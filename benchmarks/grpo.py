@@ -2,12 +2,11 @@
 
     python -m benchmarks.grpo [STEPS]
 
-The reward is 1 for the answer to a small sum within four tokens, where the model would rather repeat the
-question. With 0 steps, it only times the rollouts.
+The reward is 1 for a reply that ends within 16 tokens, where the model would rather go on. With 0 steps, it
+only times the rollouts.
 """
 
 import os
-import random
 import statistics
 import sys
 import tempfile
@@ -25,22 +24,19 @@ from forkpoint.trl import Rollouts
 from tests.support.real_servers import MODEL
 
 GROUP = 8
+END_ID = 2
 CONTENDERS = {"TRL's own": None, "sample": "sample", "diverse": ["diverse", "sample"]}
 
 
-def sums():
-    pairs = [(first, second) for first in range(1, 6) for second in range(1, 5)]
-    random.Random(0).shuffle(pairs)
+def questions():
+    things = ("fruit", "colour", "river", "tree", "planet", "bird", "city", "metal", "sport", "flower")
     return Dataset.from_list(
-        [
-            {"prompt": [{"role": "user", "content": f"What is {a} plus {b}?"}], "answer": str(a + b)}
-            for a, b in pairs
-        ]
+        [{"prompt": [{"role": "user", "content": f"Name a {thing}."}]} for thing in things]
     )
 
 
-def names_the_sum(completions, answer, **_):
-    return [float(right in turn["content"]) for (turn,), right in zip(completions, answer, strict=True)]
+def is_brief(completion_ids, **_):
+    return [float(ids[-1] == END_ID) for ids in completion_ids]
 
 
 def trainer_with(strategy, folder, steps, tokens):
@@ -50,7 +46,7 @@ def trainer_with(strategy, folder, steps, tokens):
         per_device_train_batch_size=2 * GROUP,
         num_generations=GROUP,
         max_completion_length=tokens,
-        learning_rate=1e-5,
+        learning_rate=2e-5,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
@@ -59,7 +55,7 @@ def trainer_with(strategy, folder, steps, tokens):
         disable_tqdm=True,
     )
     rollouts = Rollouts(strategy) if strategy else None
-    trainer = GRPOTrainer(MODEL, names_the_sum, config, sums(), rollout_func=rollouts)
+    trainer = GRPOTrainer(MODEL, is_brief, config, questions(), rollout_func=rollouts)
     trainer.remove_callback(PrinterCallback)
     return trainer
 
@@ -67,7 +63,7 @@ def trainer_with(strategy, folder, steps, tokens):
 def rollout_rates(folder):
     """Tokens a second for 2 groups of up to 32 tokens. The contenders take turns."""
     trainers = {name: trainer_with(strategy, folder, 1, 32) for name, strategy in CONTENDERS.items()}
-    prompts = [row["prompt"] for row in sums().select(range(2)) for _ in range(GROUP)]
+    prompts = [row["prompt"] for row in questions().select(range(2)) for _ in range(GROUP)]
     rates = {name: [] for name in trainers}
     for _ in range(4):
         for name, trainer in trainers.items():
@@ -80,7 +76,7 @@ def rollout_rates(folder):
 
 
 def learning(strategy, folder, steps):
-    trainer = trainer_with(strategy, folder, steps, tokens=4)
+    trainer = trainer_with(strategy, folder, steps, tokens=16)
     trainer.train()
     log = [entry for entry in trainer.state.log_history if "reward" in entry]
     third = max(1, steps // 3)
@@ -106,4 +102,4 @@ def main(steps):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 15)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 9)

@@ -7,6 +7,7 @@ from forkpoint.client.episode import BlockingEpisode, Episode
 from forkpoint.client.fanout import Outcome
 from forkpoint.client.specs import StrategySpec
 from forkpoint.client.stream import Stream
+from forkpoint.core.choice.choose import Choice
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
@@ -50,6 +51,7 @@ __all__ = [  # noqa: RUF022
     "Chunk",
     "ToolCall",
     "Outcome",
+    "Choice",
     "Usage",
     "Fidelity",
     "Note",

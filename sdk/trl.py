@@ -103,7 +103,7 @@ class Rollouts:
         keywords = {"strategy": self._parts or llm._client._parts, "max_tokens": config.max_completion_length}
         # At its neutral value, a setting leaves the strategy its own.
         for name in BASE_VALUES:
-            if getattr(config, name) not in (None, getattr(NEUTRAL, name)):
+            if getattr(config, name, None) not in (None, getattr(NEUTRAL, name)):
                 keywords[name] = getattr(config, name)
         keywords |= self._keywords
 

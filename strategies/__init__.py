@@ -2,11 +2,13 @@
 
 rules/      decide one step
 searches/   fork, score and pick
-Beside them: answers and scoring for the searches, phrases and phrase_files for `ban`, and repeats for
+answers/    find, compare and count final answers
+Beside them: scoring for the searches, phrases and phrase_files for `ban`, and repeats for
 `loop_guard`.
 """
 
 from forkpoint.strategies.rules.ban import Ban
+from forkpoint.strategies.rules.constrain import Constrain
 from forkpoint.strategies.rules.creative import Creative
 from forkpoint.strategies.rules.dry import Dry
 from forkpoint.strategies.rules.entropy import Entropy
@@ -15,7 +17,7 @@ from forkpoint.strategies.rules.replace import Replace
 from forkpoint.strategies.rules.sample import Greedy, Sample
 from forkpoint.strategies.rules.temperature import AdaptiveTemperature, DynamicTemperature
 from forkpoint.strategies.rules.think import Think
-from forkpoint.strategies.rules.truncation import Typical, Xtc
+from forkpoint.strategies.rules.truncation import PLess, TopNSigma, Typical, Xtc
 from forkpoint.strategies.searches.best_of import BestOf
 from forkpoint.strategies.searches.cot import Cot
 from forkpoint.strategies.searches.deepconf import DeepConf
@@ -29,6 +31,7 @@ __all__ = [
     "AdaptiveTemperature",
     "Ban",
     "BestOf",
+    "Constrain",
     "Cot",
     "Creative",
     "DeepConf",
@@ -38,11 +41,13 @@ __all__ = [
     "Entropy",
     "Greedy",
     "LoopGuard",
+    "PLess",
     "Power",
     "Replace",
     "Sample",
     "Smc",
     "Think",
+    "TopNSigma",
     "Tree",
     "Typical",
     "Vote",

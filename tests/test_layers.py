@@ -56,8 +56,8 @@ def test_there_is_no_circle():
 
 
 CORE = [
-    *("errors", "escapes", "files", "once", "settings", "fidelity"),
-    *("sampling", "formats", "request", "results", "text", "contracts", "decoding", "search"),
+    *("errors", "escapes", "files", "once", "settings", "fidelity", "grammar"),
+    *("sampling", "formats", "request", "results", "text", "contracts", "decoding", "search", "choice"),
 ]
 
 

@@ -14,6 +14,7 @@ from forkpoint.backends.formats.notations import Lark
 from forkpoint.backends.templates import ANCHORS, spelling_of
 from forkpoint.core.errors import BackendError, ConfigError
 from forkpoint.core.formats.calls import CallFormat
+from forkpoint.core.grammar import regex_lark
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.tokens import Token, ids_of
 
@@ -50,17 +51,17 @@ class Grammars:
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, tokens, ends[0]))
         self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=ends)
 
-    def constrain(
-        self, reply: ReplyFormat, calls: CallFormat | None, has_free_spaces: bool = False
-    ) -> Constraint:
+    def constrain(self, reply: ReplyFormat, calls: CallFormat | None) -> Constraint:
         """For a turn of `calls`, or without them for the reply's schema."""
         # Some families write the JSON of their calls without spaces.
-        spacing = (", ?", ": ?") if calls or has_free_spaces else (", ", ": ")
+        spacing = (", ?", ": ?") if calls else (", ", ": ")
         complaint = ""
         for lenient in (False, True):
             notation = Lark(lenient, spacing)
             if calls:
                 lark = call_grammar(notation, calls, reply)
+            elif reply.regex:
+                lark = regex_lark(reply.regex)
             else:
                 lark = notation.finish(notation.json(reply.schema or {}, {}))
             grammar = llguidance.LLMatcher.grammar_from_lark(lark)

@@ -22,6 +22,7 @@ from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.distribution import COUNT_PENALTIES, SETTINGS
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token
 
@@ -66,7 +67,12 @@ class LocalBackend(Backend):
     async def capabilities(self, needs: Needs) -> Capabilities:
         """Every call begins with this, so it is where a borrowed model is checked in full."""
         scheduler = await self._refreshed(is_thorough=True)
-        return Capabilities(attention=scheduler.engine.cache is not None, tools=True)
+        return Capabilities(
+            attention=scheduler.engine.cache is not None,
+            settings=SETTINGS | COUNT_PENALTIES,
+            tools=True,
+            enforces="all",
+        )
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         scheduler = await self._refreshed(is_thorough=False)
@@ -142,7 +148,7 @@ class LocalBackend(Backend):
         if self._named_version is None:
             self._named_version = version
         changes = version - self._named_version
-        return f"{self.weights or self.model}@{changes}" if changes else self.weights
+        return f"{self.weights_name or self.model}@{changes}" if changes else self.weights_name
 
     async def _load(self) -> Scheduler:
         def load() -> Engine:
@@ -200,6 +206,7 @@ class _LocalCursor(Cursor):
             job.ranks = max(ask.ranks, 1)
             job.sampling = ask.sampling
             job.seed = ask.rng.seed()
+            job.prompt_length = len(self._prompt.ids)
         is_first_step = not self._prompt_usage.is_counted
         self._prompt_usage.is_counted = True
 

@@ -37,6 +37,8 @@ class Job:
     sampling: Sampling | None = None
     """How to draft a token, if one is wanted."""
     seed: int = 0
+    prompt_length: int = 0
+    """Of `ids`, for the penalties that count only the output."""
     allowed: NDArray[np.bool_] | None = None
     """For each id, whether the draft may be that token."""
     targets: Sequence[int] = ()

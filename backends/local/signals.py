@@ -79,7 +79,7 @@ def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> Tensor:
             continue
         group = [jobs[row] for row in rows]
         scores = _penalised(_rows(logits, rows), group, sampling.repetition_penalty)
-        scores = _constrained(scores, group)
+        scores = _constrained(_penalised_by_count(scores, group, sampling), group)
         if sampling.temperature == 0:
             ids = scores.argmax(-1, keepdim=True)
             behavior = scores.new_zeros(ids.shape)
@@ -100,6 +100,15 @@ def _penalised(logits: Tensor, jobs: Sequence[Job], penalty: float) -> Tensor:
     )
     values = logits.gather(1, seen)
     return logits.scatter(1, seen, torch.where(values > 0, values / penalty, values * penalty))
+
+
+def _penalised_by_count(scores: Tensor, jobs: Sequence[Job], sampling: Sampling) -> Tensor:
+    if not (sampling.presence_penalty or sampling.frequency_penalty):
+        return scores
+    outputs = [np.array(job.ids[job.prompt_length :], dtype=np.int64) for job in jobs]
+    counted = np.stack([np.bincount(ids, minlength=scores.shape[1]) for ids in outputs])
+    counts = torch.from_numpy(counted.astype(np.float32)).to(scores.device)
+    return scores - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()
 
 
 def _constrained(scores: Tensor, jobs: Sequence[Job]) -> Tensor:

@@ -303,6 +303,10 @@ class RemoteCursor(DraftCursor):
 
     def _sampling(self, ask: Ask) -> Sampling:
         if ask.sampling and ask.binding:
+            if self.tokens and (ask.sampling.presence_penalty or ask.sampling.frequency_penalty):
+                self.ledger.note(
+                    "ignored_setting", "The server's penalties leave out what was written before a request."
+                )
             return samplers.binding(ask.sampling, self._server.dialect, self.ledger)
         samplers.note_processed_windows(self._server.dialect, self.ledger)
         self.ledger.record(self.drawn_notes)

@@ -37,7 +37,7 @@ def binding(sampling: Sampling, dialect: Dialect, ledger: Ledger) -> Sampling:
             "ignored_setting",
             "The server's repetition_penalty leaves out the prompt, and any output from before a request.",
         )
-    refused = sampling.changed() - dialect.samplers.keys()
+    refused = sampling.changed() - dialect.settings
     if "temperature" in sampling.changed() - refused and not dialect.top_p_beside_temperature:
         refused |= sampling.changed() & {"top_p"}
     for name in sorted(refused):
@@ -62,7 +62,7 @@ def for_draft(hint: Sampling, dialect: Dialect, ranks: int) -> Sampling:
         return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
 
     top_k = min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
-    draft = replace(hint, repetition_penalty=1.0, top_k=top_k)
+    draft = replace(hint, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, top_k=top_k)
     if dialect.may_reorder(draft) or draft.changed() - dialect.samplers.keys():
         draft = Sampling(temperature=_COOLING * draft.temperature, top_k=top_k)
     if dialect.logprobs == "tempered" and draft.temperature > 0:

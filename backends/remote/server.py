@@ -17,7 +17,7 @@ from forkpoint.backends.remote.routes import ROUTES, Route
 from forkpoint.backends.remote.samplers import SHAPING_FIELDS
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.remote.turns import without_refused_history
-from forkpoint.core.contracts.backend import Capabilities, Needs
+from forkpoint.core.contracts.backend import Capabilities, Enforces, Needs
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Message, Prompt
@@ -154,16 +154,25 @@ class Server:
         offered = Capabilities(
             ranks=self.dialect.max_logprobs,
             prefill=self.route.prefill,
-            settings=frozenset(self.dialect.samplers),
+            settings=self.dialect.settings,
             tools=True,
             extra_body=True,
             advice=" ".join(filter(None, [*reasons, self.dialect.advice])),
             media=self.dialect.route == "chat",
             biases_tokens=self.dialect.max_logit_bias > 0,
+            enforces=self._enforces,
         )
         if self.continues:
             return offered
         return replace(offered, prefill="emulated" if self.endpoint.settings.emulate_prefill else "none")
+
+    @property
+    def _enforces(self) -> Enforces:
+        if self.route.constraints == "grammar" and not self.route.hidden_markers:
+            return "regex"
+        # A chat route may take a schema and ignore it, which matters only if nothing else can be done.
+        can_steer = self.continues and self.dialect.max_logprobs > 0
+        return "none" if can_steer and self.route.constraints == "none" else "schema"
 
     async def _probe(self, question: Callable[[Probe], Awaitable[Findings]]) -> Findings:
         findings = await question(Probe(self.route, self.dialect, self._switches))

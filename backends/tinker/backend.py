@@ -75,19 +75,19 @@ class TinkerBackend(Backend):
                     f"The new weights are of {client.get_base_model()}, not {base}. Connect anew."
                 )
             self._swaps += 1
-            self.weights = None
+            self.weights_name = None
             self._sampler = Sampler(client, name or self._name(weights))
 
     async def capabilities(self, needs: Needs) -> Capabilities:
         await self._service()
         settings = frozenset({"temperature", "top_k", "top_p"})
-        return Capabilities(self.settings.max_logprobs, settings=settings, tools=True)
+        return Capabilities(self.settings.max_logprobs, settings=settings, tools=True, enforces="all")
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         sampler, service = await self._current(), await self._service()
         if prompt.extra_body:
             ledger.note("ignored_setting", "Tinker has no request for extra_body to go into.")
-        weights = self.weights or sampler.weights
+        weights = self.weights_name or sampler.weights
         cursor = TinkerCursor(service, sampler, await service.codec.encode(prompt, ledger), ledger)
         cursor.weights = weights
         return cursor

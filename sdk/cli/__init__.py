@@ -14,9 +14,10 @@ from forkpoint.core.escapes import printable
 
 COMMANDS = {
     "generate": "Generate text for one prompt.",
+    "choose": "Pick one of several options, with the probability of each.",
     "batch": "Generate for each row of a file, in a run that can be resumed.",
     "compare": "Measure the quality and the cost of several strategies.",
-    "serve": "Serve OpenAI's Chat Completions, with a strategy applied.",
+    "serve": "Serve OpenAI's API, with a strategy applied.",
     "strategies": "List the strategies, with their settings and needs.",
     "doctor": "Probe a backend, and try each strategy on it.",
 }

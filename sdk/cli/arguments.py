@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 
 from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.files import decode
 
 TARGET_HELP = "A base URL, local:MODEL, tinker:MODEL, or a profile of forkpoint.toml."
 _BOOLEANS = {"True": "true", "False": "false"}  # as messages and docs write them for Python
@@ -65,3 +67,14 @@ def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
 
 def strategy_spec(given: list[str] | None) -> list[Any] | None:
     return [part for text in given or () for part in specs.listed(structured(text, "--strategy"))] or None
+
+
+def prompt(argument: str | None) -> str:
+    if argument not in (None, "-"):
+        return str(argument)
+    if argument is None and sys.stdin.isatty():
+        raise ConfigError("There is no prompt. Give it as an argument, or pipe it in.")
+    try:
+        return decode(sys.stdin.buffer.read()).rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"Standard input is not UTF-8 (at byte {error.start}). Convert it first.") from None

@@ -1,5 +1,6 @@
 """forkpoint compare"""
 
+import asyncio
 import json
 import sys
 import tempfile
@@ -10,7 +11,6 @@ import msgspec
 import typer
 
 from forkpoint.batch import contenders
-from forkpoint.batch.rows import Source
 from forkpoint.cli import arguments, running
 from forkpoint.cli.batch import SOME_ROWS_FAILED
 from forkpoint.cli.groups import Connection, Generation, with_groups
@@ -21,6 +21,7 @@ from forkpoint.client.keywords import Keywords
 from forkpoint.client.tables import PROMPT_COLUMNS
 from forkpoint.core.escapes import printable
 from forkpoint.report.comparison import as_table, comparison_page
+from forkpoint.report.problems import Problem, Problems
 from forkpoint.report.scores import Scores
 
 _SAMPLES_FOR_DIVERSITY = 4
@@ -41,12 +42,14 @@ def compare(
     column: arguments.Column = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    source = Source(data, arguments.columns(column, ("question", *PROMPT_COLUMNS)), limit=rows)
+    source = Problems(data, arguments.columns(column, ("question", *PROMPT_COLUMNS)), limit=rows)
     listed = (arguments.strategy_spec([it]) or ["sample"] for it in strategy)
     by_label = {contenders.label(spec): spec for spec in listed}
     keywords = generation.keywords
     keywords["seed"] = generation.seed or 0
-    if generation.n is None and not any(name.lower() == "answer" for row in source for name in row.fields):
+    if generation.n is None and not any(
+        Problem.of(row.fields).has_answer for row in source if not row.problem
+    ):
         keywords["n"] = _SAMPLES_FOR_DIVERSITY
     if page:
         arguments.require_folder_of(page)
@@ -58,7 +61,7 @@ def compare(
         if summary.first_error:
             print(f"{summary.failed} rows failed. One was {printable(summary.first_error)}", file=sys.stderr)
         with samples.open("rb") as lines:
-            return Scores.of(label, map(json.loads, lines), seconds)
+            return await asyncio.to_thread(Scores.of, label, map(json.loads, lines), seconds)
 
     async def run(folder: Path) -> list[Scores]:
         async with connection.connect() as llm:
@@ -66,7 +69,8 @@ def compare(
             return [await score(llm, label, contenders.output_of(label, folder)) for label in by_label]
 
     with tempfile.TemporaryDirectory() as scratch:
-        results = running.run(run(output or Path(scratch)))
+        baseline, *others = running.run(run(output or Path(scratch)))
+    results = [baseline, *(scores.against(baseline) for scores in others)]
     write(msgspec.json.encode(results).decode() + "\n" if as_json else table(as_table(results)))
     if page:
         comparison_page(data.name, results).save(page)

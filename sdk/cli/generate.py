@@ -14,8 +14,6 @@ from forkpoint.cli.terminal import write
 from forkpoint.client import specs
 from forkpoint.client.client import Client
 from forkpoint.client.keywords import Keywords
-from forkpoint.core.errors import ConfigError
-from forkpoint.core.files import decode
 from forkpoint.core.results.plain import result_fields
 from forkpoint.core.results.result import Result
 from forkpoint.report import trace_page
@@ -40,24 +38,13 @@ def generate(
     if trace:
         arguments.require_folder_of(trace)
         keywords["trace"] = True
-    result = running.run(_run(llm, _read_prompt(prompt), keywords, as_json))
+    result = running.run(_run(llm, arguments.prompt(prompt), keywords, as_json))
     if trace:
         names = " + ".join(part.title() for part in specs.build(llm.strategy or "sample"))
         trace_page(result, f"{names} on {result.model}").save(trace)
     cut_short = {sample.finish_reason for sample in result.samples} - {"stop"}
     ended = f"; ended by {', '.join(sorted(cut_short))}" if cut_short else ""
     print(f"{result.usage}; {result.fidelity}{ended}", file=sys.stderr)
-
-
-def _read_prompt(argument: str | None) -> str:
-    if argument not in (None, "-"):
-        return str(argument)
-    if argument is None and sys.stdin.isatty():
-        raise ConfigError("There is no prompt. Give it as an argument, or pipe it in.")
-    try:
-        return decode(sys.stdin.buffer.read()).rstrip("\n")
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"Standard input is not UTF-8 (at byte {error.start}). Convert it first.") from None
 
 
 async def _run(llm: Client, prompt: str, keywords: Keywords, as_json: bool) -> Result:

@@ -56,6 +56,8 @@ class Generation:
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     strict: Annotated[bool | None, typer.Option(help="Fail rather than approximate.")] = None
     logprobs: Annotated[bool, typer.Option(help="Record each token's logprob.")] = True
     max_prompt_tokens: Annotated[int | None, typer.Option(help="A longer prompt is an error.")] = None

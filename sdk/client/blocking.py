@@ -10,10 +10,11 @@ from forkpoint.client import specs, targets
 from forkpoint.client.client import Client, connect
 from forkpoint.client.episode import BlockingEpisode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome
-from forkpoint.client.keywords import Keywords, PromptArgument
+from forkpoint.client.keywords import ChoiceKeywords, Keywords, PromptArgument
 from forkpoint.client.loop_thread import LoopThread
 from forkpoint.client.stream import Stream
 from forkpoint.client.tables import prompts_of
+from forkpoint.core.choice.choose import Choice
 from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.request.prompt import Message
 from forkpoint.core.results.result import Result
@@ -78,6 +79,11 @@ class BlockingClient:
         """`prompts` is read on the caller's thread, so it may use a database, or this very client."""
         attempts = self._client._attempts(prompts_of(prompts, column), keywords)
         return self._thread.as_completed(attempts, checked("concurrency", concurrency, Count))
+
+    def choose(
+        self, prompt: PromptArgument, options: Iterable[str], **keywords: Unpack[ChoiceKeywords]
+    ) -> Choice:
+        return self._thread.wait(self._client.choose(prompt, options, **keywords))
 
     def episode(self, messages: str | Iterable[Message], **keywords: Unpack[Keywords]) -> BlockingEpisode:
         return BlockingEpisode(self._thread, self._client.episode(messages, **keywords))

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,11 @@ from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
 from forkpoint.client.episode import Episode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
-from forkpoint.client.keywords import Keywords, PromptArgument, merge_options, split_defaults
+from forkpoint.client.keywords import ChoiceKeywords, Keywords, PromptArgument, merge_options, split_defaults
 from forkpoint.client.stream import Emit, Stream
 from forkpoint.client.tables import prompts_of
+from forkpoint.core.choice.choose import Choice, choose
+from forkpoint.core.choice.spellings import Spellings
 from forkpoint.core.contracts.backend import Backend, Capabilities, Needs
 from forkpoint.core.decoding.plan import Plan, UnsupportedStrategyError
 from forkpoint.core.errors import BackendError, Closed, ConfigError, unknown_name_error
@@ -36,6 +38,8 @@ from forkpoint.core.settings import Count, Natural, Text, checked
 if TYPE_CHECKING:
     import httpx2
     from openai import AsyncOpenAI
+
+T = TypeVar("T")
 
 
 def connect(
@@ -87,7 +91,7 @@ class Client:
         self._origin: Profile | None = None
         self._owns_backend = False
         self._siblings: dict[str, Client] = {}
-        self._running: set[asyncio.Task[Result]] = set()
+        self._running: set[asyncio.Task[Any]] = set()
         self._api: Any = None
         """What answers `openai()`, once that is called."""
         self._closed = False
@@ -169,6 +173,35 @@ class Client:
         """
         attempts = self._attempts(prompts_of(prompts, column), keywords)
         return run_concurrently(attempts, checked("concurrency", concurrency, Count))
+
+    async def choose(
+        self, prompt: PromptArgument, options: Iterable[str], **keywords: Unpack[ChoiceKeywords]
+    ) -> Choice:
+        """Which of the options the model's reply would open with, and how likely each is.
+
+        The prompt should name the options, and ask for one alone. No strategy applies.
+
+        Raises:
+            ConfigError: If there are fewer than two options, or two are the same.
+            CapabilityError: If the model names none of them or, with `strict`, the result is not exact.
+
+        Example:
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> model = ToyModel(lambda text: {"Yes": 0.6, " no": 0.2, "Hmm": 0.2})
+            >>> with fp.connect_blocking(ToyBackend(model)) as llm:
+            ...     result = llm.choose("Is this spam? Say yes or no.", ["yes", "no"])
+            >>> result.choice, round(result.probabilities["yes"], 2), round(result.coverage, 2)
+            ('yes', 0.75, 0.8)
+        """
+        for name in keywords.keys() - ChoiceKeywords.__optional_keys__:
+            raise unknown_name_error("option of choose", name, ChoiceKeywords.__annotations__)
+        if isinstance(options, str):
+            raise ConfigError('options must be a list of texts, such as ["yes", "no"].')
+        spellings = Spellings(checked("options", list(options), list[str]))
+        settings = Options.parse(merge_options(self._defaults, keywords))
+        work = functools.partial(choose, self.backend, settings.prompt(prompt), spellings, settings)
+        return await _finished(self._start(work))
 
     def episode(self, messages: str | Iterable[Message], **keywords: Unpack[Keywords]) -> Episode:
         """Begin a conversation to train on. `keywords`, such as `tools`, are defaults for each of its turns.
@@ -279,14 +312,16 @@ class Client:
         return (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
 
     async def _call(self, prompt: PromptArgument, keywords: Keywords, earlier: Turn | None = None) -> Result:
-        task = self._prepare(prompt, keywords, earlier)(None)
-        try:
-            return await task
-        except asyncio.CancelledError:
-            caller = asyncio.current_task()
-            if caller and not caller.cancelling():
-                raise Closed from None
-            raise
+        return await _finished(self._prepare(prompt, keywords, earlier)(None))
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+        """As a task that closing the client stops."""
+        if self._closed:
+            raise Closed
+        task = asyncio.create_task(work())
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
 
     def _prepare(
         self, given: PromptArgument, keywords: Keywords, earlier: Turn | None = None
@@ -319,15 +354,7 @@ class Client:
                 telemetry.describe_result(span, result)
                 return result
 
-        def start(emit: Emit | None) -> asyncio.Task[Result]:
-            if self._closed:
-                raise Closed
-            task = asyncio.create_task(run_traced(emit))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-            return task
-
-        return start
+        return lambda emit: self._start(functools.partial(run_traced, emit))
 
     async def _runnable_instead(self, refused: Strategy, prompt: Prompt, known: Capabilities) -> list[str]:
         """The strategies to recommend. `known` may hold claims that the refused one did not check."""
@@ -338,6 +365,16 @@ class Client:
             for name, strategy in specs.with_defaults()
             if name != refused.search.name and strategy.runs_on(known) and not _is_in_vain(strategy, known)
         ]
+
+
+async def _finished(task: asyncio.Task[T]) -> T:
+    try:
+        return await task
+    except asyncio.CancelledError:
+        caller = asyncio.current_task()
+        if caller and not caller.cancelling():
+            raise Closed from None
+        raise
 
 
 def _is_in_vain(strategy: Strategy, capabilities: Capabilities) -> bool:

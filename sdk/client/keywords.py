@@ -40,6 +40,8 @@ class Keywords(TypedDict, total=False):
     top_p: float | None
     top_k: int | None
     min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
     system: str | None
     prefill: str | None
     raw: str | None
@@ -55,6 +57,24 @@ class Keywords(TypedDict, total=False):
     max_requests: int | None
     max_billed_tokens: int | None
     deadline: float | None
+
+
+class ChoiceKeywords(TypedDict, total=False):
+    """The keywords of `choose`. The last three matter only where it has to count samples."""
+
+    system: str | None
+    prefill: str | None
+    raw: str | None
+    token_ids: Sequence[int] | None
+    strict: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    extra_body: Mapping[str, Any] | None
+    max_requests: int | None
+    max_billed_tokens: int | None
+    deadline: float | None
+    n: int | None
+    max_tokens: int | None
+    seed: int | None
 
 
 def split_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

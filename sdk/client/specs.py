@@ -12,6 +12,7 @@ import forkpoint.strategies as built_in
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import HOOKS, AnyRule, Rule
 from forkpoint.core.errors import ConfigError, unknown_name_error
+from forkpoint.core.sampling.distribution import COUNT_PENALTIES
 from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.strategies import Greedy, Sample
 
@@ -85,7 +86,10 @@ def build(spec: StrategySpec | None) -> list[Part]:
 def parse(spec: StrategySpec | None, base_values: Mapping[str, float] | None = None) -> Strategy:
     parts = build(spec)
     search = next((part for part in parts if isinstance(part, Search)), Independent())
-    return _with_base_values(search, [part for part in parts if isinstance(part, Rule)], base_values or {})
+    values = dict(base_values or {})
+    penalties = {name: values.pop(name) for name in sorted(COUNT_PENALTIES & values.keys())}
+    strategy = _with_base_values(search, [part for part in parts if isinstance(part, Rule)], values)
+    return _with_penalties(strategy, penalties) if penalties else strategy
 
 
 def example(name: str) -> StrategySpec:
@@ -150,6 +154,19 @@ def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str,
     if left and not any(isinstance(rule, Greedy) for rule in last):  # no sampler moves the likeliest token
         rules.append(Sample.parse({**(last[-1].changed() if last else {}), **left}))
     return Strategy(search, rules)
+
+
+def _with_penalties(strategy: Strategy, penalties: Mapping[str, Any]) -> Strategy:
+    """They go before all other reshaping, and even move the likeliest token."""
+    rules = list(strategy.search.rules_for(strategy.rules))
+    for index, rule in enumerate(rules):
+        if isinstance(rule, Greedy | Sample):
+            sample = rule if isinstance(rule, Sample) else Sample(temperature=0)
+            rules[index] = dataclasses.replace(sample, **penalties)
+            return Strategy(strategy.search, rules) if any(penalties.values()) or rule is sample else strategy
+        if rule.uses("reshape"):
+            break
+    return Strategy(strategy.search, [Sample(**penalties), *rules]) if any(penalties.values()) else strategy
 
 
 def _replace(part: Any, name: str, value: float) -> Any:

@@ -34,6 +34,7 @@ Code = Literal[
     "edited_text",
     "cut_short",
     "token_bias",
+    "completed_text",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -67,6 +68,7 @@ EXPLANATIONS: dict[Code, str] = {
     "edited_text": "Without prefill a rule's text was edited in, and the model went on from its own words.",
     "cut_short": "No way was found round text that a rule objects to, so the reply ends before it.",
     "token_bias": "A logit bias kept some tokens out of the whole reply, even where they would have passed.",
+    "completed_text": "No listed token kept to the constraint, so text that does was put in.",
 }
 
 

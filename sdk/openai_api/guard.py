@@ -12,6 +12,7 @@ from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import is_media
 from forkpoint.core.settings import Count, Natural, Positive, Settings
+from forkpoint.strategies import Constrain
 
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
 _LARGEST_SETTING = 1_000_000
@@ -79,6 +80,10 @@ def check_strategy(spec: Any, limits: Limits) -> None:
         if not (isinstance(part, Mapping) and "name" in part):
             continue
         kind = specs.lookup(part["name"])
+        if kind is Constrain and (limits.schema_patterns or part.get("regex") is None):
+            check_schema(part.get("schema"), limits)
+            limits.require("phrase_length", len(str(part.get("regex"))), "The regex's length")
+            continue
         for name, field in kind.fields().items():
             value = part.get(name)
             if isinstance(value, int | float) and abs(value) > _LARGEST_SETTING:

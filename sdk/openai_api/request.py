@@ -26,7 +26,7 @@ _LEAST_MASS = 1e-9
 _MOST_NAMES = 64  # of unknown fields, to report
 _LONGEST_NAME = 80
 
-_FORWARDED = ("frequency_penalty", "logit_bias", "presence_penalty", "reasoning_effort", "verbosity")
+_FORWARDED = ("logit_bias", "reasoning_effort", "verbosity")
 _WITHOUT_EFFECT = (
     "metadata",
     "prediction",
@@ -130,6 +130,8 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             top_p=_LEAST_MASS if self.top_p == 0 else self.top_p,
             top_k=None if self.top_k == -1 else self.top_k,  # how other servers are told "none"
             min_p=self.min_p,
+            presence_penalty=self.presence_penalty or None,
+            frequency_penalty=self.frequency_penalty or None,
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,

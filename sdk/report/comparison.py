@@ -18,6 +18,8 @@ def as_table(results: Sequence[Scores]) -> list[list[str]]:
         "billed tokens/row": [f"{it.billed_tokens:,.0f}" for it in results],
         "requests/row": [f"{it.requests:.1f}" for it in results],
         "time": [f"{it.seconds:,.0f} s" for it in results],
+        "gain over the first": [_gain(it) for it in results],
+        "no answer found": [it.unanswered and str(it.unanswered) for it in results],
         "failed rows": [it.failed and str(it.failed) for it in results],
         "fidelity notes": [", ".join(it.notes) for it in results],
     }
@@ -59,6 +61,13 @@ def _plot(results: Sequence[Scores]) -> str:
         marks += f'<text class="name" x="{x + 18}" y="{row + 4}">{text(scores.strategy[:32])}</text>'
     measure = "Accuracy in percent, with its 95% interval" if has_answers else "Diversity in percent"
     return axes.figure(marks, f"{measure}, against billed tokens for each row")
+
+
+def _gain(scores: Scores) -> str:
+    if scores.gain is None or scores.gain_interval is None:
+        return ""
+    low, high = scores.gain_interval
+    return f"{100 * scores.gain:+.0f} ({100 * low:+.0f} to {100 * high:+.0f})"
 
 
 def _percent(share: float | None) -> str:

@@ -7,10 +7,10 @@ import math
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forkpoint.strategies.answers import find_answer, is_number
+from forkpoint.report.problems import Problem
 
 _Z = 1.959964  # for 95%
 
@@ -32,25 +32,43 @@ class Scores:
     seconds: float
     """For the whole run."""
     notes: tuple[str, ...]
+    unanswered: int = 0
+    """Of the replies that are judged, how many had no answer that could be found. They count as wrong."""
+    gain: float | None = None
+    """In accuracy over the baseline, on the rows that both have."""
+    gain_interval: tuple[float, float] | None = None
+    _marks: Mapping[object, float] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, strategy: str, lines: Iterable[Mapping[str, Any]], seconds: float) -> Scores:
-        marks, passes, diversities, usages, notes, failed, n = [], [], [], [], set[str](), 0, 0
-        for line in lines:
+        """It blocks, since expressions are compared in another process."""
+        marks = {}
+        passes = []
+        diversities = []
+        usages = []
+        notes: set[str] = set()
+        failed = 0
+        unanswered = 0
+        n = 0
+        for number, line in enumerate(lines):
             if "error" in line:
                 failed += 1
                 continue
             samples = line["samples"]
-            texts, n = [sample["text"] for sample in samples], len(samples)
+            n = len(samples)
             usages.append(line["usage"])
             notes.update(note["code"] for note in line["fidelity"]["notes"])
-            diversities += [diversity(texts)] if n > 1 else []
-            if (expected := _expected(line["input"])) is not None:
-                right = [is_right(it, expected) for it in texts]
+            if n > 1:
+                diversities.append(diversity([sample["text"] for sample in samples]))
+            problem = Problem.of(line["input"])
+            if problem.has_answer:
+                grades = [problem.grade(sample) for sample in samples]
                 # A search that picks stands by its first sample. Otherwise any is as good as another.
-                marks.append(right[0] if samples[0]["selected"] else statistics.fmean(right))
-                passes.append(any(right))
-        accuracy = _mean(marks)
+                judged = grades[:1] if samples[0]["selected"] else grades
+                marks[line.get("row", number)] = judged.count(True) / len(judged)
+                unanswered += judged.count(None)
+                passes.append(any(grades))
+        accuracy = _mean(list(marks.values()))
         return cls(
             strategy=strategy,
             rows=len(usages),
@@ -64,20 +82,23 @@ class Scores:
             requests=_mean([usage["requests"] for usage in usages]) or 0,
             seconds=seconds,
             notes=tuple(sorted(notes)),
+            unanswered=unanswered,
+            _marks=marks,
         )
 
+    def against(self, baseline: Scores) -> Scores:
+        gains = [mark - baseline._marks[row] for row, mark in self._marks.items() if row in baseline._marks]
+        if not gains:
+            return self
+        return replace(self, gain=statistics.fmean(gains), gain_interval=paired_interval(gains))
 
-def is_right(reply: str, expected: str) -> bool:
-    """A number must be the reply's last, or its boxed one. Other answers must stand in it as words."""
-    if len(expected) == 1 and expected.isalpha():  # a choice, which the word "a" must not pass for
-        boxed = find_answer(reply, "boxed")
-        return (
-            boxed.value if boxed else "".join(re.findall(r"\b[A-HJ-Z]\b", reply)[-1:]).lower()
-        ) == expected
-    if not is_number(expected):
-        return bool(re.search(rf"(?<!\w){re.escape(expected)}(?!\w)", " ".join(reply.split()).casefold()))
-    found = find_answer(reply, "boxed") or find_answer(reply, "number")
-    return found is not None and found.value == expected
+
+def paired_interval(gains: Sequence[float]) -> tuple[float, float]:
+    """For the mean gain over questions. A win and a loss are added, so that few rows give a wide one."""
+    padded = [*gains, 1, -1]
+    centre = statistics.fmean(padded)
+    spread = _Z * statistics.pstdev(padded) / math.sqrt(len(padded))
+    return max(-1.0, centre - spread), min(1.0, centre + spread)
 
 
 def diversity(texts: Sequence[str]) -> float:
@@ -93,14 +114,6 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
     spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
-
-
-def _expected(fields: Mapping[str, Any]) -> str | None:
-    """A worked solution gives its answer after ####."""
-    given = next((value for name, value in fields.items() if name.strip().lower() == "answer"), None)
-    final = "" if given is None else str(given).rpartition("####")[2].strip().removeprefix("$")
-    found = find_answer(final, "boxed") or find_answer(final, "text")
-    return found.value if found else None
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -1,5 +1,6 @@
 """Plain sampling. Alone, either rule is left to the backend: one request a sample, with no window."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.settings import Mass, Natural, NonNegative, Positive, Probability
+from forkpoint.core.settings import Mass, Natural, NonNegative, Penalty, Positive, Probability
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,20 +42,41 @@ class Sample(Rule[None]):
     top_p: Mass = 1.0
     min_p: Probability = 0.0
     repetition_penalty: Positive = 1.0
+    presence_penalty: Penalty = 0.0
+    """Taken from the logit of each token that the reply already has."""
+    frequency_penalty: Penalty = 0.0
+    """The same, for each time that it has it."""
 
     @property
     def needs(self) -> Needs:
         top_k = 1 if self.temperature == 0 else self.top_k
-        return Needs(ranks=top_k if top_k and self.repetition_penalty == 1 else ALL)
+        return Needs(ranks=top_k if top_k and not self.native.has_penalty else ALL)
 
     @property
     def native(self) -> Sampling:
-        return Sampling(self.repetition_penalty, self.temperature, self.min_p, self.top_k, self.top_p)
+        penalties = (self.presence_penalty, self.frequency_penalty)
+        return Sampling(
+            self.repetition_penalty, self.temperature, self.min_p, self.top_k, self.top_p, *penalties
+        )
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         if self.repetition_penalty != 1:
             distribution = self._penalise(distribution, step, run)
+        if self.presence_penalty or self.frequency_penalty:
+            distribution = self._penalise_counts(distribution, step, run)
         return self.native.apply(distribution)
+
+    def _penalise_counts(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        """A shift of logits is the same shift of logprobs, so this needs only the window."""
+        counts = Counter(kept.token for kept in run.tokens)
+        shifts = np.zeros(len(distribution.weights))
+        for rank, token in enumerate(step.tokens):
+            if token in counts:
+                shifts[rank] = -self.presence_penalty - self.frequency_penalty * counts[token]
+        highest = shifts[distribution.weights > 0].max()  # so that a long reply cannot overflow the weights
+        return Distribution(
+            distribution.tokens, distribution.weights * np.exp(np.minimum(shifts - highest, 0))
+        )
 
     def _penalise(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         """For each token in the context, divide a positive logit, or multiply a negative one."""

@@ -15,7 +15,8 @@ from forkpoint.core.results.sample import SampleToken
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import together
 from forkpoint.core.settings import Count
-from forkpoint.strategies.answers import Poll, by_vote, find_answer, read_answers, tally
+from forkpoint.strategies.answers import find_answer
+from forkpoint.strategies.answers.votes import Poll, by_vote, read_answers, tally
 from forkpoint.strategies.rules.sample import Greedy
 from forkpoint.strategies.searches.diverse import Diverse
 
@@ -46,7 +47,7 @@ class Cot(Poll):
         step = await root.peek(width)
         paths = Diverse(candidates=width, temperature=0).openings(root, step, width) if step else []
         paths = await together(path.extend() for path in paths or [root.fork()])
-        read_answers(paths, self.answer)
+        await read_answers(paths, self.answer)
         for path in paths:
             path.score = self._margin(path)
 

@@ -16,7 +16,7 @@ from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import together
 from forkpoint.core.settings import Count, Mass, NonNegative
-from forkpoint.strategies.answers import Poll, by_vote, read_answers, tally
+from forkpoint.strategies.answers.votes import Poll, by_vote, read_answers, tally
 from forkpoint.strategies.rules.sample import Sample
 
 
@@ -55,7 +55,7 @@ class DeepConf(Poll):
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
         width = self.breadth(n)
         whole = await self._traces(root, root.rules, min(width, max(self.warmup, n)))
-        read_answers(whole, self.answer)
+        await read_answers(whole, self.answer)
         scores = [trace.score for trace in whole if trace.score is not None and not trace.was_cut_off]
         watch = _Watch(float(np.quantile(scores or [0], 1 - self.keep)), self.window, self.ranks)
         voters = [trace for trace in whole if (trace.score or 0) >= watch.threshold]
@@ -67,7 +67,7 @@ class DeepConf(Poll):
             whole = whole + survivors
             voters = voters + survivors
             drawn = drawn + len(wave)
-            read_answers(whole, self.answer)
+            await read_answers(whole, self.answer)
 
         votes = _weighed(voters)
         majority = tally((trace.answer, 1) for trace in whole)

@@ -48,7 +48,8 @@ class Diverse(Search):
         return False  # it reads only the windows that it peeks at
 
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]:
-        return self.unless_reshaped(rules, Sample(**{name: getattr(self, name) for name in Sample.fields()}))
+        shared = Sample.fields().keys() & self.fields().keys()
+        return self.unless_reshaped(rules, Sample(**{name: getattr(self, name) for name in shared}))
 
     def runs_on(self, offered: Capabilities) -> bool:
         return bool(offered.ranks) and offered.prefill != "none"  # an emulated opening will do

@@ -212,7 +212,7 @@ async def test_the_model_picks_a_profile(face, monkeypatch):
         ({"n": 0}, r"\$\.n"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"presence_penalty": 1, "extra_body": {"strict": True}}, "cannot apply presence_penalty"),
+        ({"logit_bias": {"1": 1}, "extra_body": {"strict": True}}, "cannot apply logit_bias"),
         ({"tools": [WEATHER]}, "takes no tools"),
         ({"extra_body": {"stratgy": "x", "strict": True}}, "Did you mean 'strategy'"),
         ({"extra_body": {"strategy": "entrpy"}}, "Did you mean 'entropy'"),

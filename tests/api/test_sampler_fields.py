@@ -108,11 +108,11 @@ async def test_a_field_that_is_not_applied_is_reported_and_logged_once(caplog):
     calls._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING, "forkpoint"):
         for _ in range(2):
-            _, extra = await ask(toy(MODEL), top_a=0.2, presence_penalty=0.5)
-    assert (extra["ignored_fields"], extra["fidelity"]["exact"]) == (["top_a", "presence_penalty"], False)
+            _, extra = await ask(toy(MODEL), top_a=0.2, verbosity="low")
+    assert (extra["ignored_fields"], extra["fidelity"]["exact"]) == (["top_a", "verbosity"], False)
     assert [record.message for record in caplog.records] == [
         "The field 'top_a' is not applied.",
-        "This backend cannot apply presence_penalty.",
+        "This backend cannot apply verbosity.",
     ]
 
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from forkpoint.report.scores import Scores, diversity, is_right, wilson
+import forkpoint as fp
+from forkpoint.report.problems import Problem
+from forkpoint.report.scores import Scores, diversity, paired_interval, wilson
 from tests.support.helpers import table
 from tests.support.http_server import HttpServer
 from tests.support.simulated import Simulated
@@ -31,14 +33,7 @@ def test_the_measures():
         1,
         pytest.approx(0.8),
     ]
-    cases = [
-        ("7, so 1,000.", "1000"),
-        ("1000, or 7", "1000"),
-        ("In New  York.", "new york"),
-        ("Yorkshire", "york"),
-    ]
-    assert [is_right(*case) for case in cases] == [True, False, True, False]
-    assert [is_right("I say C, as a dog barks.", it) for it in "ac"] == [False, True]
+    assert paired_interval([0] * 98) == pytest.approx((-0.0277, 0.0277), abs=1e-4)
 
 
 @pytest.mark.parametrize(("selected", "accuracy"), [(False, 0.5), (True, 0)])
@@ -80,6 +75,7 @@ async def test_the_table_the_page_and_resuming(browse):
     assert header.split()[:2] == ["strategy", "accuracy"]
     assert greedy.split()[:9] == ["greedy", "25%", "5%", "to", "70%", "25%", "@1", "13", "1.0"]
     assert [(it["accuracy"], it["requests"]) for it in scores] == [(0.25, 1), (0.75, 2)]
+    assert [it["gain"] for it in scores] == [None, 0.5]
 
     page = await browse(Path("page.html").read_text())
     (x1, y1), (x2, y2) = [
@@ -102,3 +98,44 @@ async def test_without_answers_it_reports_diversity_and_a_trace_can_be_written()
         )
     assert [line.split()[1] for line in out.splitlines()[:2]] == ["diversity", "0.00"]
     assert "<h1>entropy on toy</h1>" in Path("t.html").read_text()
+
+
+FRUITS = ["stone", "chair", "plum"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"choices": FRUITS, "answer": 2},
+        {"Options": json.dumps(FRUITS), "Answer": "c"},
+        {"choices": FRUITS, "answer": "Plum"},
+        {"choices": {"text": FRUITS, "label": ["1", "2", "3"]}, "answerKey": "3"},
+        {"a": "stone", "b": "chair", "c": "plum", "answer": "2"},
+    ],
+)
+def test_layouts_of_choices(row):
+    assert Problem.of(row) == Problem(FRUITS, 2, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"choices": FRUITS, "answer": 3}, "none of its choices"),
+        ({"choices": ["1", "2", "3"], "answer": "1"}, "both a choice and the index"),
+        ({"choices": "stone, chair", "answer": "A"}, "JSON list"),
+    ],
+)
+def test_an_unclear_answer_is_refused(row, cause):
+    with pytest.raises(fp.ConfigError, match=cause):
+        Problem.of(row)
+
+
+async def test_choices_are_sent_and_replies_without_an_answer_are_counted():
+    rows = [{"question": "Which?", "choices": choices, "answer": 1} for choices in (["6", "7"], FRUITS)]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    async with HttpServer(Simulated(MODEL)) as server:
+        (scores,) = json.loads(
+            await forkpoint(server, "compare", "data.jsonl", "--strategy", "greedy", "--json")
+        )
+        assert any("C. plum" in str(body) for body in server.bodies)
+    assert (scores["accuracy"], scores["unanswered"]) == (0.5, 1)

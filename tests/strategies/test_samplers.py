@@ -2,11 +2,18 @@
 
 import math
 
+import numpy as np
 import pytest
+import torch
+from transformers import TypicalLogitsWarper
 
+import forkpoint as fp
+from forkpoint.backends.local import LocalBackend
 from forkpoint.strategies import AdaptiveTemperature, Dry, DynamicTemperature, Typical, Xtc
 from forkpoint.testing import END, ToyBackend, ToyModel, text_distribution
 from tests.support.helpers import constant, toy
+from tests.support.simulated import UNPROBED, Simulated
+from tests.support.tiny_models import byte_tokenizer, fresh_logprobs, tiny_model
 
 P = {"a": 0.5, "b": 0.25, "c": 0.15, "d": 0.06, "e": 0.04}
 
@@ -97,3 +104,76 @@ async def test_dry(prompt, output, settings, penalty):
         ToyBackend(model), Dry(**settings), prompt=prompt, max_tokens=len(output) + 1
     )
     assert exact[output + "c",] == pytest.approx(1 / (1 + math.exp(penalty)))
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1, 2])
+@pytest.mark.parametrize("mass", [0.25, 0.5, 0.9])
+async def test_typical_after_a_temperature_equals_transformers(temperature, mass):
+    probabilities = {"a": 0.5, "b": 0.2, "c": 0.125, "d": 0.125, "e": 0.05}
+    logits = torch.tensor([list(probabilities.values())]).log() / temperature
+    expected = TypicalLogitsWarper(mass)(None, logits).softmax(-1)[0].tolist()
+    strategy = [{"name": "sample", "temperature": temperature}, {"name": "typical", "mass": mass}]
+    exact = await text_distribution(ToyBackend(constant(probabilities)), strategy, max_tokens=1)
+    assert [exact.get((letter,), 0) for letter in probabilities] == pytest.approx(expected, abs=1e-6)
+
+
+async def test_p_less():
+    model = constant({"a": 0.4, "b": 0.35, "c": 0.15, "d": 0.1})
+    exact = await text_distribution(ToyBackend(model), "p_less", max_tokens=1)
+    assert exact == pytest.approx({("a",): 0.4 / 0.75, ("b",): 0.35 / 0.75})
+
+
+async def test_top_n_sigma_reads_every_logit_or_is_refused():
+    weights = np.exp([10, 8, 5, *[0] * 97])
+    model = constant({f"{rank} ": weight / weights.sum() for rank, weight in enumerate(weights)})
+    for n, kept in ((1, 1), (1.5, 2), (4, 3)):
+        assert (
+            len(
+                await text_distribution(
+                    ToyBackend(model, window=fp.ALL), {"name": "top_n_sigma", "n": n}, max_tokens=1
+                )
+            )
+            == kept
+        )
+    with pytest.raises(fp.CapabilityError, match="needs full logits"):
+        await toy(model, window=20).generate("x", strategy="top_n_sigma")
+
+
+async def test_presence_and_frequency_penalties_count_the_output():
+    def model(text):
+        return {"a": 1} if len(text) < 3 else {"a": 1 / (1 + np.exp(-0.5)), "b": 1 / (1 + np.exp(0.5))}
+
+    penalties = {"presence_penalty": 0.4, "frequency_penalty": 0.5}
+    exact = await text_distribution(ToyBackend(ToyModel(model)), "sample", max_tokens=4, **penalties)
+    assert exact["aaaa",] == pytest.approx(0.198, abs=1e-3)
+    assert (
+        await toy(ToyModel(model)).generate("x", strategy="greedy", max_tokens=4, **penalties)
+    ).text == "aaab"
+
+
+async def test_the_local_model_applies_them_on_the_device_as_the_rule_does():
+    model = tiny_model()
+    async with fp.connect(LocalBackend(model, byte_tokenizer())) as llm:
+        for strategy in ("sample", ["sample", {"name": "typical", "mass": 1}]):
+            result = await llm.generate(
+                "x", strategy=strategy, max_tokens=24, presence_penalty=-2, frequency_penalty=0.5, seed=0
+            )
+            (record,) = result.to_experiences()
+            *ids, last = record.tokens.tolist()
+            counts = torch.tensor(ids[record.prompt_length :]).bincount(minlength=257)
+            expected = (fresh_logprobs(model, ids)[-1] - 0.5 * counts + 2 * counts.sign()).log_softmax(-1)[
+                last
+            ]
+            assert (record.behavior_logprobs[-1], result.fidelity.exact) == (
+                pytest.approx(float(expected), abs=1e-3),
+                True,
+            )
+
+
+async def test_a_server_gets_them_only_where_it_would_count_the_whole_reply(serve):
+    server, llm = await serve(Simulated(ToyModel.script("a", "b")), **UNPROBED)
+    await llm.generate("x", frequency_penalty=0.5)
+    assert server.bodies[0]["frequency_penalty"] == 0.5
+    server.requests.clear()
+    await llm.generate("x", frequency_penalty=0.5, strategy={"name": "ban", "phrases": ["z"]})
+    assert not any("frequency_penalty" in body for body in server.bodies)

@@ -159,3 +159,34 @@ async def test_cot_scores_the_answers_tokens_alone(aggregate, text, votes):
 async def test_cot_gives_n_even_with_fewer_paths():
     result = await toy(constant({"1": 0.6, "2": 0.4})).generate("x", strategy="cot", n=3, max_tokens=1)
     assert [sample.text for sample in result.samples] == list(itertools.islice(itertools.cycle("12"), 3))
+
+
+@pytest.mark.parametrize(
+    ("replies", "votes", "confidence"),
+    [
+        ("1111", [4], 0.96875),
+        ("1211111", [6, 1], 0.96484),
+        ("1221111111", [8, 2], 0.96729),
+        ("-1111", [4], 0.96875),
+    ],
+)
+async def test_a_confident_vote_stops_where_the_beta_criterion_does(serve, replies, votes, confidence):
+    script = iter(replies)
+    _, llm = await serve(
+        lambda _: streamed(chunk(next(script)), chunk(finish="stop")), **UNPROBED, max_concurrency=1
+    )
+    result = await llm.generate(
+        "x", strategy=Vote(width=40, confidence=0.95, answer="number"), logprobs=False
+    )
+    assert list(result.details["votes"].values()) == votes
+    assert result.details["confidence"] == pytest.approx(confidence, abs=1e-5)
+    assert result.details["samples"] == result.usage.requests == len(replies)
+
+
+async def test_a_fast_reply_has_no_advantage():
+    """The wrong answer comes at once, and the right one after 20 tokens."""
+    slow = {"." * count: {".": 1} for count in range(1, 20)} | {"." * 20: {"2": 1}}
+    llm = toy(table({"": {"1": 0.3, ".": 0.7}, **slow}))
+    strategy = Vote(width=40, confidence=0.95, answer="number")
+    results = [await llm.generate("x", strategy=strategy, seed=seed) for seed in range(40)]
+    assert sum(result.text == "1" for result in results) <= 3

@@ -38,7 +38,7 @@ PACKAGES = [
 
 # Users are handed these, and never build one.
 _HANDED_OUT = """Client BlockingClient Stream BlockingStream Result Sample SampleToken Chunk ToolCall Outcome
-Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page Episode BlockingEpisode"""
+Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page Choice Episode BlockingEpisode"""
 
 # Shared between the package's own modules, and so without an underscore.
 _INTERNAL = {
@@ -49,7 +49,7 @@ _INTERNAL = {
     "ContextLengthError": "over",
     "Rng": "split",
     "Step": "estimated lacks with_draft",
-    "Sampling": "changed",
+    "Sampling": "changed has_penalty",
     "Cursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_raw
     min_window node remembered""",
     "DraftCursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_live
@@ -74,11 +74,12 @@ _ATTRIBUTES = {
 _ADDED_FIELDS = {
     "Limits": "media_urls total_tokens stored_responses stored_bytes",
     "make_app": "only_known_models",
-    "Needs": "fallback tries",
+    "Needs": "fallback tries all_logits",
     "Rewind": "exclude rest gives_up",
-    "Capabilities": "media biases_tokens",
+    "Capabilities": "media biases_tokens enforces",
     "ToyBackend": "prefill",
     "Draft": "is_forced",
+    "Sampling": "presence_penalty frequency_penalty",
     "batch": "column",
     "to_trinity": "behavior_logprobs",
 }
@@ -110,7 +111,7 @@ def lines():
         "generate --json": plain._RESULT,
         "generate --json sample": plain._SAMPLE,
         "generate --json token": plain._TOKEN,
-        "compare --json": [field.name for field in dataclasses.fields(Scores)],
+        "compare --json": [field.name for field in dataclasses.fields(Scores) if field.repr],
         "fidelity code": get_args(Code),
         "finish reason": get_args(FinishReason),
     }

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from forkpoint.backends.formats.families import END_TOKENS
 from forkpoint.core.request.prompt import ATTACHMENTS
-from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.distribution import COUNT_PENALTIES, NEUTRAL, Sampling
 from forkpoint.core.sampling.step import TYPICAL_VOCABULARY
 from forkpoint.core.settings import Count, Natural, Positive, Settings
 
@@ -79,6 +79,8 @@ class Dialect(Settings):
     """Sampler fields that it refuses at their neutral value, and that are then left out."""
     penalizes_prompt: bool = True
     """False if its repetition penalty counts only the tokens that one request has generated."""
+    count_penalties: tuple[str, ...] = ("presence_penalty", "frequency_penalty")
+    """Those that it takes, and counts over the output alone."""
     penalty_window_field: str | None = None
     """Says how far back penalties look, where that is not the whole context by default."""
     seed_field: str | None = "seed"
@@ -126,6 +128,11 @@ class Dialect(Settings):
     def title(cls) -> str:
         return "dialect"
 
+    @property
+    def settings(self) -> frozenset[str]:
+        """The fields of `Sampling` that it applies."""
+        return frozenset([*self.samplers, *self.count_penalties])
+
     def serves(self, host: str) -> bool:
         return any(fnmatch(host, pattern) for pattern in self.hosts)
 
@@ -143,17 +150,18 @@ class Dialect(Settings):
                     value = self.top_k_off
             if value is not None:
                 fields[wire_name] = value
+        fields |= {name: getattr(sampling, name) for name in self.count_penalties if getattr(sampling, name)}
         if not self.top_p_beside_temperature and {"temperature", "top_p"} <= fields.keys():
             del fields["temperature" if sampling.temperature == 1 else "top_p"]
         return fields
 
     def may_reorder(self, sampling: Sampling) -> bool:
         """Whether the server's own order of samplers could change the distribution."""
-        changed = sampling.changed() - {"repetition_penalty"}
+        changed = sampling.changed() - COUNT_PENALTIES - {"repetition_penalty"}
         return not self.same_order and len(changed) > 1 and bool(changed & {"top_p", "min_p"})
 
     def reports_raw(self, sampling: Sampling) -> bool:
         """Whether the logprobs that come back under `sampling` are the model's own."""
         if self.logprobs == "tempered":
-            return sampling.temperature in (0, 1) and sampling.repetition_penalty == 1
+            return sampling.temperature in (0, 1) and not sampling.has_penalty
         return self.logprobs == "raw" or sampling == NEUTRAL

@@ -129,6 +129,7 @@ OPENROUTER = _hosted(
 
 GROQ = _hosted(
     name="groq",
+    count_penalties=(),
     hosts=("api.groq.com",),
     key_variable="GROQ_API_KEY",
     max_logprobs=0,
@@ -179,6 +180,7 @@ MOONSHOT = _hosted(
 
 ANTHROPIC = _hosted(
     name="anthropic",
+    count_penalties=(),
     hosts=("api.anthropic.com",),
     key_variable="ANTHROPIC_API_KEY",
     max_logprobs=0,

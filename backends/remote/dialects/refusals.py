@@ -65,6 +65,8 @@ def _without_unsupported(dialect: Dialect, named: Collection[str], sampling: Sam
     if refused:
         samplers = {name: wire_name for name, wire_name in dialect.samplers.items() if name not in refused}
         dialect = replace(dialect, samplers=samplers)
+    penalties = tuple(name for name in dialect.count_penalties if name not in named)
+    dialect = replace(dialect, count_penalties=penalties)
     if "chat_template_kwargs" in named:
         dialect = replace(dialect, template_kwargs=False)
     return dialect

@@ -18,6 +18,7 @@ LLAMACPP = Dialect(
     max_logprobs=128,  # the server has no cap, but each rank costs time at both ends
     logprobs_certain=True,
     samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
+    count_penalties=(),  # its own count the prompt too
     penalty_window_field="repeat_last_n",
     known_sampler=True,
     body={
@@ -69,6 +70,7 @@ OLLAMA = Dialect(
     route="ollama",
     logprobs_certain=True,
     samplers=samplers("top_k", "min_p", repetition_penalty="repeat_penalty"),
+    count_penalties=(),  # as llama.cpp's
     known_sampler=True,
     tool_choice="ignored",
     reasoning_field="reasoning",  # on its OpenAI route
@@ -78,6 +80,7 @@ OLLAMA = Dialect(
 
 KOBOLDCPP = Dialect(
     name="koboldcpp",
+    count_penalties=(),
     max_logprobs=10,
     logprobs="processed",
     streams_logprobs=False,
@@ -87,6 +90,7 @@ KOBOLDCPP = Dialect(
 
 MLX = Dialect(
     name="mlx",
+    count_penalties=(),
     route="mlx",
     tokenizer_route="mlx",
     prefill=False,

@@ -1,6 +1,7 @@
 """Tool calls and typed output: held to a grammar on a raw route, or else left to the server's chat route."""
 
 import json
+import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from forkpoint.backends.remote.routes.route import ChatTurn, Exchange, Route, te
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.formats.call_parser import ToolCallParser
 from forkpoint.core.formats.calls import CallFormat
+from forkpoint.core.formats.patterns import regex_gbnf
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json, ReplyFormat
 from forkpoint.core.sampling.step import Step
@@ -28,8 +30,11 @@ async def stream(route: Route, exchange: Exchange) -> AsyncGenerator[list[Step],
     prompt = exchange.context.prompt
     is_call = exchange.form == "call"
     if exchange.context.is_raw:
-        exchange.grammar = _grammar(route, exchange) if is_call else None
-        if exchange.grammar is not None:
+        if is_call:
+            exchange.grammar = _grammar(route, exchange)
+        elif prompt.format.regex:
+            exchange.grammar = regex_gbnf(prompt.format.regex)
+        if is_call and exchange.grammar is not None:
             async with aclosing(_with_forced_marked(route, exchange)) as groups:
                 async for group in groups:
                     yield group  # the core parses the model's own form
@@ -67,7 +72,9 @@ async def _with_forced_marked(route: Route, exchange: Exchange) -> AsyncGenerato
     forced = None
     if context.ids is not None:
         if exchange.schema is None:
-            forced = ForcedText(context.prompt.format, context.format.calls)
+            forced = ForcedText(
+                context.prompt.format, context.format.calls if exchange.form == "call" else None
+            )
         else:
             typed = {"type": "json_schema", "json_schema": {"schema": exchange.schema}}
             forced = ForcedText(ReplyFormat(response_format=typed), None)
@@ -196,9 +203,44 @@ def _check_constraint_applied(
             "set dialect={'tool_choice': 'ignored'}."
         )
     if exchange.form == "typed" and not called:
-        try:
-            json.loads(text.rpartition(exchange.context.format.thinking.closer.encode())[2])
-        except (ValueError, RecursionError):
+        is_inline = not exchange.context.is_raw  # a raw route's draft begins after the thinking
+        answer = text.rpartition(exchange.context.format.thinking.closer.encode())[2] if is_inline else text
+        _check_typed(answer.decode(errors="replace"), exchange.context.prompt.format, route.base)
+
+
+def _check_typed(answer: str, reply: ReplyFormat, url: str) -> None:
+    if reply.regex:
+        if not re.fullmatch(reply.regex, answer, re.ASCII):
             raise CapabilityError(
-                f"{route.base} ignored response_format: its reply is not JSON. Ask for a tool call instead."
-            ) from None
+                f"{url} ignored the grammar: its reply does not match the regex. Upgrade it."
+            )
+        return
+    try:
+        document = json.loads(answer)
+    except (ValueError, RecursionError):
+        raise CapabilityError(
+            f"{url} ignored response_format: its reply is not JSON. Ask for a tool call instead."
+        ) from None
+    fault = _schema_fault(document, reply.schema or {})
+    if fault:
+        raise CapabilityError(
+            f"{url} did not keep to the schema: {fault}. The error's `partial` has the reply. Where the "
+            "endpoint has logprobs and prefill, the rule `constrain` enforces it."
+        )
+
+
+def _schema_fault(document: Any, schema: Json) -> str | None:
+    """None too for a schema that cannot be checked here, such as one with a pattern that Python lacks."""
+    import jsonschema  # it takes a tenth of a second to load
+    import referencing.exceptions
+
+    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(dict(schema))
+        # With an empty registry, no $ref is fetched.
+        error = jsonschema.exceptions.best_match(
+            kind(schema, registry=referencing.Registry()).iter_errors(document)
+        )
+    except (jsonschema.SchemaError, referencing.exceptions.Unresolvable, re.error, RecursionError):
+        return None
+    return None if error is None else f"at {error.json_path}, {error.message:.200}"

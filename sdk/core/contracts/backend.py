@@ -31,6 +31,13 @@ Fallback = Literal[
     "cut",  # end the reply before the text that the rule objects to
 ]
 
+Enforces = Literal[
+    "none",
+    "schema",  # the common keywords of a JSON schema
+    "regex",  # those, and a regular expression
+    "all",  # whatever llguidance does
+]
+
 _WIDEST_REMEMBERED = 1024  # a window of all logits is cheaper to compute again than to hold
 
 
@@ -50,11 +57,16 @@ class Needs:
     """
     tries: int = 16
     """How often text may be drawn at one place, or a reply asked for, where nothing can be excluded."""
+    all_logits: bool = False
+    """Whether no window will do, so that it is refused on a backend that lists only some tokens."""
 
     def __or__(self, other: Needs) -> Needs:
         """What both require. A fallback belongs to one rule, and is not kept."""
         return Needs(
-            max(self.ranks, other.ranks), self.prefill or other.prefill, self.attention or other.attention
+            ranks=max(self.ranks, other.ranks),
+            prefill=self.prefill or other.prefill,
+            attention=self.attention or other.attention,
+            all_logits=self.all_logits or other.all_logits,
         )
 
 
@@ -77,6 +89,8 @@ class Capabilities:
     """It takes messages with images and other parts that are not text."""
     biases_tokens: bool = False
     """It may keep the texts of `Ask.avoid` out of a reply."""
+    enforces: Enforces = "none"
+    """What it can be trusted to hold a whole reply to by itself."""
 
     @property
     def resumes(self) -> bool:
@@ -85,7 +99,9 @@ class Capabilities:
     def lacks(self, needs: Needs) -> list[str]:
         """The names of what is needed and missing."""
         missing = []
-        if needs.ranks and not self.ranks:
+        if needs.all_logits and self.ranks < ALL:
+            missing.append("full logits")
+        elif needs.ranks and not self.ranks:
             missing.append("logprobs")
         if needs.prefill and not self.resumes:
             missing.append("prefill")
@@ -274,7 +290,7 @@ class Backend(ABC):
 
     model: str = ""
     """The model's name; known at the latest once `capabilities` has answered."""
-    weights: str | None = None
+    weights_name: str | None = None
     """What the caller has named the model's present weights."""
 
     @property
@@ -307,7 +323,7 @@ class Backend(ABC):
 
     def name_weights(self, name: str) -> None:
         """Calls that begin from now on carry this name, unless their cursor has its own."""
-        self.weights = name
+        self.weights_name = name
 
     async def ping(self) -> None:
         """Raise if it is down, as far as that can be told without paying for a token."""

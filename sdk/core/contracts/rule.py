@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, cast
 
 from forkpoint.core.contracts.backend import Fallback, Needs
@@ -108,6 +108,14 @@ class Rule(Settings, Generic[State]):
     def avoids(self) -> Sequence[str]:
         """Texts that it would reject as a token. An API that cannot exclude tokens may bias against them."""
         return ()
+
+    @property
+    def native_constraint(self) -> str | Mapping[str, Any] | None:
+        """The regular expression or the JSON schema that is all it asks of an answer.
+
+        Where no other rule steers, a backend that can enforce this takes the rule's place.
+        """
+        return None
 
     @property
     def fallback(self) -> Fallback | None:

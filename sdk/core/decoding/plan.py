@@ -9,7 +9,7 @@ from typing import Literal
 from forkpoint.core.contracts.backend import Capabilities, Fallback, Needs
 from forkpoint.core.contracts.rule import HOOKS, AnyRule
 from forkpoint.core.errors import CapabilityError
-from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.distribution import COUNT_PENALTIES, NEUTRAL, Sampling
 from forkpoint.core.sampling.step import ALL
 
 Means = Literal["token", "text"] | Fallback
@@ -116,7 +116,10 @@ class Plan:
             raise _unsupported(plan, capabilities)
 
         unsupported = unsupported_settings(plan.sampling, capabilities)
-        if not (plan.binding and unsupported):
+        # A server counts only the tokens of one request, so it would forget them at each rewind.
+        counts_anew = capabilities.ranks < ALL and any(rule.intervenes for rule in rules)
+        forgets = counts_anew and not COUNT_PENALTIES.isdisjoint(plan.sampling.changed())
+        if not (plan.binding and (unsupported or forgets)):
             return plan
         verified = plan._verified()
         # A penalty needs logits, so it could not be applied here either.

@@ -57,6 +57,6 @@ def traced_target(emit: Emit, evidence: Evidence, plan: Plan) -> Floats | None:
     if emit.source != "backend" or not step.tokens or step.draft is None:
         return None
     sampling = step.draft.sampling or (plan.sampling if plan.binding else None)
-    if sampling is None or sampling.repetition_penalty != 1:
+    if sampling is None or sampling.has_penalty:
         return None
     return plain_target(step, sampling)

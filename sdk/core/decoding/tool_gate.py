@@ -104,7 +104,7 @@ class ToolGate:
             phase=Phase.FIRST_TRY if is_steered else Phase.PLAIN,
             form="any",
             openers=Openers.of(() if reply.choice == "none" else cursor.call_openers, has_headers),
-            form_if_no_call="call" if is_required else "prose" if reply.schema is None else "typed",
+            form_if_no_call="call" if is_required else "typed" if reply.is_typed else "prose",
             is_raw=cursor.is_raw,
             resumes=resumes,
             binds_calls=cursor.binds_calls or is_required,

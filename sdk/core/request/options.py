@@ -9,9 +9,19 @@ from msgspec import Meta
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import Message, Prompt, parse_messages, require_unicode
 from forkpoint.core.request.tools import ReplyFormat
-from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Positive, Probability, Settings, Text
+from forkpoint.core.settings import (
+    Count,
+    Mass,
+    Natural,
+    NonNegative,
+    Penalty,
+    Positive,
+    Probability,
+    Settings,
+    Text,
+)
 
-BASE_VALUES = ("temperature", "top_p", "top_k", "min_p")
+BASE_VALUES = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +41,8 @@ class Options(Settings):
     top_p: Mass | None = None
     top_k: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     min_p: Probability | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
 
     system: str | None = None
     prefill: str = ""

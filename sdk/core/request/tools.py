@@ -23,6 +23,8 @@ class ReplyFormat:
     """The one tool that must be called."""
     parallel: bool | None = None
     response_format: Json | None = None
+    regex: str | None = None
+    """For the whole answer to match, on a backend that enforces one."""
 
     @classmethod
     def parse(
@@ -72,14 +74,19 @@ class ReplyFormat:
         return self.response_format.get("json_schema", {}).get("schema") or {"type": "object"}
 
     @property
+    def is_typed(self) -> bool:
+        """Whether an answer keeps to a schema or a regular expression."""
+        return self.response_format is not None or self.regex is not None
+
+    @property
     def is_constrained(self) -> bool:
         """Whether the reply cannot be prose."""
-        return self.choice == "required" or self.response_format is not None
+        return self.choice == "required" or self.is_typed
 
     @property
     def is_prose(self) -> bool:
         """Whether the reply can only be prose."""
-        return self.choice == "none" and self.response_format is None
+        return self.choice == "none" and not self.is_typed
 
 
 def _tool_name(tool: Json, where: str) -> str:

@@ -173,23 +173,35 @@ def _nucleus_size(ranked: Floats, mass: float) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Settings that a backend can apply by itself, in this order. The defaults change nothing."""
+    """Settings that a backend can apply by itself: the penalties, and then the others in order.
+
+    The defaults change nothing.
+    """
 
     repetition_penalty: float = 1.0
     temperature: float = 1.0
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether a draw depends on the tokens before it, and so does not follow from its window alone."""
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     def changed(self) -> set[str]:
         """The names of the settings that have an effect."""
-        names = {name for name in SETTINGS if getattr(self, name) != getattr(NEUTRAL, name)}
+        names = {name for name in SETTINGS | COUNT_PENALTIES if getattr(self, name) != getattr(NEUTRAL, name)}
         return names - {"min_p", "top_k", "top_p"} if self.temperature == 0 else names
 
     def apply(self, distribution: Distribution) -> Distribution:
-        """All but the penalty, which needs logits and the context."""
+        """All but the penalties, which need the context."""
         return distribution._sampled(self.temperature, self.min_p, self.top_k, self.top_p)
 
 
 NEUTRAL = Sampling()
-SETTINGS = frozenset(field.name for field in fields(Sampling))
+COUNT_PENALTIES = frozenset({"presence_penalty", "frequency_penalty"})
+SETTINGS = frozenset(field.name for field in fields(Sampling)) - COUNT_PENALTIES
+"""Those that a backend is taken to apply, unless it says otherwise."""

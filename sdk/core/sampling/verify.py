@@ -34,7 +34,7 @@ def accepts(target: float, draft: float, rng: Rng) -> bool:
 def draft_distribution(step: Step) -> Distribution | None:
     """q, where it follows exactly from the listed logprobs."""
     sampling = step.draft.sampling if step.draft else None
-    if sampling is None or sampling.repetition_penalty != 1 or not step.tokens:
+    if sampling is None or sampling.has_penalty or not step.tokens:
         return None
     is_cut_within_window = sampling.temperature == 0 or 0 < sampling.top_k <= len(step.tokens)
     if is_cut_within_window or not step.unlisted_mass:

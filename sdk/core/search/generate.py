@@ -24,6 +24,7 @@ from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.branch import Branch, BranchRegistry
 from forkpoint.core.search.checks import check_backend_for, is_too_long
+from forkpoint.core.search.handoff import handed_off
 from forkpoint.core.search.seams import Turn, continued
 from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.core.text.channels import state_after
@@ -49,22 +50,23 @@ async def generate(
 ) -> Result:
     """`earlier` is the turn of an episode whose ids the prompt should go on from."""
     n = options.n or strategy.search.default_n
-    ledger = _open_ledger(options, strategy.search.breadth(n))
-    unsteered = _plain_sampling(strategy.rules, options)
-    given_rules = strategy.rules
-    if prompt.format.is_constrained:
-        strategy, unsteered = _without_steering(strategy, options, ledger)
-    search = strategy.search
+    ledger = open_ledger(options, strategy.search.breadth(n))
 
     try:
         async with asyncio.timeout_at(ledger.deadline):
+            prompt, strategy = await handed_off(backend, prompt, strategy)
+            unsteered = _plain_sampling(strategy.rules, options)
+            given_rules = strategy.rules
+            if prompt.format.is_constrained:
+                strategy, unsteered = _without_steering(strategy, options, ledger)
+            search = strategy.search
             capabilities, plan = await _plan_for(backend, prompt, strategy, options, ledger)
             if not prompt.format.is_prose:
                 ledger.record(audit.audit_unsteered(unsteered, capabilities))
             if earlier:
                 prompt = await continued(backend, prompt, earlier)
             cursor = await backend.open(prompt, ledger)
-            cursor.weights = cursor.weights or backend.weights
+            cursor.weights = cursor.weights or backend.weights_name
             if prompt.format.is_constrained and not may_think_first(cursor):
                 ledger.record(audit.audit_unsteered_thinking(given_rules))
             elif prompt.format.is_constrained and not Strategy(Independent(), given_rules).only_samples:
@@ -198,7 +200,7 @@ def _without_steering(strategy: Strategy, options: Options, ledger: Ledger) -> t
     return Strategy(search, samplers[-1:]), _plain_sampling(rules, options)
 
 
-def _open_ledger(options: Options, n: int) -> Ledger:
+def open_ledger(options: Options, n: int) -> Ledger:
     now = asyncio.get_running_loop().time()
     return Ledger(
         strict=options.strict,

@@ -1,0 +1,158 @@
+"""The probability that a reply opens with each option: a sum, over every path of tokens that spells it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from forkpoint.core.choice.spellings import Spellings
+from forkpoint.core.contracts.backend import Ask, Backend, Capabilities, Cursor
+from forkpoint.core.contracts.ledger import Halt, Ledger
+from forkpoint.core.errors import CapabilityError
+from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.tokens import Token, ids_of
+from forkpoint.core.search.search import together
+
+# As shares of the options' mass.
+NEGLIGIBLE = 1e-6
+_WORTH_A_REQUEST = 0.01  # once every option has been seen
+
+
+@dataclass(frozen=True, slots=True)
+class _Path:
+    """Tokens that spell the start of an option."""
+
+    tokens: tuple[Token, ...] = ()
+    probability: float = 1.0
+
+    @property
+    def text(self) -> bytes:
+        return b"".join(token.bytes for token in self.tokens)
+
+
+class Walk:
+    def __init__(
+        self, spellings: Spellings, root: Cursor, capabilities: Capabilities, ledger: Ledger
+    ) -> None:
+        self._spellings = spellings
+        self._root = root
+        self._capabilities = capabilities
+        self._ledger = ledger
+        self.mass = dict.fromkeys(spellings.options, 0.0)
+        self.doubt = dict.fromkeys(spellings.options, 0.0)
+        """How far each option's mass may be off, for what was not listed or not followed."""
+        self.has_logprobs = True
+
+    @property
+    def coverage(self) -> float:
+        return sum(self.mass.values())
+
+    @property
+    def unseen(self) -> list[str]:
+        """The options that no listed tokens spell, and that unlisted ones may."""
+        return [option for option, mass in self.mass.items() if not mass and self.doubt[option]]
+
+    async def run(self) -> None:
+        """A wave of requests for each token of the longest path that is worth following."""
+        paths = [_Path()]
+        while paths:
+            steps = await together(map(self._window_after, paths))
+            if not (paths[0].tokens or steps[0]):
+                self.has_logprobs = False
+                return
+            longer = []
+            for path, step in zip(paths, steps, strict=True):
+                longer += self._read(path, step) if step else self._leave(path)
+            paths = self._worth_following(longer)
+
+    async def score_unseen(self, backend: Backend) -> None:
+        """Where the backend can score, in the tokens that its tokenizer gives them."""
+        prompt_ids = self._root.prompt_ids
+        if prompt_ids is None:
+            return
+
+        async def score(option: str, text: str) -> None:
+            ids = ids_of(await self._root.tokenize(text))
+            logprobs = await backend.score([*prompt_ids, *ids])
+            self._ledger.requests += 1
+            self._ledger.prompt_tokens += len(prompt_ids) + len(ids)
+            self.mass[option] += math.exp(sum(logprobs[-len(ids) :]))
+
+        try:
+            await together(
+                score(option, space + option.strip()) for option in self.unseen for space in ("", " ")
+            )
+        except CapabilityError:
+            return
+
+    async def _window_after(self, path: _Path) -> Step | None:
+        cursor = self._root.fork()
+        for token in path.tokens:
+            cursor.advance(token)
+        try:
+            step = await cursor.peek(Ask(self._capabilities.ranks, cursor.position + 1, Rng(0)))
+        except Halt:
+            return None
+        finally:
+            await cursor.release()
+        return step if step.tokens and step.channel == "answer" else None
+
+    def _read(self, path: _Path, step: Step) -> list[_Path]:
+        """Add up the tokens that complete an option. Those that only go on towards one are returned."""
+        spellings = self._spellings
+        start = path.text
+        longer = []
+        for token, probability in zip(step.tokens, step.probabilities.tolist(), strict=True):
+            text = start + token.bytes
+            if token.bytes and spellings.ahead_of(text):
+                longer.append(_Path((*path.tokens, token), path.probability * probability))
+            elif token.kind == "text" and not token.bytes:  # part of a character, whose bytes are not known
+                self._add_doubt(self._reachable(start), path.probability * probability)
+            elif (option := spellings.opening(text)) is not None:
+                self.mass[option] += path.probability * probability
+
+        if step.unlisted_mass:
+            unlisted = path.probability * step.unlisted_mass
+            whole = spellings.opening(start)
+            if whole is not None:  # nearly any token would leave that option standing
+                self.mass[whole] += unlisted
+                self.doubt[whole] += unlisted
+            # Each unlisted token is at most as likely as the last listed one.
+            self._add_doubt(
+                spellings.ahead_of(start), min(unlisted, path.probability * step.probabilities[-1])
+            )
+        return longer
+
+    def _worth_following(self, paths: list[_Path]) -> list[_Path]:
+        is_thrifty = self._capabilities.ranks < ALL and not self._ledger.strict and all(self.mass.values())
+        least = self.coverage * (_WORTH_A_REQUEST if is_thrifty else NEGLIGIBLE / 100)
+        followed = []
+        for path in paths:
+            leads_to_unseen = not all(self.mass[option] for option in self._reachable(path.text))
+            can_follow = self._capabilities.resumes and path.tokens[-1].resumable
+            if can_follow and path.probability > (least * 1e-3 if leads_to_unseen else least):
+                followed.append(path)
+            else:
+                self._leave(path, is_likely=not can_follow)
+        return followed
+
+    def _leave(self, path: _Path, is_likely: bool = True) -> list[_Path]:
+        """A path that is not followed counts for the option that it spells, or the only one that it can."""
+        reachable = self._reachable(path.text)
+        self._add_doubt(reachable, path.probability)
+        option = self._spellings.opening(path.text)
+        if option is None and is_likely and len(reachable) == 1:
+            (option,) = reachable
+        if option is not None:
+            self.mass[option] += path.probability
+        return []
+
+    def _reachable(self, text: bytes) -> set[str]:
+        whole = self._spellings.opening(text)
+        return self._spellings.ahead_of(text) | (set() if whole is None else {whole})
+
+    def _add_doubt(self, options: Iterable[str], probability: float) -> None:
+        for option in options:
+            self.doubt[option] += probability

@@ -1,0 +1,121 @@
+"""A row of a problem file: its choices, if it has any, and its expected answer."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import string
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from forkpoint.batch.rows import Row, Source
+from forkpoint.core.errors import ConfigError
+from forkpoint.strategies.answers.forms import canonical
+from forkpoint.strategies.answers.grade import chosen, expected_forms, grade, grade_calls
+
+_ANSWER_COLUMNS = ("answer", "answerkey", "answers")
+_CHOICE_COLUMNS = ("choices", "options")
+_LETTERS = string.ascii_uppercase
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    choices: list[str]
+    right_choice: int | None
+    expected: list[str]
+    """Without choices: each answer that counts as right."""
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Problem:
+        """Raises `ConfigError` if the choices cannot be read, or the answer is not clearly one of them."""
+        fields = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
+        answer = next((fields[name] for name in _ANSWER_COLUMNS if name in fields), None)
+        choices, labels = _choices(fields)
+        if choices and answer is not None:
+            return cls(choices, _index_of(answer, choices, labels), [])
+        return cls(choices, None, expected_forms(answer))
+
+    @property
+    def has_answer(self) -> bool:
+        return self.right_choice is not None or bool(self.expected)
+
+    def grade(self, sample: Mapping[str, Any]) -> bool | None:
+        """None if no answer can be found in the sample."""
+        if sample.get("tool_calls"):
+            return any(grade_calls(sample["tool_calls"], expected) for expected in self.expected)
+        if self.choices:
+            index = chosen(sample["text"], self.choices)
+            return None if index is None else index == self.right_choice
+        grades = [grade(sample["text"], expected) for expected in self.expected]
+        return None if all(mark is None for mark in grades) else any(grades)
+
+
+class Problems(Source):
+    """A source whose questions have their choices after them."""
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in super().__iter__():
+            try:
+                choices = [] if row.problem else Problem.of(row.fields).choices
+            except ConfigError as error:
+                yield dataclasses.replace(row, problem=str(error))
+                continue
+            yield dataclasses.replace(row, prompt=_with_choices(row.prompt, choices)) if choices else row
+
+
+def _with_choices(prompt: Any, choices: list[str]) -> Any:
+    lines = [f"{letter}. {choice}" for letter, choice in zip(_LETTERS, choices, strict=False)]
+    listing = "\n\n" + "\n".join(lines) + "\n\nEnd your reply with the letter of the right choice."
+    match prompt:
+        case str():
+            return prompt + listing
+        case [*earlier, {"role": "user", "content": str(text)} as last]:
+            return [*earlier, {**last, "content": text + listing}]
+        case [*earlier, {"role": "user", "content": list(parts)} as last]:
+            return [*earlier, {**last, "content": [*parts, {"type": "text", "text": listing}]}]
+        case [*earlier, {"role": "assistant"} as prefill]:
+            return [*_with_choices(earlier, choices), prefill]
+    return prompt
+
+
+def _choices(fields: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Their texts, and any labels that the file has for them."""
+    given = next((fields[name] for name in _CHOICE_COLUMNS if name in fields), None)
+    if given is None:  # a column for each
+        count = next((index for index, letter in enumerate(_LETTERS) if letter.lower() not in fields), 0)
+        texts = [str(fields[letter.lower()]) for letter in _LETTERS[:count]]
+        return (texts if count > 2 else []), []
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = json.loads(given)
+    labels: list[Any] = []
+    if isinstance(given, Mapping):
+        is_parallel = isinstance(given.get("text"), list)
+        labels = list(given.get("label", ()) if is_parallel else given)
+        given = given["text"] if is_parallel else list(given.values())
+    is_flat = isinstance(given, list) and not any(isinstance(choice, list | Mapping) for choice in given)
+    if not is_flat or len(given) > len(_LETTERS):
+        raise ConfigError(
+            'Its choices cannot be read. Write up to 26 as a JSON list, such as ["Oslo", "Rome"].'
+        )
+    return [str(choice) for choice in given], [str(label) for label in labels]
+
+
+def _index_of(answer: Any, choices: list[str], labels: list[str]) -> int:
+    """The answer is a choice's label, its letter, its text, or its index from 0."""
+    if isinstance(answer, list) and len(answer) == 1:
+        answer = answer[0]
+    text = canonical(str(answer))
+    named = [canonical(label) for label in labels] or list(_LETTERS[: len(choices)].lower())
+    if text in named:
+        return named.index(text)
+    readings = {index for index, choice in enumerate(choices) if canonical(choice) == text}
+    if text.isdecimal() and int(text) < len(choices):
+        # A JSON number is an index, as in MMLU. A table's cell may be either.
+        readings = {int(text)} if isinstance(answer, int) else readings | {int(text)}
+    if len(readings) == 1 or (readings and not text.isdecimal()):
+        return min(readings)
+    cause = "is both a choice and the index of another" if readings else "is none of its choices"
+    raise ConfigError(f"Its answer, {answer!r:.40}, {cause}. Give the letter, or the index from 0.")

@@ -1,0 +1,186 @@
+"""The form under which two ways to write an answer are the same text, and the value of a number."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
+
+# Each character becomes one other, so that offsets still hold.
+_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "\u2212\u2013\u066b\u066c\u2018\u2019\u201c\u201d\u00a0", "--.,''\"\"\u202f"
+)
+
+_GROUPED = r"\d{1,3}(?:(?:[,'\u202f\u2009]|\{,\}|,?\\[,!] ?)\d{3})+(?!\d)(?:\.\d+)?"
+_DECIMAL_COMMA = r"(?<![\d,(\[])(?:\d{1,3}(?:\.\d{3})+|\d+),(?:\d{1,2}|\d{4,})(?![,\d)\]])|(?<!\d)0,\d+"
+_EXPONENT = r"[eE][-+]?\d{1,3}(?!\d)|\s?(?:[x*×]|\\times|\\cdot)\s?10\^\{?[-+]?\d{1,3}(?!\d)\}?"
+NUMBER = re.compile(
+    rf"(?:(?<![A-Za-z\d)])-\$?)?(?:\d+/\d+(?![.,]?\d)|(?:{_DECIMAL_COMMA}|{_GROUPED}|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+    rf"(?:{_EXPONENT})?)"
+)
+_LONGEST_NUMBER = 1000  # characters; a reply that loops on a digit is not worth the arithmetic
+_FRACTION = re.compile(r"(-?)(\d*)\\frac\{(-?\d+)\}\{(\d+)\}")
+_NUMBER_WORDS = (
+    *(
+        "zero",
+        "one",
+        "two",
+        "three",
+        "four",
+        "five",
+        "six",
+        "seven",
+        "eight",
+        "nine",
+        "ten",
+        "eleven",
+        "twelve",
+    ),
+    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
+)
+_HAN_DIGITS = "零一二三四五六七八九"
+_HAN_UNITS = {"十": 10, "百": 100, "千": 1000}
+
+_WRAPPERS = (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ('"', '"'), ("'", "'"))
+_MORE_WRAPPERS = ("()", "[]", "<>", "«»", "「」", "【】")
+_EDGES = " *_`"
+_UNITS = re.compile(
+    r"\\[$%]|[$%€£¥₹°]|\^\{?\\circ\}?"
+    r"|(?<=[\d}])\s*(?:\\[ ,])?\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?$"
+)
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_LAYOUT = re.compile(r"\\(?:left|right|displaystyle|q?quad)(?![a-z])|(?<!\\)\\[,;:! ]|~")
+_BARE_FRACTION = re.compile(r"\\frac\s*(\{[^{}]*\}|\\[a-z]+|\w)\s*(\\pi|\w|(?=\{))")
+_MATH = re.compile(r"[\\^=√π]|\d_|^-?\d+[a-z]$|\d\s*[-+*/,]|[-+*/,]\s*\d|\b[a-zA-Z]\s*[+*/]\s*[a-zA-Z]\b")
+
+
+def plain(text: str) -> str:
+    """With ASCII for full-width characters and for other scripts' signs. It has the same length."""
+    return text.translate(_PLAIN)
+
+
+def canonical(answer: str) -> str:
+    r"""The same text for answers that differ only in how they are written.
+
+    Example:
+        >>> [canonical(answer) for answer in ("**Paris.**", "$1,250.00", r"\dfrac 1 2")]
+        ['paris', '1250', '\\frac{1}{2}']
+    """
+    if is_json(answer):
+        return json.dumps(json.loads(answer, parse_float=_json_number), sort_keys=True, ensure_ascii=False)
+    answer = _unwrapped(" ".join(plain(unicodedata.normalize("NFC", answer)).replace("\u202f", "\0").split()))
+    bare = _UNITS.sub("", answer).strip().replace("\0", "\u202f")
+    number = _decimal(bare) or _spelled_number(bare.casefold())
+    if number:
+        return number
+    answer = answer.replace("\0", " ")
+    words = _TEXT.fullmatch(answer)
+    if words:
+        return canonical(words[1])
+    return _tidy_latex(bare) if is_math(answer) else answer.casefold()
+
+
+def canonical_calls(calls: Iterable[tuple[str, str]]) -> str:
+    """From each call's name and its arguments as JSON text. The order of parallel calls does not count."""
+    written = (
+        name + (canonical(arguments) if is_json(arguments) else arguments) for name, arguments in calls
+    )
+    return " ".join(sorted(written))
+
+
+def value_of(answer: str) -> Fraction | None:
+    """Of an answer in its canonical form, if that is a decimal, a fraction or a mixed number."""
+    if len(answer) > _LONGEST_NUMBER:
+        return None
+    with suppress(ZeroDivisionError):
+        if re.fullmatch(r"-?\d+(\.\d+|/\d+)?", answer):
+            return Fraction(answer)
+        fraction = _FRACTION.fullmatch(answer)
+        if fraction:
+            sign, whole, numerator, denominator = fraction.groups()
+            return (int(whole or 0) + Fraction(int(numerator), int(denominator))) * (-1 if sign else 1)
+    return None
+
+
+def is_math(answer: str) -> bool:
+    """Whether it is an expression, in which spaces do not count and case does."""
+    has_words = re.search(r"(?<![\\\w{])[^\W\d_]{4,}", _TEXT.sub("", answer)) is not None
+    return _MATH.search(answer) is not None and not has_words and not is_json(answer)
+
+
+def is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text), dict | list)
+    return False
+
+
+def _json_number(written: str) -> float | int:
+    number = float(written)
+    return int(number) if number.is_integer() else number
+
+
+def _unwrapped(answer: str) -> str:
+    """Without emphasis, quotes, a full stop, or brackets that only set it off."""
+    while True:
+        bare = answer.strip(_EDGES).rstrip(".!\u3002\u0964")
+        inner = bare[1:-1]
+        if bare[:1] + bare[-1:] in _MORE_WRAPPERS and not re.search(r"[,()\[\]<>]", inner):
+            bare = inner
+        for opener, closer in _WRAPPERS:
+            if bare.startswith(opener) and bare[len(opener) :].endswith(closer):
+                inner = bare[len(opener) : -len(closer)]
+                bare = bare if closer in inner.replace("\\$", "") else inner
+        if bare == answer:
+            return answer
+        answer = bare
+
+
+def _decimal(text: str) -> str | None:
+    """In plain digits, with no zero to spare."""
+    if len(text) > _LONGEST_NUMBER or not NUMBER.fullmatch(text):
+        return None
+    text = "".join(str(unicodedata.decimal(character, character)) for character in text).replace("$", "")
+    if "/" in text:
+        return text
+    digits, *exponent = re.split(rf"({_EXPONENT})", text)
+    if re.fullmatch(_DECIMAL_COMMA, digits.removeprefix("-")):
+        digits = digits.replace(".", "").replace(",", ".")
+    power = re.findall(r"[-+]?\d+", exponent[0])[-1] if exponent else "0"
+    number = Decimal(re.sub(r"[^-\d.]", "", digits) + "e" + power)
+    written = f"{number:f}" if number else "0"
+    return written.rstrip("0").rstrip(".") if "." in written else written
+
+
+def _spelled_number(text: str) -> str | None:
+    if text in _NUMBER_WORDS:
+        return str(_NUMBER_WORDS.index(text))
+    if len(text) == 1 and unicodedata.name(text, "").startswith("VULGAR FRACTION"):
+        return unicodedata.normalize("NFKC", text).replace("\u2044", "/")
+    if not re.fullmatch(f"(?:[{_HAN_DIGITS[1:]}]?[十百千]零?)*[{_HAN_DIGITS}]?", text) or not text:
+        return None
+    terms = re.findall(f"([{_HAN_DIGITS[1:]}]?)([十百千]?)", text)
+    return str(
+        sum(
+            _HAN_DIGITS.index(digit or "一") * _HAN_UNITS.get(unit, 1)
+            for digit, unit in terms
+            if digit or unit
+        )
+    )
+
+
+def _tidy_latex(expression: str) -> str:
+    def braced(fraction: re.Match[str]) -> str:
+        return "\\frac" + "".join(f"{{{part.strip('{}')}}}" for part in fraction.groups() if part)
+
+    expression = _LAYOUT.sub(" ", _TEXT.sub(r"\1", expression))
+    expression = _BARE_FRACTION.sub(braced, re.sub(r"\\[dt]frac", r"\\frac", expression))
+    expression = re.sub(r"\\sqrt\s*(\w)", r"\\sqrt{\1}", expression)
+    expression = re.sub(r"([_^])\{(\w)\}", r"\1\2", expression)
+    expression = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", expression)
+    # A space must stay after a command's name, and after a comma that would pass for a decimal one.
+    pieces = re.findall(r"\\[a-zA-Z]+(?:\s(?=\s*[a-zA-Z]))?|\S", expression)
+    return "".join(pieces).replace(",", ", ")

@@ -1,0 +1,128 @@
+"""A reply against the expected answer."""
+
+from __future__ import annotations
+
+import json
+import re
+import string
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forkpoint.strategies.answers.find import find_answer
+from forkpoint.strategies.answers.forms import canonical, canonical_calls, is_json, is_math, plain, value_of
+from forkpoint.strategies.answers.symbolic import are_equal
+
+_POLAR = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
+_SPACED = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"  # a letter of a script that parts its words by spaces
+_LONE_CAPITAL = re.compile(
+    r"(?<![A-Za-z\d'.-])(?!I [a-z]|I'|A (?!is\b|and\b|or\b)[a-z])[A-Z](?![A-Za-z\d'-])"
+)
+
+
+def expected_forms(given: Any) -> list[str]:
+    """Each answer in a cell that counts as right. A worked solution gives it in a box or after ####."""
+    if isinstance(given, Mapping):
+        return [canonical(json.dumps(given))]
+    if isinstance(given, list):  # alternatives, or else one answer in JSON
+        return [*(form for item in given for form in expected_forms(item)), canonical(json.dumps(given))]
+    final = "" if given is None else str(given).rpartition("####")[2].strip()
+    found = find_answer(final, "boxed") or find_answer(final, "text")
+    return [found.value] if found else []
+
+
+def grade(reply: str, expected: str) -> bool | None:
+    """Whether the reply is right, or None if it has no answer of the kind that is expected.
+
+    What a reply boxes or states decides. Otherwise a number must be its last, and words must stand in it.
+    """
+    if is_json(expected):
+        found = find_answer(reply, "json") or find_answer(reply, "boxed") or find_answer(reply, "stated")
+        return None if found is None else are_equal(expected, found.value)
+    marked = _marked(reply)
+    if value_of(expected) is not None or is_math(expected):
+        return _grade_math(reply, marked, expected)
+    if len(expected) == 1 and expected in string.ascii_lowercase:
+        letter = marked if marked and len(marked) == 1 else _last_capital(reply, string.ascii_uppercase)
+        return None if letter is None else letter == expected
+    if expected in _POLAR:
+        words = re.findall(r"\w+", (marked or reply).casefold())
+        polar = next((_POLAR[word] for word in words if word in _POLAR), None)
+        return None if polar is None else polar == _POLAR[expected]
+    if not reply.strip():
+        return None
+    return marked == expected or _holds(marked or reply, expected)
+
+
+def grade_calls(calls: Sequence[Mapping[str, Any]], expected: str) -> bool:
+    """`expected` is a call, or a list of them, each with a name and its arguments."""
+    wanted = json.loads(expected) if is_json(expected) else None
+    listed = wanted if isinstance(wanted, list) else [wanted]
+    if not all(isinstance(call, dict) for call in listed):
+        return False
+
+    def written(some: Sequence[Any]) -> str:
+        functions = [call.get("function", call) for call in some]
+        pairs = [(str(function.get("name")), function.get("arguments", {})) for function in functions]
+        return canonical_calls(
+            (name, text if isinstance(text, str) else json.dumps(text)) for name, text in pairs
+        )
+
+    return written(calls) == written(listed)
+
+
+def chosen(reply: str, choices: Sequence[str]) -> int | None:
+    """The index of the choice that a reply names, by its letter or by its text."""
+    letters = string.ascii_uppercase[: len(choices)]
+    texts = [canonical(choice) for choice in choices]
+    marked = _marked(reply)
+    for named in (marked, canonical(reply)):
+        if named and len(named) == 1 and named.upper() in letters:
+            return letters.index(named.upper())
+        if named in texts:
+            return texts.index(named)
+
+    for part in filter(None, (marked, reply)):
+        mentioned = [text for text in texts if text and _holds(part, text)]
+        # "New York" also mentions "York".
+        longest = [
+            text for text in mentioned if not any(text != other and text in other for other in mentioned)
+        ]
+        if len(longest) == 1:
+            return texts.index(longest[0])
+    letter = _last_capital(reply, letters)
+    return None if letter is None else letters.index(letter.upper())
+
+
+def _marked(reply: str) -> str | None:
+    """The answer, where the reply itself says which part that is."""
+    found = find_answer(reply, "boxed") or find_answer(reply, "stated") or find_answer(reply, "letter")
+    return found.value if found else None
+
+
+def _grade_math(reply: str, marked: str | None, expected: str) -> bool | None:
+    whole = canonical(reply)
+    for answer in (marked, whole):
+        if answer and (value_of(answer) is not None or is_math(answer)):
+            if are_equal(expected, answer):
+                return True
+            if answer == marked:
+                return False
+    if find_answer(reply, "boxed"):
+        number = find_answer(marked or "", "number")  # as in \boxed{18 eggs}
+        return number is not None and are_equal(expected, number.value)
+    found = find_answer(reply, "expression")
+    return None if found is None else are_equal(expected, found.value)
+
+
+def _last_capital(reply: str, letters: str) -> str | None:
+    """The words "A" and "I" do not count."""
+    found = [letter for letter in _LONE_CAPITAL.findall(plain(reply)) if letter in letters]
+    return found[-1].lower() if found else None
+
+
+def _holds(text: str, words: str) -> bool:
+    text = " ".join(plain(unicodedata.normalize("NFC", text)).split()).casefold()
+    before = f"(?<!{_SPACED})" if re.match(_SPACED, words) else ""
+    after = f"(?!{_SPACED})" if re.match(_SPACED, words[-1]) else ""
+    return re.search(before + re.escape(words) + after, text) is not None

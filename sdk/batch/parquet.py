@@ -107,8 +107,29 @@ def _column_types(journal: Path) -> dict[str, Any]:
                 types[name] = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
             except (pyarrow.ArrowException, OverflowError):
                 types[name] = None
+    # Only the user's own columns can mix kinds of numbers, which Arrow would convert.
+    if types.get("input") is not None and not all(_fits(rows, types["input"]) for rows in _batches(journal)):
+        types["input"] = None
     # Parquet has no way to store a struct without fields.
     return {name: None if "struct<>" in str(type) else type for name, type in types.items()}
+
+
+def _fits(rows: list[dict[str, Any]], type: Any) -> bool:
+    pyarrow = load_pyarrow()
+    inputs = [row["input"] for row in rows]
+    try:
+        return _is_kept(inputs, pyarrow.array(inputs, type).to_pylist())
+    except (pyarrow.ArrowException, OverflowError):
+        return False
+
+
+def _is_kept(given: Any, stored: Any) -> bool:
+    """A struct may gain fields, which are null."""
+    if isinstance(given, dict):
+        return all(_is_kept(value, stored[name]) for name, value in given.items())
+    if isinstance(given, list):
+        return all(map(_is_kept, given, stored))
+    return bool(given == stored) and isinstance(given, bool) == isinstance(stored, bool)
 
 
 def _batches(journal: Path) -> Iterator[list[dict[str, Any]]]:

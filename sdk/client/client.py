@@ -196,7 +196,7 @@ class Client:
         """
         for name in keywords.keys() - ChoiceKeywords.__optional_keys__:
             raise unknown_name_error("option of choose", name, ChoiceKeywords.__annotations__)
-        if isinstance(options, str):
+        if isinstance(options, str) or not isinstance(options, Iterable):
             raise ConfigError('options must be a list of texts, such as ["yes", "no"].')
         spellings = Spellings(checked("options", list(options), list[str]))
         settings = Options.parse(merge_options(self._defaults, keywords))

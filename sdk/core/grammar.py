@@ -45,7 +45,6 @@ def schema_lark(schema: Mapping[str, Any]) -> str:
         "whitespace_flexible": False,
         "item_separator": ", ?",
         "key_separator": ": ?",
-        "coerce_one_of": True,
     }
     return "start: %json " + json.dumps({**schema, "x-guidance": options})
 

@@ -14,7 +14,8 @@ Extractor = str | Callable[[str], str | None]
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _FENCED = re.compile(r"```(?:json)?\s*([\[{].*?)\s*```", re.DOTALL)
 _ANNOUNCEMENT = re.compile(
-    r"(?:\b(?:answer|respuesta|réponse|antwort|resposta|risposta|ответ|jawaban)"
+    r"(?:(?<!this )(?<!that )\b(?:answer|(?:correct|best|right) (?:option|choice)"
+    r"|respuesta|réponse|antwort|resposta|risposta|ответ|jawaban)"
     r"(?: (?:correcta|correcte|correta|finale?|to (?:the|this|your) \w+))?"
     r"(?: (?:is|would be|should be|es|est|ist|lautet|é|è|adalah)\b[*_]*\s*:?|[*_]*\s*[:=\u2014])"
     r"|(?:答案|答え|정답|उत्तर|الجواب|الإجابة)\s*(?:是|为|為|は|은|هو|هي|है|(?=:))\s*:?"
@@ -25,12 +26,14 @@ _END_OF_STATEMENT = re.compile(
     r"\n|</answer>|(?<!\b[A-Z][a-z])(?<!\.[A-Z])[.!?](?=[*_\"')]*(?:\s|$))|[;\u3002\u0964]"
     r"|,?\s+(?:because|since|which|as it|so that)\b|,\s+(?:as|so|but|not|and it)\b|です|입니다"
 )
+_NO_ANSWER_YET = re.compile(r"(?:as follows|below|the following)\b|(?<=\n)1[.)] +\S")
 _LETTER = re.compile(
     r"(?:(?:[Oo]ption|[Cc]hoice)\s+)?(?:\(([A-Ja-j])\)|([A-J])(?=[*_]*(?:[).:]\s|[).:]?\s*$|\s[-(])))"
 )
 _INLINE_MATH = re.compile(
     r"\$\$.+?\$\$|\$(?!\s)(?:\\\$|[^$\n])+(?<![\s\\])\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL
 )
+_BARE_FORMULA = re.compile(r"-?(?<!\d)\d{0,9}(?:\\(?:[dt]?frac|sqrt)(?:\{[^{}]*\})+|√\d+)")
 _LONGEST_NAME = 3  # words; a longer statement that has a number is taken to be about that number
 
 
@@ -58,6 +61,12 @@ def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:
     value = str(found)
     start = text.rfind(value)
     return Answer(value, range(start, start + len(value)) if start >= 0 else range(len(text)))
+
+
+def after_announcement(text: str) -> str:
+    """All that follows the last "The answer is", which is empty if there is none."""
+    announcement = _last(_ANNOUNCEMENT, plain(text))
+    return text[announcement.end() :] if announcement else ""
 
 
 def _auto(text: str) -> range | None:
@@ -99,7 +108,7 @@ def _stated(text: str) -> range | None:
     end = _END_OF_STATEMENT.search(text, start)
     span = range(start, end.start() if end else len(text))
     statement = text[span.start : span.stop]
-    if not canonical(statement) or re.match(r"(?:as follows|below|the following)\b", statement):
+    if not canonical(statement) or _NO_ANSWER_YET.match(text, start):
         return None
     return _within_statement(text, _after_equals(text, span))
 
@@ -109,6 +118,10 @@ def _within_statement(text: str, span: range) -> range:
     statement = text[span.start : span.stop].strip()
     numbers = list(NUMBER.finditer(text, span.start, span.stop))
     if not numbers or is_math(statement) or is_json(statement):
+        return span
+    if re.fullmatch(
+        r"\W*\d+(?: or \d+|(?:[-:/]\d+)+(?: [APap]\.?[Mm]\.?)?)\W*", statement
+    ):  # a hedge, a date or a time
         return span
     before = text[span.start : numbers[0].start()]
     if re.fullmatch(r"(?:about|approximately|around|\W)*", before):
@@ -134,7 +147,8 @@ def _expression(text: str) -> range | None:
     math = _last(_INLINE_MATH, text)
     if math and re.search(r"\\[a-z]|\^", math[0]) and (number is None or math.end() >= number.stop):
         return _after_equals(text, range(*math.span()))
-    return number
+    formula = _last(_BARE_FORMULA, text[: number.stop + 1]) if number else None
+    return range(*formula.span()) if formula and number and formula.end() >= number.stop else number
 
 
 def _number(text: str) -> range | None:

@@ -18,9 +18,12 @@ _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans
 _GROUPED = r"\d{1,3}(?:(?:[,'\u202f\u2009]|\{,\}|,?\\[,!] ?)\d{3})+(?!\d)(?:\.\d+)?"
 _DECIMAL_COMMA = r"(?<![\d,(\[])(?:\d{1,3}(?:\.\d{3})+|\d+),(?:\d{1,2}|\d{4,})(?![,\d)\]])|(?<!\d)0,\d+"
 _EXPONENT = r"[eE][-+]?\d{1,3}(?!\d)|\s?(?:[x*×]|\\times|\\cdot)\s?10\^\{?[-+]?\d{1,3}(?!\d)\}?"
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "万": 4, "亿": 8}
+_SCALE = r" (?:thousand|million|billion)\b|[万亿]"
 NUMBER = re.compile(
-    rf"(?:(?<![A-Za-z\d)])-\$?)?(?:\d+/\d+(?![.,]?\d)|(?:{_DECIMAL_COMMA}|{_GROUPED}|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-    rf"(?:{_EXPONENT})?)"
+    r"(?:(?<![A-Za-z\d)])-\$?|\bnegative )?(?<![a-z]\^)"  # the 2 of cm^2 is none
+    rf"(?:(?:\d+ (?=\d/))?\d+/\d+(?![.,]?\d)|(?:{_DECIMAL_COMMA}|{_GROUPED}|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+    rf"(?:{_EXPONENT}|{_SCALE})?)"
 )
 _LONGEST_NUMBER = 1000  # characters; a reply that loops on a digit is not worth the arithmetic
 _FRACTION = re.compile(r"(-?)(\d*)\\frac\{(-?\d+)\}\{(\d+)\}")
@@ -109,7 +112,8 @@ def value_of(answer: str) -> Fraction | None:
 def is_math(answer: str) -> bool:
     """Whether it is an expression, in which spaces do not count and case does."""
     has_words = re.search(r"(?<![\\\w{])[^\W\d_]{4,}", _TEXT.sub("", answer)) is not None
-    return _MATH.search(answer) is not None and not has_words and not is_json(answer)
+    is_range_or_date = re.fullmatch(r"\d+(-\d+)+|\d+/\d+/\d+", answer) is not None
+    return _MATH.search(answer) is not None and not (has_words or is_range_or_date or is_json(answer))
 
 
 def is_json(text: str) -> bool:
@@ -144,12 +148,14 @@ def _decimal(text: str) -> str | None:
     if len(text) > _LONGEST_NUMBER or not NUMBER.fullmatch(text):
         return None
     text = "".join(str(unicodedata.decimal(character, character)) for character in text).replace("$", "")
+    text = text.replace("negative ", "-")
     if "/" in text:
-        return text
-    digits, *exponent = re.split(rf"({_EXPONENT})", text)
+        return _tidy_latex(text)
+    digits, *exponent = re.split(rf"({_EXPONENT}|{_SCALE})", text)
     if re.fullmatch(_DECIMAL_COMMA, digits.removeprefix("-")):
         digits = digits.replace(".", "").replace(",", ".")
-    power = re.findall(r"[-+]?\d+", exponent[0])[-1] if exponent else "0"
+    written_power = exponent[0].strip() if exponent else "0"
+    power = str(_SCALES.get(written_power) or re.findall(r"[-+]?\d+", written_power)[-1])
     number = Decimal(re.sub(r"[^-\d.]", "", digits) + "e" + power)
     written = f"{number:f}" if number else "0"
     return written.rstrip("0").rstrip(".") if "." in written else written

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forkpoint.strategies.answers.find import find_answer
+from forkpoint.strategies.answers.find import after_announcement, find_answer
 from forkpoint.strategies.answers.forms import canonical, canonical_calls, is_json, is_math, plain, value_of
 from forkpoint.strategies.answers.symbolic import are_equal
 
@@ -46,12 +46,16 @@ def grade(reply: str, expected: str) -> bool | None:
         letter = marked if marked and len(marked) == 1 else _last_capital(reply, string.ascii_uppercase)
         return None if letter is None else letter == expected
     if expected in _POLAR:
-        words = re.findall(r"\w+", (marked or reply).casefold())
-        polar = next((_POLAR[word] for word in words if word in _POLAR), None)
-        return None if polar is None else polar == _POLAR[expected]
+        return _grade_polar(marked or reply, expected)
     if not reply.strip():
         return None
-    return marked == expected or _holds(marked or reply, expected)
+    if marked and marked.startswith("not ") and not expected.startswith("not "):
+        return False
+    # An answer may hold what would end a statement, as "George W. Bush" does.
+    statement = after_announcement(reply).lstrip("\"'")
+    return (
+        marked == expected or _holds(marked or reply, expected) or _holds(statement, expected, at_start=True)
+    )
 
 
 def grade_calls(calls: Sequence[Mapping[str, Any]], expected: str) -> bool:
@@ -76,12 +80,16 @@ def chosen(reply: str, choices: Sequence[str]) -> int | None:
     letters = string.ascii_uppercase[: len(choices)]
     texts = [canonical(choice) for choice in choices]
     marked = _marked(reply)
-    for named in (marked, canonical(reply)):
+    last_line = find_answer(reply, "last_line")
+    for named in (marked, last_line and last_line.value):
         if named and len(named) == 1 and named.upper() in letters:
             return letters.index(named.upper())
         if named in texts:
             return texts.index(named)
 
+    closing = _last_capital(reply.rstrip(" \n.*)")[-4:], letters)
+    if closing and not marked and reply.rstrip(" \n.*)")[-1:].lower() == closing:
+        return letters.index(closing.upper())
     for part in filter(None, (marked, reply)):
         mentioned = [text for text in texts if text and _holds(part, text)]
         # "New York" also mentions "York".
@@ -96,11 +104,35 @@ def chosen(reply: str, choices: Sequence[str]) -> int | None:
 
 def _marked(reply: str) -> str | None:
     """The answer, where the reply itself says which part that is."""
+    document = find_answer(reply, "json")
+    fields = json.loads(document.value) if document else None
+    if isinstance(fields, dict) and "answer" in fields:
+        return canonical(str(fields["answer"]))
     found = find_answer(reply, "boxed") or find_answer(reply, "stated") or find_answer(reply, "letter")
     return found.value if found else None
 
 
+def _grade_polar(reply: str, expected: str) -> bool | None:
+    found = re.search(r"(\bnot |n't )?\b(yes|no|true|false)\b", plain(reply).casefold())
+    if found is None:
+        return None
+    agrees = _POLAR[found[2]] == _POLAR[expected]
+    return not agrees if found[1] else agrees
+
+
 def _grade_math(reply: str, marked: str | None, expected: str) -> bool | None:
+    box = find_answer(reply, "boxed")
+    if (
+        box
+        and "," in expected
+        and canonical(reply[box.span.start : box.span.stop].replace(",", ", ")) == expected
+    ):
+        return True  # its comma was no decimal one
+    if marked and re.search(r"\d or \d", marked):
+        return False
+    first_word = canonical(marked.partition(" ")[0]) if marked and not is_math(marked) else ""
+    if value_of(first_word) is not None:  # as in "three apples"
+        return are_equal(expected, first_word)
     whole = canonical(reply)
     for answer in (marked, whole):
         if answer and (value_of(answer) is not None or is_math(answer)):
@@ -108,7 +140,7 @@ def _grade_math(reply: str, marked: str | None, expected: str) -> bool | None:
                 return True
             if answer == marked:
                 return False
-    if find_answer(reply, "boxed"):
+    if box:
         number = find_answer(marked or "", "number")  # as in \boxed{18 eggs}
         return number is not None and are_equal(expected, number.value)
     found = find_answer(reply, "expression")
@@ -121,8 +153,8 @@ def _last_capital(reply: str, letters: str) -> str | None:
     return found[-1].lower() if found else None
 
 
-def _holds(text: str, words: str) -> bool:
+def _holds(text: str, words: str, at_start: bool = False) -> bool:
     text = " ".join(plain(unicodedata.normalize("NFC", text)).split()).casefold()
     before = f"(?<!{_SPACED})" if re.match(_SPACED, words) else ""
     after = f"(?!{_SPACED})" if re.match(_SPACED, words[-1]) else ""
-    return re.search(before + re.escape(words) + after, text) is not None
+    return re.search(("^" if at_start else before) + re.escape(words) + after, text) is not None

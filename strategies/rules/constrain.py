@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from forkpoint.core.contracts.rule import Rule
@@ -20,12 +21,15 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token, ends_inside_character
 from forkpoint.core.settings import Text
 
+_TRIES = 32
 _TOWARDS_THE_END = b'"}],0'  # the bytes to prefer where the model's wishes are not known
 
 
 @dataclass(slots=True)
 class ConstrainState:
     matcher: Matcher
+    tries: Counter[bytes] = field(default_factory=Counter)
+    """How often text has been put in after each start of an answer. Another rule may take it back."""
     ends_after: bytes | None = None
     """A whole answer, after which a token that broke the constraint was taken back."""
 
@@ -65,7 +69,10 @@ class Constrain(Rule[ConstrainState]):
 
     @functools.cached_property
     def _lark(self) -> str:
-        return regex_lark(self.regex) if self.regex else schema_lark(self.schema)
+        try:
+            return regex_lark(self.regex) if self.regex else schema_lark(self.schema)
+        except TypeError as error:
+            raise ConfigError(f"constrain's schema must be plain JSON data. {error}.") from None
 
     def start(self) -> ConstrainState:
         return ConstrainState(Matcher(self._lark))
@@ -89,6 +96,8 @@ class Constrain(Rule[ConstrainState]):
             return None
         if step.draft and step.draft.rank is not None and fits(step.draft.token):
             return None
+        if run.state.tries[_answer(run)] >= _TRIES:
+            return None  # `review` gives up at whatever comes
         text = _completion(run, _answer(run))
         return Force(text) if text else Stop()
 
@@ -105,12 +114,16 @@ class Constrain(Rule[ConstrainState]):
         if not kept.token.is_end and (is_valid or _may_open_thinking(answer, run)):
             return None
 
-        position = run.position_of(run.offset_of(run.position - 1)) if kept.token.bytes else run.position - 1
+        position = run.position - 1
+        if ends_inside_character(bytes(run.text[: run.offset_of(position)][-3:])):
+            position = run.position_of(run.offset_of(position) - 1)
         position = max(position, run.final)
         before = bytes(run.text[_answer_start(run) : run.offset_of(position)])
         if not run.state.matcher.move_to(before):  # the start of a marker that came to nothing
             position = max(run.position_of(_answer_start(run)), run.final)
             before = b""
+        if run.state.tries[before] >= _TRIES:
+            return Rewind(position, gives_up=True)
         text = _completion(run, before)
         if text:
             return Rewind(position, then=text)
@@ -135,8 +148,7 @@ class Constrain(Rule[ConstrainState]):
 
 def _answer_start(run: Run[ConstrainState]) -> int:
     """Part of a marker may yet turn out to be the answer."""
-    is_undecided = run.format.thinks and run.format.thinking.opener.encode().startswith(run.text)
-    return 0 if is_undecided else run.sections[-1].start
+    return 0 if run.may_begin_thinking else run.sections[-1].start
 
 
 def _answer(run: Run[ConstrainState]) -> bytes:
@@ -180,7 +192,7 @@ def _hidden_opening(run: Run[ConstrainState]) -> bytes:
 
 
 def _may_open_thinking(answer: bytes, run: Run[ConstrainState]) -> bool:
-    if not run.format.thinks or _answer_start(run) > 1:
+    if not run.may_begin_thinking:
         return False
     opener = run.format.thinking.opener.encode()
     return opener.startswith(answer) or answer.startswith(opener)
@@ -197,10 +209,16 @@ def _completion(run: Run[ConstrainState], answer: bytes) -> str:
             )
         return ""
     run.note("completed_text")
+    tries = run.state.tries[answer]
+    run.state.tries[answer] += 1
     text = matcher.forced_bytes()
     while not text or ends_inside_character(text):
         matcher.move_to(answer + text)
-        allowed = matcher.next_bytes()
-        preferred = [byte for byte in _TOWARDS_THE_END if byte in allowed]
-        text += bytes(preferred[:1] or [byte for byte in allowed if byte > 0x20][:1] or allowed[:1])
+        allowed = sorted(matcher.next_bytes(), key=_preference)
+        text += bytes([allowed[tries % len(allowed)]])
     return text.decode()
+
+
+def _preference(byte: int) -> tuple[int, bool]:
+    rank = _TOWARDS_THE_END.find(byte)
+    return len(_TOWARDS_THE_END) if rank < 0 else rank, byte <= 0x20

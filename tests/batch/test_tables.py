@@ -98,9 +98,11 @@ async def test_parquet_in_and_out_give_what_json_lines_do():
     assert not JOURNAL.exists()
 
 
-@pytest.mark.parametrize("odd", [{}, "text", 2**70, [1, "a"]])
-async def test_a_column_that_fits_no_type_is_json_and_loses_nothing(odd):
-    rows = [{"prompt": "x", "extra": {} if odd == {} else 1}] * 256 + [{"prompt": "x", "extra": odd}]
+@pytest.mark.parametrize(
+    ("usual", "odd"), [({}, {}), (1, "text"), (1, 2**70), (2**53 + 1, 0.5), (1, [0.5, True])]
+)
+async def test_a_column_that_fits_no_type_is_json_and_loses_nothing(usual, odd):
+    rows = [{"prompt": "x", "extra": usual}] * 256 + [{"prompt": "x", "extra": odd}]
     write_input(rows)
     await run(max_tokens=1)
     assert json.loads(loaded()[256]["input"]) == rows[256]

@@ -265,6 +265,7 @@ async def an_episode_keeps_the_sampled_ids_and_the_templates_seams(family):
     assert last.count("PLAN it") == (
         await family.llm.generate(episode.messages[:-1], **options)
     ).prompt_text.count("PLAN it")
+    assert not re.search(r"<\|(return|eom_id)\|><\|(end|eot_id)\|>", last)
     assert [last.count(text) for text in ("DRIZZLE", "HAIL", "Well,", "And tomorrow?")] == [1, 1, 1, 1]
 
 

@@ -56,7 +56,7 @@ async def test_a_ban_holds_inside_a_json_string():
 @pytest.mark.parametrize("beside", [[], ["entropy"], ["diverse"], ["vote"], ["greedy"]], ids=str)
 async def test_where_no_listed_token_fits_the_output_is_still_valid(rule, beside):
     llm = toy(ToyModel.random(["so", " ", "1", "{", "a", "é"]), window=3)
-    chunks, result = await read(llm.stream("x", strategy=[rule, *beside], seed=0))
+    chunks, result = await read(llm.stream("x", strategy=[rule, *beside], n=1, seed=0))
     assert (is_valid(result.text, rule), "".join(chunks)) == (True, result.text)
     assert "completed_text" in result.fidelity.codes
 
@@ -146,3 +146,31 @@ async def test_an_api_that_cannot_steer_is_handed_the_schema_and_its_reply_is_ch
     assert caught.value.partial.text == '{"age": "three"}'
     with pytest.raises(fp.CapabilityError, match="needs logprobs and prefill"):
         await llm.generate("x", strategy=Constrain(regex="a"))
+
+
+@pytest.mark.parametrize(("regex", "text", "reason"), [("cat|dog", "dog", "stop"), ("cat", "", "rejected")])
+async def test_text_that_another_rule_takes_back_is_not_put_in_for_ever(regex, text, reason):
+    result = await toy(constant({"x": 0.9, END: 0.1})).generate(
+        "x", strategy=[Constrain(regex=regex), Ban(phrases=["cat"])]
+    )
+    assert (result.text, result.samples[0].finish_reason) == (text, reason)
+
+
+async def test_an_end_within_a_character_takes_the_character_back():
+    model = ToyModel(lambda text: {END: 1} if text else {b"\xf0": 1})
+    assert len((await toy(model).generate("x", strategy=Constrain(regex=".{3}"))).text) == 3
+
+
+@pytest.mark.parametrize("row", [row for row in TABLE if row.closing], ids=lambda row: row.family)
+async def test_after_a_prefill_no_thinking_opens(row):
+    backend = LocalBackend(*row.build())
+    options = {"chat_template_kwargs": row.switches, "prefill": "So", "max_tokens": 40, "seed": 1}
+    result = await fp.connect(backend).generate("Rain?", strategy=Constrain(regex=r"Yes sir\."), **options)
+    await backend.aclose()
+    assert result.text == "Yes sir."
+
+
+def test_one_of_is_taken_only_where_its_cases_cannot_overlap():
+    Constrain(schema={"oneOf": [{"type": "integer"}, {"type": "string"}]})
+    with pytest.raises(fp.ConfigError, match="oneOf"):
+        Constrain(schema={"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]})

@@ -171,9 +171,10 @@ async def test_the_local_model_applies_them_on_the_device_as_the_rule_does():
 
 
 async def test_a_server_gets_them_only_where_it_would_count_the_whole_reply(serve):
-    server, llm = await serve(Simulated(ToyModel.script("a", "b")), **UNPROBED)
+    dialect = {**UNPROBED["dialect"], "body": {"presence_penalty": 0, "frequency_penalty": 0}}  # as vLLM's
+    server, llm = await serve(Simulated(ToyModel.script("a", "b")), **{**UNPROBED, "dialect": dialect})
     await llm.generate("x", frequency_penalty=0.5)
     assert server.bodies[0]["frequency_penalty"] == 0.5
     server.requests.clear()
     await llm.generate("x", frequency_penalty=0.5, strategy={"name": "ban", "phrases": ["z"]})
-    assert not any("frequency_penalty" in body for body in server.bodies)
+    assert not any(body["frequency_penalty"] for body in server.bodies)

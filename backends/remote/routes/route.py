@@ -19,7 +19,7 @@ from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json
-from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.distribution import COUNT_PENALTIES, Sampling
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
@@ -177,7 +177,11 @@ class Route(ABC):
         """Send `body` with the dialect's fields, the user's, and the key that keeps forks on one replica."""
         dialect = exchange.dialect
         context = exchange.context
-        extra = merged(dialect.body, context.prompt.extra_body)
+        # The dialect switches off the penalties that this request does not set.
+        fixed = {
+            name: value for name, value in dialect.body.items() if name not in COUNT_PENALTIES & body.keys()
+        }
+        extra = merged(fixed, context.prompt.extra_body)
         _refuse_overlap(body, extra)
         keyed = {dialect.cache_key_field: context.cache_key} if dialect.cache_key_field else {}
         headers = dict(self.stream_headers)

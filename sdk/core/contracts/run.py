@@ -105,6 +105,11 @@ class Run(Generic[State]):
         return self._transcript.is_thinking
 
     @property
+    def may_begin_thinking(self) -> bool:
+        """Whether the model thinks, and nothing so far has ruled out that the reply opens with that."""
+        return self.format.thinks and self._transcript.state == "start"
+
+    @property
     def prompt_ids(self) -> Sequence[int] | None:
         return self._transcript.prompt_ids
 

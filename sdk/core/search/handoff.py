@@ -37,7 +37,12 @@ async def handed_off(backend: Backend, prompt: Prompt, strategy: Strategy) -> tu
     Otherwise both are as they were, and the rule excludes tokens here.
     """
     constraining = [rule for rule in strategy.rules if rule.native_constraint is not None]
-    if len(constraining) != 1 or not prompt.format.is_prose or strategy.search.needs.prefill:
+    if (
+        len(constraining) != 1
+        or not prompt.format.is_prose
+        or prompt.prefill
+        or strategy.search.needs.prefill
+    ):
         return prompt, strategy
     rest = Strategy(strategy.search, [rule for rule in strategy.rules if rule.native_constraint is None])
     plan = Plan.ideal(rest.search.rules_for(rest.rules))
@@ -49,8 +54,8 @@ async def handed_off(backend: Backend, prompt: Prompt, strategy: Strategy) -> tu
     offered = await backend.capabilities_for(prompt, Needs())
     if offered.enforces == "none":  # which may rest on claims that a probe has yet to check
         offered = await backend.capabilities_for(prompt, _STEERING)
-    is_plain_chat = prompt.messages is not None and not prompt.prefill
-    if not (_is_enforced(constraint, offered) and (is_plain_chat or offered.enforces != "schema")):
+    is_chat = prompt.messages is not None
+    if not (_is_enforced(constraint, offered) and (is_chat or offered.enforces != "schema")):
         return prompt, strategy
     if plan.native.changed() - offered.settings and not offered.lacks(_STEERING):
         return prompt, strategy  # those settings can be applied only here

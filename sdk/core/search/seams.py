@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import re
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from forkpoint.core.contracts.backend import Backend, Cursor
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.formats.calls import markup_pattern
+from forkpoint.core.formats.calls import TAG, markup_pattern
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.results.result import Result
@@ -66,12 +67,19 @@ async def continued(backend: Backend, prompt: Prompt, earlier: Turn) -> Prompt:
         return prompt
     text = _seam_text(now.prompt_text or "", now.format, has_calls=bool(earlier.sample.tool_calls))
     seam = await _seam_ids(backend, text, now) if text else None
-    if not seam:
+    if not (text and seam):
         return prompt
-    has_closed_turn = (
-        bool(earlier.sample.tokens) and so_far[-1] == seam[0] and not earlier.sample.tokens[-1].bytes
-    )
-    return replace(prompt, rendered_ids=so_far + (seam[1:] if has_closed_turn else seam))
+    has_ended = bool(earlier.sample.tokens) and not earlier.sample.tokens[-1].bytes
+    if has_ended and (so_far[-1] == seam[0] or _opens_with_closer(text, then, before)):
+        seam = seam[1:]  # the model has closed its turn itself
+    return replace(prompt, rendered_ids=so_far + seam)
+
+
+def _opens_with_closer(seam: str, then: Cursor, messages: Sequence[Message]) -> bool:
+    """Whether its first token only ends a turn, as it does a user's. In some families it opens the next."""
+    tag = TAG.match(seam)
+    asked = (message["content"].strip() for message in messages if message["role"] == "user")
+    return tag is not None and any(text + tag[0] in (then.prompt_text or "") for text in asked)
 
 
 def _is_unfinished(sample: Sample) -> bool:

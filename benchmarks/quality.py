@@ -13,7 +13,14 @@ from pathlib import Path
 
 from benchmarks.common import hardware
 
-SOLVER = ["--backend", "local:HuggingFaceTB/SmolLM2-1.7B-Instruct", "--set", "dtype=bfloat16"]
+SOLVER = [
+    "--backend",
+    "local:HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "--set",
+    "dtype=bfloat16",
+    "--set",
+    "max_batch=256",
+]
 WRITER = ["--backend", "local:HuggingFaceTB/SmolLM2-360M-Instruct"]
 
 _SUBJECTS = [
@@ -37,9 +44,9 @@ WARM = {"name": "sample", "temperature": 0.7}
 REASONING = [
     "greedy",
     WARM,
+    [{"name": "vote", "width": 8}, WARM],
+    [{"name": "vote", "width": 8, "confidence": 0.85}, WARM],
     "entropy",
-    [{"name": "vote", "width": 10}, WARM],
-    [{"name": "vote", "width": 10, "confidence": 0.85}, WARM],
     [{"name": "best_of", "width": 4}, WARM],
     {"name": "cot", "width": 4},
 ]

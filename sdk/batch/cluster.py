@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
 
 LOCAL = "local"
 
+_RESTART_SECONDS = 600
 _LOSSES = 5  # of workers under one row, which may itself be what kills them
 
 
@@ -111,12 +113,19 @@ class _Pool:
         await asyncio.gather(*self._ready.values(), return_exceptions=True)
 
     async def _start(self, worker: Any) -> None:
-        try:
-            _unwrapped(await worker.do.options(max_task_retries=_LOSSES).remote(None))
-        except self._ray.exceptions.RayError as error:
-            raise ForkpointError(
-                f"A Ray worker cannot start. Is Forkpoint installed on each node? {error}"
-            ) from None
+        """While a worker restarts, Ray fails its tasks in place of holding them."""
+        give_up = time.monotonic() + _RESTART_SECONDS
+        while True:
+            try:
+                _unwrapped(await worker.do.options(max_task_retries=_LOSSES).remote(None))
+                return
+            except self._ray.exceptions.RayError as error:
+                is_restarting = isinstance(error, self._ray.exceptions.ActorUnavailableError)
+                if not is_restarting or time.monotonic() > give_up:
+                    raise ForkpointError(
+                        f"A Ray worker cannot start. Is Forkpoint installed on each node? {error}"
+                    ) from None
+            await asyncio.sleep(1)
 
     async def _least_busy(self) -> Any:
         while not (up := [it for it, ready in self._ready.items() if ready.done() and not ready.result()]):

@@ -32,7 +32,7 @@ class Problem:
         """Raises `ConfigError` if the choices cannot be read, or the answer is not clearly one of them."""
         fields = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
         answer = next((fields[name] for name in _ANSWER_COLUMNS if name in fields), None)
-        choices, labels = _choices(fields)
+        choices, labels = _choices(fields, answer)
         if choices and answer is not None:
             return cls(choices, _index_of(answer, choices, labels), [])
         return cls(choices, None, expected_forms(answer))
@@ -80,13 +80,15 @@ def _with_choices(prompt: Any, choices: list[str]) -> Any:
     return prompt
 
 
-def _choices(fields: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+def _choices(fields: Mapping[str, Any], answer: Any) -> tuple[list[str], list[str]]:
     """Their texts, and any labels that the file has for them."""
     given = next((fields[name] for name in _CHOICE_COLUMNS if name in fields), None)
     if given is None:  # a column for each
         count = next((index for index, letter in enumerate(_LETTERS) if letter.lower() not in fields), 0)
         texts = [str(fields[letter.lower()]) for letter in _LETTERS[:count]]
-        return (texts if count > 2 else []), []
+        # Columns a, b and c may also be a sum's operands.
+        is_lettered = count > 1 and canonical(str(answer)).upper() in list(_LETTERS[:count])
+        return (texts if is_lettered else []), []
     if isinstance(given, str):
         with suppress(ValueError):
             given = json.loads(given)

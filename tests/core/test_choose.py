@@ -37,10 +37,17 @@ async def test_it_equals_the_enumerated_probabilities(seed):
     options = ["ab", "ab!", "abb?", "ba!"]
     model = ToyModel.random(["a", "b", "ab", " ", "!", "b?"], seed=seed)
     expected = dict.fromkeys(options, 0.0)
-    for (text,), probability in (await text_distribution(ToyBackend(model), "sample", max_tokens=5)).items():
-        found = re.match(r" ?(ab!|abb\?|ba!|ab\b)", text)
-        if found:
-            expected[found[1]] += probability
+    replies = [(b"", 1.0)]
+    for length in range(1, 6):
+        steps = [(text, probability, model.step(text)) for text, probability in replies]
+        replies = []
+        for text, so_far, step in steps:
+            for token, probability in zip(step.tokens, so_far * step.probabilities, strict=True):
+                found = re.match(rb" ?(ab!|abb\?|ba!|ab\b)", text + token.bytes)
+                if not (token.is_end or length == 5):
+                    replies.append((text + token.bytes, probability))
+                elif found:
+                    expected[found[1].decode()] += probability
     result = await toy(model).choose("x", options)
     assert {
         option: share * result.coverage for option, share in result.probabilities.items()

@@ -251,7 +251,9 @@ async def an_episode_keeps_the_sampled_ids_and_the_templates_seams(family):
     # What the model wrote may differ from the template's spelling of it, but the seams may not.
     for outcome in ("DRIZZLE", "HAIL"):
         call, _, rest = rendered.prompt_text.partition(outcome)
-        seam = re.search(r"[<\[].*", call.rpartition("2")[2], re.DOTALL)[0] + outcome + rest[:20]
+        closing = re.search(r"[<\[].*", call.rpartition("2")[2], re.DOTALL)[0]
+        # A server's grammar may end a call with any of the model's end tokens.
+        seam = (closing if family.route == "local" else closing[-10:]) + outcome + rest[:20]
         assert "".join(seam.split()) in "".join(result.prompt_text.split())
 
     episode.add("And tomorrow?")

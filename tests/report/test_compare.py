@@ -110,7 +110,7 @@ FRUITS = ["stone", "chair", "plum"]
         {"Options": json.dumps(FRUITS), "Answer": "c"},
         {"choices": FRUITS, "answer": "Plum"},
         {"choices": {"text": FRUITS, "label": ["1", "2", "3"]}, "answerKey": "3"},
-        {"a": "stone", "b": "chair", "c": "plum", "answer": "2"},
+        {"a": "stone", "b": "chair", "c": "plum", "answer": "C"},
     ],
 )
 def test_layouts_of_choices(row):

@@ -58,7 +58,7 @@ async def test_it_keeps_the_laws(llm):
 
 
 async def test_every_strategy_runs_with_raw_logprobs(llm, service):
-    for name, _ in specs.with_defaults():
+    for name in (name for name, strategy in specs.with_defaults() if not strategy.needs.all_logits):
         result = await llm.generate("x", strategy=specs.example(name), n=2, max_tokens=6, seed=0)
         assert_teacher_forced(service.models["tiny"], result)
 

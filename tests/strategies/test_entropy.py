@@ -69,7 +69,7 @@ async def test_adaptive():
 )
 def test_attention_tunes_each_regime(regime, temperature, min_p, top_k, top_p):
     settings = Entropy().sampling(regime, uncertainty=1.0, a=ATTENTION)
-    assert astuple(settings) == pytest.approx((1, temperature, min_p, top_k, top_p))
+    assert astuple(settings) == pytest.approx((1, temperature, min_p, top_k, top_p, 0, 0))
 
 
 async def test_attention_reaches_the_draw_unless_switched_off():

@@ -9,6 +9,7 @@ import asyncio
 import json
 import re
 import statistics
+import sys
 
 import jsonschema
 
@@ -49,6 +50,7 @@ async def measure(name, target, **settings):
                 results = [outcome.result async for outcome in outcomes if outcome.result]
                 row[1] += sum(is_valid(result.text, constraint) for result in results)
                 row.append(f"{statistics.fmean(result.usage.requests for result in results):.1f}")
+    print(row, file=sys.stderr)
     return row
 
 

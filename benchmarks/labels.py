@@ -13,10 +13,9 @@ from pathlib import Path
 
 import forkpoint as fp
 from benchmarks.common import hardware, report
-from forkpoint.report.scores import paired_interval
+from benchmarks.gsm8k import MODEL, gain
 from forkpoint.strategies.answers.grade import chosen
 
-MODEL = "local:HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOPICS = ["computers", "food", "law", "medicine", "sports"]
 QUESTION = "Is this text about computers, food, law, medicine or sports? Answer with one word."
 EACH = 20
@@ -45,7 +44,7 @@ async def main(folder):
     examples = list(texts(folder))
     rows = [["", "accuracy", "gain over the first", "no label", "billed tokens"]]
     baseline = None
-    async with fp.connect(MODEL, dtype="bfloat16") as llm:
+    async with fp.connect(MODEL) as llm:
         contenders = {
             "greedy": lambda prompt: generated(llm, prompt, strategy="greedy"),
             "sample": lambda prompt: generated(llm, prompt, seed=len(prompt)),
@@ -58,12 +57,11 @@ async def main(folder):
     for name, found in zip(contenders, zip(*outcomes, strict=True), strict=True):
         marks = [label == topic for (label, _), (_, topic) in zip(found, examples, strict=True)]
         baseline = baseline or marks
-        gains = [mark - other for mark, other in zip(marks, baseline, strict=True)]
-        low, high = paired_interval(gains)
-        gain = f"{statistics.fmean(gains):+.0%} ({low:+.0%} to {high:+.0%})"
         unlabelled = sum(label is None for label, _ in found)
         tokens = statistics.fmean(billed for _, billed in found)
-        rows.append([name, f"{statistics.fmean(marks):.0%}", gain, unlabelled, f"{tokens:.0f}"])
+        rows.append(
+            [name, f"{statistics.fmean(marks):.0%}", gain(marks, baseline), unlabelled, f"{tokens:.0f}"]
+        )
     report(hardware(), rows)
 
 

@@ -1,35 +1,45 @@
-"""Whether the strategies help a small model. Each part keeps its samples in FOLDER, and can resume.
+"""Whether the strategies help a small model, on generated word problems and on writing prompts.
 
-    python -m benchmarks.quality problems FOLDER GSM8K_FILE [ROWS]
-    python -m benchmarks.quality stories FOLDER
+    python -m benchmarks.quality [FOLDER]
 
-The file has JSON lines with a `question` and an `answer`, as GSM8K's test set does.
+It takes about half an hour on two cores. With a folder it keeps the samples there, and can resume.
 """
 
 import json
+import random
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks.common import hardware
 
-SOLVER = [
-    "--backend",
-    "local:HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    "--set",
-    "dtype=bfloat16",
-    "--set",
-    "max_batch=256",
-]
-WRITER = ["--backend", "local:HuggingFaceTB/SmolLM2-360M-Instruct"]
+MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
+PROBLEMS = 100
 
+_THINGS = ["apples", "books", "coins", "stamps", "pencils", "shells"]
+_PLACES = ["shop", "school", "club", "library"]
 _SUBJECTS = [
-    *("a lighthouse", "the last train", "a lost key", "winter"),
-    *("a stranger", "the sea", "a robot", "an old map"),
+    "a lighthouse",
+    "the last train",
+    "a lost key",
+    "winter",
+    "a stranger",
+    "the sea",
+    "a robot",
+    "an old map",
 ]
 
 # Left to itself the model is so wordy that a comparison would mostly measure who is cut off.
 _WORKED = [
+    {
+        "role": "user",
+        "content": "A farm has 30 eggs. It sells 12, then finds 5. How many eggs does it have in the end?",
+    },
+    {
+        "role": "assistant",
+        "content": "After selling, 30 - 12 = 18. After finding, 18 + 5 = 23. The answer is 23.",
+    },
     {
         "role": "user",
         "content": "A bus has 4 rows of 6 seats, and 2 are broken. How many good seats does it have?",
@@ -40,55 +50,74 @@ _WORKED = [
     },
 ]
 
-WARM = {"name": "sample", "temperature": 0.7}
 REASONING = [
     "greedy",
-    WARM,
-    [{"name": "vote", "width": 8}, WARM],
-    [{"name": "vote", "width": 8, "confidence": 0.85}, WARM],
+    {"name": "sample", "temperature": 0.7},
     "entropy",
-    [{"name": "best_of", "width": 4}, WARM],
-    {"name": "cot", "width": 4},
+    "adaptive_temperature",
+    [{"name": "vote", "width": 6}, {"name": "sample", "temperature": 0.7}],
+    [{"name": "best_of", "width": 6}, {"name": "sample", "temperature": 0.7}],
+    {"name": "deepconf", "width": 6, "warmup": 3, "window": 16, "temperature": 0.7, "top_p": 1},
+    {"name": "cot", "width": 6},
+    {"name": "power", "width": 6, "block": 16},
 ]
 WRITING = [
     "greedy",
-    WARM,
+    {"name": "sample", "temperature": 0.7},
     "sample",
     "diverse",
     "entropy",
     "creative",
     "xtc",
-    "dynamic_temperature",
-    "typical",
-    "dry",
 ]
+WRITING += ["dynamic_temperature", "typical", "dry"]
+
+
+def problem(rng):
+    things, place = rng.choice(_THINGS), rng.choice(_PLACES)
+    a, b, c, few = rng.randint(21, 60), rng.randint(5, 20), rng.randint(5, 20), rng.randint(3, 9)
+    story, answer = rng.choice(
+        [
+            (f"has {a} {things}. It gets {b} more, then gives away {c}", a + b - c),
+            (f"has {few} boxes with {b} {things} in each, and {c} loose {things}", few * b + c),
+            (f"buys {few} packs of {b} {things} and uses {few + 1} {things}", few * b - few - 1),
+            (f"has {a + 20} {things}. It sells {b}, then loses {c}", a + 20 - b - c),
+        ]
+    )
+    question = f"A {place} {story}. How many {things} does it have in the end?"
+    return {"messages": [*_WORKED, {"role": "user", "content": question}], "answer": answer}
 
 
 def compare(folder, name, rows, strategies, *options):
     data = folder / f"{name}.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    command = [sys.executable, "-m", "forkpoint", "compare", data, "-o", folder / name, *options]
-    for strategy in strategies:
-        command += ["--strategy", strategy if isinstance(strategy, str) else json.dumps(strategy)]
+    command = [
+        sys.executable,
+        "-m",
+        "forkpoint",
+        "compare",
+        data,
+        "--backend",
+        MODEL,
+        "-o",
+        folder / name,
+        *options,
+    ]
+    for it in strategies:
+        command += ["--strategy", it if isinstance(it, str) else json.dumps(it)]
     subprocess.run([*command, "--page", folder / f"{name}.html"], check=True)
 
 
-def problems(folder, file, count="100"):
-    given = [json.loads(line) for line in Path(file).read_text().splitlines()[: int(count)]]
-    rows = [
-        {"messages": [*_WORKED, {"role": "user", "content": row["question"]}], "answer": row["answer"]}
-        for row in given
-    ]
-    compare(folder, "problems", rows, REASONING, *SOLVER, "--max-tokens", "160", "--concurrency", "64")
-
-
-def stories(folder):
-    rows = [{"question": f"Write the opening of a story about {subject}."} for subject in _SUBJECTS]
-    compare(folder, "writing", rows, WRITING, *WRITER, "--max-tokens", "48", "-n", "4")
+def main(folder):
+    print(hardware(), flush=True)
+    rng = random.Random(0)
+    compare(folder, "problems", [problem(rng) for _ in range(PROBLEMS)], REASONING, "--max-tokens", "96")
+    stories = [{"question": f"Write the opening of a story about {subject}."} for subject in _SUBJECTS]
+    compare(folder, "writing", stories, WRITING, "--max-tokens", "48", "-n", "4")
 
 
 if __name__ == "__main__":
-    part, kept, *rest = sys.argv[1:]
-    Path(kept).mkdir(parents=True, exist_ok=True)
-    print(hardware(), flush=True)
-    {"problems": problems, "stories": stories}[part](Path(kept), *rest)
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = Path(sys.argv[1] if sys.argv[1:] else scratch)
+        kept.mkdir(parents=True, exist_ok=True)
+        main(kept)

@@ -10,7 +10,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
-from forkpoint.testing import END, ToyBackend, ToyModel, text_distribution
+from forkpoint.testing import END, ToyModel
 from tests.families.table import TABLE
 from tests.support.helpers import table, toy
 from tests.support.real_servers import MODEL

@@ -63,7 +63,8 @@ async def test_a_rule_that_cannot_be_applied_is_noted_before_any_request(
 
 
 async def test_a_grammar_makes_a_servers_logprob_no_behaviour_logprob(serve):
-    _, llm = await serve(lambda _: streamed(chunk("{}", [entry("{}", -2)]), chunk(finish="stop")), **UNPROBED)
+    city = '{"city": "Oslo"}'
+    _, llm = await serve(lambda _: streamed(chunk(city, [entry(city, -2)]), chunk(finish="stop")), **UNPROBED)
     token = (await llm.generate(QUESTION, response_format=CITY_FORMAT, top_logprobs=1)).samples[0].tokens[0]
     assert (token.logprob, token.behavior_logprob) == (-2, None)
 

@@ -5,22 +5,30 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from forkpoint.backends.local.job import Job
 from forkpoint.core.errors import BackendError
-from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.distribution import Sampling, in_rank_order
 from forkpoint.core.sampling.step import Attention, Draft, Step
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.window import WideWindow
 
 Key = TypeVar("Key")
 
 _LN2 = math.log(2)
+_LONGEST_LIST = 1024  # a wider window keeps its tokens as ids
+
+
+class _Window(NamedTuple):
+    logprobs: NDArray[np.float32]
+    ids: NDArray[np.int64]
 
 
 def read_steps(
@@ -37,32 +45,51 @@ def read_steps(
         [entropy / _LN2, varentropy / _LN2**2, offset, attention, _drafts(logits, logprobs, jobs)], 1
     )
 
-    # Ids travel as floats, which are exact below 2^24, so that one transfer carries everything.
     by_width = _rows_by([min(job.ranks, len(tokens)) for job in jobs])
-    windows = [torch.cat(_rows(logprobs, rows).topk(width), 1) for width, rows in by_width.items()]
-    host = torch.cat([part.flatten() for part in (scalars, *windows)]).cpu().numpy()
+    # On a CPU numpy sorts a whole vocabulary several times as fast as torch does.
+    whole = by_width.pop(len(tokens), []) if logits.device.type == "cpu" else []
+    windows = {row: _whole_window(logprobs[row].numpy()) for row in whole}
 
-    steps: dict[int, Step | Exception] = {}
-    facts, at = host[: scalars.numel()].reshape(len(jobs), -1).tolist(), scalars.numel()
+    # Ids travel as floats, which are exact below 2^24, so that one transfer carries everything.
+    tops = [torch.cat(_rows(logprobs, rows).topk(width), 1) for width, rows in by_width.items()]
+    host = torch.cat([part.flatten() for part in (scalars, *tops)]).cpu().numpy()
+    offset_in_host = scalars.numel()
     for width, rows in by_width.items():
         for row in rows:
-            steps[row] = _step(jobs[row], facts[row], host[at : at + 2 * width].reshape(2, width), tokens)
-            at += 2 * width
-    return [steps[row] for row in range(len(jobs))]
+            values, ids = host[offset_in_host : offset_in_host + 2 * width].reshape(2, width)
+            windows[row] = _Window(values, ids.astype(np.int64))
+            offset_in_host += 2 * width
+    facts = host[: scalars.numel()].reshape(len(jobs), -1).tolist()
+    return [_step(job, facts[row], windows[row], tokens) for row, job in enumerate(jobs)]
 
 
-def _step(job: Job, facts: list[float], window: np.ndarray, tokens: Sequence[Token]) -> Step | Exception:
+def _whole_window(logprobs: NDArray[np.float32]) -> _Window:
+    """One plain sort of integers that hold a surprisal above an id, which beats an argsort."""
+    # The bits of floats that are not negative are in the same order as the floats.
+    keys = np.abs(logprobs).view(np.int32).astype(np.int64)
+    keys <<= 32
+    keys |= in_rank_order(len(keys))
+    keys.sort()
+    keys &= 0xFFFFFFFF
+    return _Window(logprobs[keys], keys)
+
+
+def _step(job: Job, facts: list[float], window: _Window, tokens: Sequence[Token]) -> Step | Exception:
     entropy, varentropy, offset, *attention, drafted, logprob, behavior = facts
     if not math.isfinite(entropy):
         return BackendError("The model's logits are NaN. Try dtype='float32' or 'bfloat16'.")
-    ids, draft = window[1].astype(np.int64).tolist(), None
+    listed: Sequence[Token] = WideWindow(tokens, window.ids)
+    if len(listed) <= _LONGEST_LIST:
+        listed = list(listed)
+    draft = None
     if job.sampling:
-        rank = ids.index(drafted) if drafted in ids else None
+        token = tokens[int(drafted)]
+        rank = listed.index(token) if token in listed else None
         is_forced = job.allowed is not None and int(np.count_nonzero(job.allowed)) == 1
-        draft = Draft(tokens[int(drafted)], logprob, rank, job.sampling, behavior, is_forced)
+        draft = Draft(token, logprob, rank, job.sampling, behavior, is_forced)
     return Step(
-        tokens=[tokens[id] for id in ids],
-        logprobs=window[0].astype(np.float64),
+        tokens=listed,
+        logprobs=window.logprobs.astype(np.float64),
         draft=draft,
         vocabulary=len(tokens),
         moments=(entropy, varentropy),

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect, for_host
+from forkpoint.backends.remote.redaction import KEY_LIKE, SECRET_NAME, Secrets
 from forkpoint.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig", re.IGNORECASE)
+_HIDDEN = "[key]"
 
 
 @dataclass(slots=True)
@@ -29,6 +30,9 @@ class Address:
     """For credentials that expire."""
     http_client: Any = field(default=None, repr=False)
     """The user's own, with its proxies and certificates."""
+    secrets: Secrets = field(default_factory=Secrets, repr=False)
+    _keys_in_path: list[str] = field(default_factory=list, repr=False)
+    """Some gateways take one there. `base` has a placeholder for each, since messages show it."""
 
     @classmethod
     def parse(cls, url: str) -> Address:
@@ -41,12 +45,15 @@ class Address:
             raise ConfigError("The backend's URL is malformed. It should look like http://localhost:8000/v1.")
         path = re.sub(r"(/chat)?/completions$|^/api/(chat|generate)$", "", parts.path.rstrip("/"))
         path = path or ("/openai/v1" if for_host(parts.hostname) is DIALECTS["azure"] else "/v1")
-        if any(_SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
+        if any(SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
             raise ConfigError("The URL's query holds a key, and URLs get logged. Use api_key= or headers=.")
-        address = cls(
-            f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}", dict(parse_qsl(parts.query))
-        )
-        if parts.username:
+        keys = [segment for segment in path.split("/") if KEY_LIKE.fullmatch(segment)]
+        shown = "/".join(_HIDDEN if segment in keys else segment for segment in path.split("/"))
+        origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        address = cls(origin + shown, dict(parse_qsl(parts.query)), _keys_in_path=keys)
+        for secret in (*keys, unquote(parts.password or parts.username or "")):
+            address.secrets.add(secret)
+        if parts.username is not None and (parts.username or parts.password):
             login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             address.headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
         return address
@@ -105,10 +112,11 @@ class Address:
                 raise ConfigError(
                     f"The {name} header has a line break or a non-ASCII character. Copy it anew."
                 )
+        self.secrets.add_fields(self.headers)
+        self.secrets.add_fields(self.query)
 
-    def redact(self, text: str, headers: Mapping[str, str]) -> str:
-        """`text` without any credential. Some servers quote the key that they refuse."""
-        for name, value in headers.items():
-            if _SECRET_NAME.search(name) and len(secret := value.rpartition(" ")[2]) >= 4:
-                text = text.replace(secret, "[redacted]")
-        return text
+    def to_send(self, url: str) -> str:
+        """A URL that is built on `base`, with the keys back in its path."""
+        for key in self._keys_in_path:
+            url = url.replace(_HIDDEN, key, 1)
+        return url

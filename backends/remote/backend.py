@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from forkpoint.backends.formats.derive import FormatChoice
@@ -22,6 +22,8 @@ from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk
 from forkpoint.core.sampling.tokens import Kept
 
 if TYPE_CHECKING:
@@ -62,6 +64,13 @@ class RemoteBackend(Backend):
         server = (await self._server()).for_prompt(prompt)
         await server.verify(needs)
         return server.capabilities
+
+    async def runs_calls(self) -> bool:
+        return self.settings.delegate and (await self._server()).gateway is not None
+
+    async def delegate(self, call: Mapping[str, Any], emit: Callable[[Chunk], None] | None) -> Result | None:
+        gateway = (await self._server()).gateway
+        return await gateway.run(call, emit) if gateway else None
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         server = (await self._server()).for_prompt(prompt)
@@ -128,6 +137,8 @@ class RemoteBackend(Backend):
         server = await self._server()
         dialect = server.dialect
         facts = {"endpoint": self._endpoint.address.base, "dialect": f"{dialect.name}, {dialect.route} route"}
+        if await self.runs_calls():
+            facts["gateway"] = "yes; built-in strategies run there, in one request a call"
         if dialect.max_logprobs:
             facts["logprob values"] = dialect.logprobs
         if dialect.route == "chat" and dialect.prefill:

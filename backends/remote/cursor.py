@@ -18,6 +18,7 @@ from forkpoint.backends.remote.routes.entries import without_logprobs
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
 from forkpoint.backends.remote.server import Server
 from forkpoint.backends.remote.sharing import NotShared, Sharing
+from forkpoint.backends.remote.slots import Lease
 from forkpoint.backends.remote.token_counts import Tiktoken
 from forkpoint.backends.remote.turns import join_attachments
 from forkpoint.core.contracts.backend import Ask, Form, Needs, Node
@@ -55,6 +56,7 @@ class RemoteCursor(DraftCursor):
         # No server can be started inside a character, so the rest of each one is remembered.
         self._rest_of_character: dict[Node, Step] = {}
         self._previous: Exchange | None = None
+        self._lease: Lease | None = None
         self._recovery = Recovery(server, ledger)
         self._sharing = Sharing(server, self._recovery)  # with its forks
         self._tiktoken = tiktoken
@@ -69,9 +71,16 @@ class RemoteCursor(DraftCursor):
     def fork(self) -> Self:
         twin = super().fork()
         twin._previous = None
+        twin._lease = None
         twin._attached = self._attached.copy()
         twin._recovery = self._recovery.fork()
         return twin
+
+    async def release(self) -> None:
+        if self._lease and self._route.slots:
+            self._route.slots.release(self._lease, self.ids)
+        self._lease = None
+        await super().release()
 
     def rewind(self, position: int) -> None:
         super().rewind(position)
@@ -104,6 +113,10 @@ class RemoteCursor(DraftCursor):
         while True:
             barred_ids = await self._barred_ids(ask)
             exchange = self._exchange(ask, length)
+            await self._keep_to_slot(exchange, ask)
+            # Of a draft that mostly stands, such as one under a ban, only a second one is a sign of more.
+            if ask.sampling and (not ask.binding or (ask.watched and self._previous)):
+                self._server.endpoint.expect_hang_up()
             exchange.barred_ids = barred_ids
             has_begun = False
             if not start:
@@ -116,6 +129,8 @@ class RemoteCursor(DraftCursor):
                             has_begun = True
                             self._previous = exchange
                             recovery.end_outage()
+                            if self._lease and self._route.slots:
+                                self._route.slots.look_up(self._lease, exchange.seed)
                             if barred_ids:
                                 self.ledger.note("token_bias")
                         if exchange.attachments:
@@ -143,6 +158,21 @@ class RemoteCursor(DraftCursor):
         self._previous = exchange  # even if it ended inside its first character, and so gave no step
         recovery.end_outage()
         await self._halt_if_over(exchange, ask, length)
+
+    async def _keep_to_slot(self, exchange: Exchange, ask: Ask) -> None:
+        """A draft that may be rejected goes to the slot that has the one before it in its cache."""
+        dialect = exchange.dialect
+        if not (dialect.keeps_slot and dialect.route == "llamacpp"):
+            return
+        slots = self._route.slots
+        is_hint = ask.sampling is not None and not ask.binding
+        if slots and (is_hint or ask.watched or self._lease):
+            self._lease = self._lease or await slots.lease()
+            exchange.slot = await slots.slot_for(self._lease, exchange.output_ids())
+        elif is_hint and self._previous:
+            exchange.slot = self._previous.slot
+        elif is_hint:
+            exchange.length = 1  # without a list of slots, only a finished reply names its own
 
     def _take_attachments(self, exchange: Exchange) -> None:
         self._attached += [(self.position, part) for part in exchange.attachments]
@@ -245,14 +275,6 @@ class RemoteCursor(DraftCursor):
                 raise Halt("length")
         if self._form(ask) == "prose" and not self._server.continues:
             length += len(self._opening())  # room for the model to repeat it
-        slot = None
-        if dialect.keeps_slot and dialect.route == "llamacpp" and ask.sampling and not ask.binding:
-            # A rejected draft holds its slot for a moment, and the next would start cold in another.
-            # Only a finished reply names its slot, so the first draft is a single token.
-            if self._previous:
-                slot = self._previous.slot
-            else:
-                length = 1
         return Exchange(
             dialect=dialect,
             context=context,
@@ -265,7 +287,7 @@ class RemoteCursor(DraftCursor):
             channels=self.channels.copy(),
             window_only=ask.sampling is None,
             form=self._form(ask),
-            slot=slot,
+            samplers=ask.samplers,
         )
 
     def _comes_whole(self, ask: Ask) -> bool:

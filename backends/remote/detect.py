@@ -12,6 +12,7 @@ import msgspec
 from forkpoint.backends.remote.dialects import DIALECTS, Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.core.errors import BackendError, ConfigError
+from forkpoint.core.results.delegated import PROTOCOL
 
 _TOKEN_ID_SERVERS = ("llamacpp", "vllm", "sglang")
 _ANY_NAME_SERVERS = ("llamacpp", "sglang")
@@ -29,6 +30,7 @@ class ListedModel(msgspec.Struct):
     owned_by: str | None = None
     root: str | None = None  # vLLM: where the weights came from
     meta: _Sizes | None = None  # llama.cpp, while the model is loaded
+    forkpoint_protocol: int | None = None  # `forkpoint serve`
 
     def is_same(self, other: ListedModel) -> bool:
         """Going by what both entries say. Replicas may keep one model's folder in different places."""
@@ -51,6 +53,7 @@ class Identity:
     """Of the dialect, where the server stated them."""
     listed: ListedModel | None = None
     """The server's entry for the model, unless a change of model would show in its replies or its errors."""
+    is_gateway: bool = False
 
 
 async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -> Identity:
@@ -60,6 +63,8 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
 
     models = await _list_models(endpoint, required=model is None)
     is_named = model is not None
+    if models and models[0].forkpoint_protocol == PROTOCOL:
+        return Identity(dialect or DIALECTS["generic"], model or models[0].id, is_gateway=True)
     if model is None:
         if len(models) != 1:
             names = ", ".join(listed.id for listed in models[:10]) + ", ..." * (len(models) > 10)

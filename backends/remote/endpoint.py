@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 import ssl
 import sys
 import time
+import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.events import MAX_EVENT_BYTES, EventParser
 from forkpoint.backends.remote.faults import Backoff, NotReceivedError, RetryableError, error_from_response
 from forkpoint.backends.remote.settings import RemoteSettings
+from forkpoint.backends.remote.spares import Spares
 from forkpoint.core.errors import BackendError, ConfigError
 
 
@@ -46,6 +49,7 @@ _MAX_BODY_BYTES = 64 << 20  # a whole vocabulary with logprobs fits
 _MAX_ERROR_BYTES = 64 << 10
 _CONNECT_SECONDS = 10.0
 _QUICKEST_RESTART = 0.2  # seconds
+_FAR = 0.02  # seconds; if no answer comes sooner, a handshake is worth making ahead
 
 
 @dataclass(slots=True)
@@ -58,6 +62,7 @@ class _Pool:
 
     loop: asyncio.AbstractEventLoop
     slots: asyncio.Semaphore
+    spares: Spares
     idle: list[httpx.AsyncClient] = field(default_factory=list)
 
 
@@ -78,14 +83,21 @@ class Endpoint:
         """How many there have been."""
         self.pauses = 0
         """How often it has had no request open for so long that the server could have restarted unseen."""
+        self._quickest_answer: float | None = None
         self._open_requests = 0
         self._idle_since = time.monotonic()
-        self._sent_headers: Mapping[str, str] = address.headers
 
     @property
     def slots(self) -> asyncio.Semaphore:
         """One for each draft. Helper requests take none, since a cursor makes them while it holds one."""
         return self._current_pool().slots
+
+    def expect_hang_up(self) -> None:
+        """A stream is about to open that may be dropped, and followed by another at once."""
+        is_far = (self._quickest_answer or 0) > _FAR
+        is_direct = not (self.address.http_client or _has_proxy(self.address.base))
+        if is_far and is_direct:
+            self._current_pool().spares.top_up(self._open_requests)
 
     def backoff(self) -> Backoff:
         return Backoff(self.settings.max_retries, self.settings.retry_wait)
@@ -122,7 +134,12 @@ class Endpoint:
         return self.decode(url, msgspec.json.Decoder(reply), payload)
 
     async def events(
-        self, url: str, body: Mapping[str, Any], headers: Mapping[str, str], progress: Progress
+        self,
+        url: str,
+        body: Mapping[str, Any],
+        headers: Mapping[str, str],
+        progress: Progress,
+        longest: int = MAX_EVENT_BYTES,
     ) -> AsyncGenerator[bytes, None]:
         """The JSON payloads of a streamed reply. `progress` must grow, or the stream counts as stalled."""
         try:
@@ -132,7 +149,7 @@ class Endpoint:
                     if whole_reply:
                         yield whole_reply
                     return
-                parser = EventParser()
+                parser = EventParser(longest)
                 drafted = progress.drafted
                 idle_bytes = 0
                 idle_since = None
@@ -146,16 +163,16 @@ class Endpoint:
                     else:  # keep-alives are not progress
                         idle_bytes += len(chunk)
                         idle_since = idle_since or time.monotonic()
-                        self._check_idle(url, idle_bytes, idle_since)
+                        self._check_idle(url, idle_bytes, idle_since, longest)
                 for event in parser.close():
                     yield event
         except RetryableError:
             if progress.finish is None:  # after that, only the usage is lost
                 raise
 
-    def _check_idle(self, url: str, idle_bytes: int, since: float) -> None:
-        if idle_bytes > MAX_EVENT_BYTES:
-            raise BackendError(f"{url} sent over {MAX_EVENT_BYTES >> 20} MB without a token.")
+    def _check_idle(self, url: str, idle_bytes: int, since: float, longest: int) -> None:
+        if idle_bytes > longest:
+            raise BackendError(f"{url} sent over {longest >> 20} MB without a token.")
         if time.monotonic() - since > self.settings.timeout:
             raise self._stalled(url)
 
@@ -168,8 +185,10 @@ class Endpoint:
         except (msgspec.DecodeError, RecursionError) as error:
             if b'"error"' in payload:
                 raise self.error(url, payload) from None
-            start = self._redact(payload[:1000].decode(errors="replace"))[:80]
-            message = f"{url} sent a reply that is not in its API's format ({error}): {start!r}."
+            start = self._redact(payload[:_MAX_ERROR_BYTES].decode(errors="replace"))[:80]
+            message = (
+                f"{url} sent a reply that is not in its API's format ({self._redact(str(error))}): {start!r}."
+            )
             raise BackendError(f"{message} Check the URL and the dialect.") from None
 
     def chunk(self, url: str, decoder: msgspec.json.Decoder[Chunk], event: bytes) -> Chunk:
@@ -193,6 +212,7 @@ class Endpoint:
         pool = self._pool
         self._pool = None
         if pool and pool.loop is asyncio.get_running_loop():
+            await pool.spares.aclose()
             for client in pool.idle:
                 await client.aclose()
 
@@ -202,22 +222,23 @@ class Endpoint:
     ) -> AsyncIterator[httpx.Response]:
         address = self.address
         pool = self._current_pool()
-        if address.fresh_headers:
-            self._sent_headers = {**await address.fresh_headers(), **address.headers}
+        fresh = await address.fresh_headers() if address.fresh_headers else {}
+        address.secrets.add_fields(fresh)
         headers = {
             "user-agent": "forkpoint",
-            **self._sent_headers,
+            **fresh,
+            **address.headers,
             "content-type": "application/json",
             **extra_headers,
         }
         content = None if body is None else _encode(body)
 
-        client = address.http_client or (pool.idle.pop() if pool.idle else _new_client())
+        client = address.http_client or (pool.idle.pop() if pool.idle else _new_client(pool.spares))
         library = sys.modules[type(client.base_url).__module__.partition(".")[0]]
         # Built directly: a client would parse the URL, and merge cookies and headers, at every request.
         request = library.Request(
             "GET" if body is None else "POST",
-            _parsed_url(library, url, tuple(address.query.items())),
+            _parsed_url(library, address.to_send(url), tuple(address.query.items())),
             headers=headers,
             content=content,
             extensions={"timeout": self._timeouts},
@@ -225,15 +246,18 @@ class Endpoint:
         has_answered = False
         self.count_pause()
         self._open_requests += 1
+        sent_at = time.monotonic()
         try:
             async with aclosing(await client.send(request, stream=True, follow_redirects=False)) as response:
                 self.reached = has_answered = True
+                self._quickest_answer = min(time.monotonic() - sent_at, self._quickest_answer or math.inf)
                 if response.status_code != 200:
                     payload = await self._read(response, _MAX_ERROR_BYTES, cut=True)
                     raise self._error_from(url, response.status_code, payload, response.headers)
                 self.fault = None
                 yield response
         except _library_errors("RequestError") as error:
+            pool.spares.drop()  # whatever broke this connection may have broken those
             raise self._translate(url, error, has_answered) from None
         finally:
             self._open_requests -= 1
@@ -277,12 +301,13 @@ class Endpoint:
         )
 
     def _redact(self, text: str) -> str:
-        return self.address.redact(text, self._sent_headers)
+        return self.address.secrets.redact(text)
 
     def _current_pool(self) -> _Pool:
         loop = asyncio.get_running_loop()
         if self._pool is None or self._pool.loop is not loop:
-            self._pool = _Pool(loop, asyncio.Semaphore(self.settings.max_concurrency))
+            spares = Spares(httpx.URL(self.address.base), _ssl_context(), self._timeouts["connect"])
+            self._pool = _Pool(loop, asyncio.Semaphore(self.settings.max_concurrency), spares)
         return self._pool
 
 
@@ -307,8 +332,17 @@ def _parsed_url(library: ModuleType, url: str, query: tuple[tuple[str, str], ...
     return library.URL(url, params=query) if query else library.URL(url)
 
 
-def _new_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(verify=_ssl_context())
+def _new_client(spares: Spares) -> httpx.AsyncClient:
+    client = httpx.AsyncClient(verify=_ssl_context())
+    spares.attach(client)
+    return client
+
+
+@functools.lru_cache(maxsize=256)
+def _has_proxy(base: str) -> bool:
+    url = httpx.URL(base)
+    is_set = bool({url.scheme, "all"} & urllib.request.getproxies().keys())
+    return is_set and not urllib.request.proxy_bypass(url.host)
 
 
 @functools.cache

@@ -10,7 +10,8 @@ _OTHER_FIELDS = (b":", b"event:", b"id:", b"retry:")
 
 
 class EventParser:
-    def __init__(self) -> None:
+    def __init__(self, longest: int = MAX_EVENT_BYTES) -> None:
+        self._longest = longest
         self._line = bytearray()
         self._data = bytearray()
 
@@ -37,8 +38,8 @@ class EventParser:
                 events.append(b'{"error":' + line[6:] + b"}")
             elif not line.startswith(_OTHER_FIELDS):
                 events.append(line)
-        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
-            raise BackendError(f"The server sent an event of over {MAX_EVENT_BYTES >> 20} MB. Check the URL.")
+        if len(self._line) + len(self._data) > self._longest:
+            raise BackendError(f"The server sent an event of over {self._longest >> 20} MB. Check the URL.")
         return events
 
     def close(self) -> list[bytes]:

@@ -12,6 +12,7 @@ from forkpoint.backends.remote.detect import ListedModel, detect, still_serves
 from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect
 from forkpoint.backends.remote.dialects.refusals import without_refused
 from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.backends.remote.gateway import Gateway
 from forkpoint.backends.remote.probe import Findings, Probe
 from forkpoint.backends.remote.routes import ROUTES, Route
 from forkpoint.backends.remote.samplers import SHAPING_FIELDS
@@ -40,6 +41,7 @@ class Server:
         self.endpoint = route.endpoint
         self._choice = choice
         self.listed_model = listed
+        self.gateway: Gateway | None = None
         self.reported_model: str | None = None
         """The name that its first reply gave, which may be longer than the one that was asked for."""
         self.is_outdated = False
@@ -68,7 +70,9 @@ class Server:
             dialect = replace(dialect, route="chat", logprobs_certain=False)
             route = ROUTES["chat"](endpoint, identity.model)
         endpoint.quota_is_rate = dialect.quota_is_rate
-        return cls(route, dialect, choice, identity.listed, Prompt())
+        server = cls(route, dialect, choice, identity.listed, Prompt())
+        server.gateway = Gateway(endpoint, identity.model) if identity.is_gateway else None
+        return server
 
     def for_prompt(self, prompt: Prompt) -> Server:
         """What a chat route can do may rest on a call's own fields, such as a reasoning effort.
@@ -161,6 +165,7 @@ class Server:
             media=self.dialect.route == "chat",
             biases_tokens=self.dialect.max_logit_bias > 0,
             enforces=self._enforces,
+            runs_samplers=self.route.runs_samplers if self.dialect.own_samplers else None,
         )
         if self.continues:
             return offered

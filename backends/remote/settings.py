@@ -22,6 +22,8 @@ class RemoteSettings(Settings):
     probe: bool = True
     emulate_prefill: bool = False
     draft_length: Count | None = None
+    delegate: bool = True
+    """Whether to send whole calls to an endpoint that is itself `forkpoint serve`."""
 
     timeout: Positive = 300.0
     """Seconds without progress after which a request counts as stalled."""

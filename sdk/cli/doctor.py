@@ -23,6 +23,15 @@ from forkpoint.core.search.search import Independent, Strategy
 
 _TRIAL: dict[str, Any] = {"n": 2, "max_tokens": 6, "seed": 0, "deadline": 60}
 _PREFILL = {"ids": "yes, as token ids", "text": "yes, as text", "emulated": "emulated", "none": "no"}
+_CACHED_PROMPT = "Count on from here: " + "one, two, three, four, five, six, seven, " * 5
+_FEW_MISSES = 32
+_CACHE_FIXES = {
+    "vllm": "Start vLLM with --enable-prefix-caching --enable-prompt-tokens-details, and with "
+    "--block-size 32 or less: only whole blocks are cached, and on a CPU they have 128 tokens.",
+    "sglang": "Start SGLang without --disable-radix-cache, and with a small --page-size.",
+    "llamacpp": "For a model with a sliding window, start llama-server with --swa-full.",
+    "ollama": "Ollama caches prompts without reporting it, so nothing needs to change.",
+}
 _HEADING = ("strategy", "runs", "why", "requests", "means, and their cost in requests")
 _FALLBACKS = {
     "text": "rewind and draw again: 1, and 1 a try",
@@ -58,10 +67,12 @@ async def _examine(llm: Client) -> None:
             "attention": "yes" if offered.attention else "no",
             **await llm.backend.describe(),
         }
-        write(table(list(facts.items())) + "\n")
-
         # Under the profile's budgets or stop strings, a trial that wrote nothing would pass for exact.
         bare = Client(llm.backend)
+        if offered.resumes:
+            facts["prefix cache"] = await _cache_hits(bare, facts.get("dialect", ""), switches)
+        write(table(list(facts.items())) + "\n")
+
         rows: list[Sequence[str]] = [_HEADING]
         notes = list[Note]()
         for name in specs.names():
@@ -81,6 +92,20 @@ async def _examine(llm: Client) -> None:
             write("\n" + table([(note.code, note.message) for note in dict.fromkeys(notes)]))
         if offered.advice and offered.lacks(Needs(ranks=1, prefill=True)):
             write(f"\n{offered.advice}\n")
+
+
+async def _cache_hits(llm: Client, dialect: str, switches: dict[str, Any]) -> str:
+    """How much of a prompt that comes again is cached. After a rejected draft, the rest is read anew."""
+    try:
+        for _ in range(2):
+            usage = (await llm.generate(_CACHED_PROMPT, max_tokens=1, deadline=60, **switches)).usage
+    except ForkpointError as error:
+        return f"not measured: {error}"
+    found = f"{usage.cached_tokens} of {usage.prompt_tokens} tokens of a repeated prompt"
+    if usage.prompt_tokens - usage.cached_tokens <= _FEW_MISSES:
+        return found
+    fix = _CACHE_FIXES.get(dialect.partition(",")[0], "Turn the server's prefix cache on, if it has one.")
+    return f"{found} were reported as cached, so each rejected draft may cost the rest again. {fix}"
 
 
 async def _try(
@@ -110,7 +135,10 @@ def _means(strategy: Strategy, offered: Capabilities) -> str:
         return "fork and resume: 1 for each stretch of a branch"
     if not isinstance(search, Independent):
         return "compare whole samples: up to 1 a sample"
-    if not Plan.fit(strategy.rules, offered).binding:
+    plan = Plan.fit(strategy.rules, offered)
+    if plan.samplers:
+        return "the server's own sampler: 1, and 1 a correction"
+    if not plan.binding:
         return "draft and verify: 1 a rejected draft"
     return "; ".join(_means_of_rule(rule, offered) for rule in strategy.rules)
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from forkpoint.backends import telemetry
 from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
+from forkpoint.client.delegation import delegated
 from forkpoint.client.episode import Episode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
 from forkpoint.client.keywords import ChoiceKeywords, Keywords, PromptArgument, merge_options, split_defaults
@@ -129,7 +130,7 @@ class Client:
             >>> result.text, result.fidelity.exact
             ('bbb', True)
         """
-        return await self._call(prompt, keywords)
+        return await _finished(self._prepare(prompt, keywords)(None))
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Stream:
         """As `generate`, but yields text as soon as no rewind can take it back.
@@ -218,7 +219,7 @@ class Client:
             >>> record.action_mask.tolist()  # Yes and its end, the user's two words, Yes and its end
             [True, True, False, False, True, True]
         """
-        episode = Episode(self._call, self.backend, messages, self._completed(keywords))
+        episode = Episode(self._turn, self.backend, messages, self._completed(keywords))
         self._prepare(episode.messages, keywords)  # a mistake in the options shows now
         return episode
 
@@ -311,8 +312,8 @@ class Client:
         self._prepare("A mistake in the options would otherwise fail every row.", keywords)
         return (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
 
-    async def _call(self, prompt: PromptArgument, keywords: Keywords, earlier: Turn | None = None) -> Result:
-        return await _finished(self._prepare(prompt, keywords, earlier)(None))
+    async def _turn(self, prompt: PromptArgument, keywords: Keywords, earlier: Turn | None = None) -> Result:
+        return await _finished(self._prepare(prompt, keywords, earlier, is_turn=True)(None))
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
         """As a task that closing the client stops."""
@@ -324,16 +325,23 @@ class Client:
         return task
 
     def _prepare(
-        self, given: PromptArgument, keywords: Keywords, earlier: Turn | None = None
+        self, given: PromptArgument, keywords: Keywords, earlier: Turn | None = None, is_turn: bool = False
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
-        """Check everything now, and return a function that starts the call."""
+        """Check everything now, and return a function that starts the call.
+
+        A turn of an episode is never delegated, since the next must go on from it on the same backend.
+        """
         values = merge_options(self._defaults, keywords)
         spec = values.pop("strategy", self._parts)
         options = Options.parse(values)
         prompt = options.prompt(given)
-        strategy = specs.parse(spec, options.base_values)
+        parts = specs.build(spec)
+        strategy = specs.parse(parts, options.base_values)
 
         async def run(emit: Emit | None) -> Result:
+            result = None if is_turn else await delegated(self.backend, prompt, parts, options, emit)
+            if result:
+                return result
             try:
                 return await generate(
                     self.backend, prompt, strategy, options, Rng(options.seed), emit, earlier

@@ -29,6 +29,10 @@ def names() -> list[str]:
     return sorted({*_BUILT_IN, *plugins("forkpoint.strategies")})
 
 
+def is_built_in(part: Part) -> bool:
+    return type(part) is _BUILT_IN.get(part.name)
+
+
 def with_defaults() -> Iterator[tuple[str, Strategy]]:
     """Each strategy that can be built from its name, and its example settings if it has any."""
     for name in names():

@@ -35,6 +35,7 @@ Code = Literal[
     "cut_short",
     "token_bias",
     "completed_text",
+    "shared_seed",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -69,6 +70,7 @@ EXPLANATIONS: dict[Code, str] = {
     "cut_short": "No way was found round text that a rule objects to, so the reply ends before it.",
     "token_bias": "A logit bias kept some tokens out of the whole reply, even where they would have passed.",
     "completed_text": "No listed token kept to the constraint, so text that does was put in.",
+    "shared_seed": "Given a seed, the server tosses xtc's coin with the random numbers of its earlier draws.",
 }
 
 

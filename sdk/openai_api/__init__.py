@@ -2,6 +2,7 @@
 
 api              routes a request, and turns results and errors into replies
 faces            each route's body and reply, translated to and from the one request
+delegated        the route on which another Forkpoint sends a whole call
 request          that request, and the keywords of `generate`
 sampler_fields   the fields that front ends add, as rules
 calls            from a request to the calls that answer it

@@ -15,9 +15,11 @@ import msgspec
 
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import BackendError, ForkpointError
+from forkpoint.core.results import delegated
 from forkpoint.core.results.result import Result
 from forkpoint.core.search.search import together
 from forkpoint.openai_api.calls import Calls, plan_calls
+from forkpoint.openai_api.delegated import DelegatedCall
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.faces import FACES, Face
 from forkpoint.openai_api.faces.face import DONE, event
@@ -29,6 +31,7 @@ from forkpoint.openai_api.store import Store
 
 DEFAULT_MODEL = "forkpoint"
 
+_GENERATING = (*FACES, delegated.ROUTE)
 _CLIENT_LEFT = 499  # as nginx logs it
 _READY_SECONDS = 5.0
 
@@ -65,7 +68,9 @@ class _Progress:
 
     route: str
     started: float = field(default_factory=time.monotonic)
-    face: Face | None = None
+    face: Face | DelegatedCall | None = None
+    status: int = 200
+    """Of a failure that goes out within a stream of status 200."""
 
     @property
     def seconds(self) -> float:
@@ -104,12 +109,10 @@ class Api:
                 async for part in parts:
                     has_begun = True
                     yield part
-            status = 200
+            status = progress.status
         except Exception as error:
             refusal = self._refusal(error)
             status = refusal.status
-            if isinstance(error, BackendError) and status == 502:
-                self._has_answered = False
             if has_begun and progress.face:
                 yield progress.face.failure(refusal)
             else:
@@ -118,7 +121,7 @@ class Api:
         finally:
             if self.metrics:
                 self.metrics.count_request(
-                    progress.route if progress.route in FACES else "other", status, progress.seconds
+                    progress.route if progress.route in _GENERATING else "other", status, progress.seconds
                 )
 
     async def is_ready(self) -> bool:
@@ -140,7 +143,7 @@ class Api:
     def _route(self, method: str, progress: _Progress, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
         route = progress.route
         is_models = (route + "/").startswith("/models/")
-        if not (route in FACES or is_models):
+        if not (route in _GENERATING or is_models):
             served = ", ".join(f"/v1{name}" for name in (*FACES, "/models"))
             advice = "Point the embedding client at the model's own server." if route == "/embeddings" else ""
             raise Refusal(404, f"Forkpoint serves only {served}. {advice or 'Check the base URL.'}")
@@ -155,7 +158,8 @@ class Api:
 
     async def _models(self, name: str) -> Reply:
         def model(id: str) -> dict[str, Any]:
-            return {"id": id, "object": "model", "created": 0, "owned_by": "forkpoint"}
+            usual = {"id": id, "object": "model", "created": 0, "owned_by": "forkpoint"}
+            return {**usual, "forkpoint_protocol": delegated.PROTOCOL}
 
         await self._check_model(name)
         listing = [model(id) for id in self._model_names]
@@ -181,15 +185,25 @@ class Api:
         self._admitted += 1
         try:
             document = read_document(await read_body(), self._limits)
-            face = progress.face = FACES[progress.route](document, self._limits, self._store)
+            face: Face | DelegatedCall
+            if progress.route == delegated.ROUTE:
+                face = DelegatedCall(document, self._limits)
+            else:
+                face = FACES[progress.route](document, self._limits, self._store)
+            progress.face = face
             if self._log_prompts:
                 log.info("messages: %r", face.fields.messages or document.get("prompt"))
             model = face.fields.model
             await self._check_model(model)
             llm = self._llm.profile(model) if model in self._profiles else self._llm
             calls = await plan_calls(face, llm, self._limits)
-            answer = self._stream if face.fields.stream and face.streams_chunks else self._whole
-            async with aclosing(answer(face, llm, calls, progress)) as parts:
+            if isinstance(face, DelegatedCall):
+                answer = self._delegated(face, llm, calls, progress)
+            elif face.fields.stream and face.streams_chunks:
+                answer = self._stream(face, llm, calls, progress)
+            else:
+                answer = self._whole(face, llm, calls, progress)
+            async with aclosing(answer) as parts:
                 async for part in parts:
                     yield part
         finally:
@@ -219,6 +233,24 @@ class Api:
                 results.append(self._recorded(calls.noted(stream.result), llm, progress))
         yield face.closing(results)
 
+    async def _delegated(
+        self, call: DelegatedCall, llm: ServedClient, calls: Calls, progress: _Progress
+    ) -> Reply:
+        """The head goes out at once, so that an error status always means that nothing was run."""
+
+        def finish(result: Result) -> Result:
+            return self._recorded(calls.noted(result), llm, progress)
+
+        def fail(error: Exception) -> Refusal:
+            refusal = self._refusal(error)
+            progress.status = refusal.status
+            return refusal
+
+        yield _STREAM
+        async with aclosing(call.events(llm, calls.keywords[0], finish, fail)) as events:
+            async for part in events:
+                yield part
+
     def _recorded(self, result: Result, llm: ServedClient, progress: _Progress) -> Result:
         log.info("200 in %.2f s: %s; %s", progress.seconds, result.usage, result.fidelity)
         self._has_answered |= llm.backend is self._llm.backend
@@ -229,6 +261,8 @@ class Api:
     def _refusal(self, error: Exception) -> Refusal:
         """An error's own message can quote the prompt, so it is logged only along with prompts."""
         refusal = Refusal.of(error)
+        if isinstance(error, BackendError) and refusal.status == 502:
+            self._has_answered = False
         said = f"{type(error).__name__}: {str(error)!r}" if self._log_prompts else type(error).__name__
         if refusal.status == 500:
             log.error("500 %s\n%s", said, "".join(traceback.format_tb(error.__traceback__)))

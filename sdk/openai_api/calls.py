@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forkpoint.client import specs
-from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.errors import ConfigError, nearest_name
 from forkpoint.core.fidelity import Note
+from forkpoint.core.request.options import BASE_VALUES
 from forkpoint.core.results.result import Result
+from forkpoint.openai_api.delegated import DelegatedCall
 from forkpoint.openai_api.faces import Face
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.request import ApiRequest, ChatRequest
@@ -20,6 +22,7 @@ from forkpoint.openai_api.served import ServedClient
 _FIELDS = {
     "dry": "dry_multiplier",
     "typical": "typical_p",
+    "top_n_sigma": "top_n_sigma",
     "xtc": "xtc_probability",
     "dynamic_temperature": "dynamic_temperature",
 }
@@ -40,7 +43,7 @@ class Calls:
         return replace(result, fidelity=fidelity)
 
 
-async def plan_calls(face: Face, llm: ServedClient, limits: Limits) -> Calls:
+async def plan_calls(face: Face | DelegatedCall, llm: ServedClient, limits: Limits) -> Calls:
     request = face.request
     fields = request.fields
     keywords: dict[str, Any] = dict(fields.keywords(limits, llm._defaults))
@@ -74,14 +77,27 @@ async def plan_calls(face: Face, llm: ServedClient, limits: Limits) -> Calls:
 async def _strategy(request: ApiRequest, llm: ServedClient) -> list[specs.Part]:
     """With the rules of the sampler fields, unless the backend cannot run those."""
     own = llm._parts if request.fields.strategy is None else specs.build(request.fields.strategy)
-    added = specs.build(request.rules)
-    if added:
+    if request.rules:
         offered = await llm.backend.capabilities(Needs(ranks=1, prefill=True))
-        if not specs.parse(added).runs_on(offered):
-            request.ignored += [_FIELDS[rule["name"]] for rule in request.rules]
-            request.rules = []
-            added = []
-    return request.samplers.joined(own, added)
+        for rule in request.rules.copy():
+            beside_others = request.samplers.joined(own, specs.build(request.rules))
+            # A sampler that needs full logits may run only where the server takes the whole chain.
+            alone = specs.parse(rule)
+            is_stranded = alone.needs.all_logits and not _runs(beside_others, request, offered)
+            if is_stranded or not alone.runs_on(offered):
+                request.ignored.append(_FIELDS[rule["name"]])
+                request.rules.remove(rule)
+    return request.samplers.joined(own, specs.build(request.rules))
+
+
+def _runs(parts: list[specs.Part], request: ApiRequest, offered: Capabilities) -> bool:
+    fields = request.fields
+    if fields.tools or fields.response_format:
+        offered = replace(offered, runs_samplers=None)
+    given = {name: getattr(fields, name) for name in BASE_VALUES}
+    return specs.parse(parts, {name: value for name, value in given.items() if value and value > 0}).runs_on(
+        offered
+    )
 
 
 def _ignored_message(name: str) -> str:

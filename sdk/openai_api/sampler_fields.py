@@ -17,6 +17,7 @@ _SPELLINGS = {
     "rep_pen": "repetition_penalty",
     "typical": "typical_p",
     "typ_p": "typical_p",
+    "nsigma": "top_n_sigma",
     "dynatemp": "dynamic_temperature",
     "dynatemp_min": "dynatemp_low",
     "min_temp": "dynatemp_low",
@@ -27,7 +28,7 @@ _SPELLINGS = {
 
 # Fields that are not applied here, with the values at which they would do nothing.
 _OFF: dict[tuple[Any, ...], str] = {
-    (0, -1): """top_a top_n_sigma nsigma mirostat mirostat_mode smoothing_factor epsilon_cutoff eta_cutoff
+    (0, -1): """top_a mirostat mirostat_mode smoothing_factor epsilon_cutoff eta_cutoff
     penalty_alpha no_repeat_ngram_size min_tokens min_length
     ignore_eos ban_eos_token use_beam_search early_stopping temperature_last include_stop_str_in_output
     background echo""",
@@ -37,6 +38,7 @@ _OFF: dict[tuple[Any, ...], str] = {
 _NEUTRAL = {name: values for values, names in _OFF.items() for name in names.split()}
 # These only tune a sampler that another field turns on.
 _TUNING = ("mirostat_tau", "mirostat_eta", "smoothing_curve")
+_BEFORE_THE_CUTS = ("dry", "top_n_sigma")
 _PENALTY_RANGES = ("repeat_last_n", "rep_pen_range", "repetition_penalty_range")
 
 
@@ -45,6 +47,7 @@ class SamplerFields(msgspec.Struct):
 
     repetition_penalty: NonNegative = 1.0
     typical_p: Probability = 1.0
+    top_n_sigma: float = 0.0
     dry_multiplier: NonNegative = 0.0
     dry_base: NonNegative = 1.75
     dry_allowed_length: int = 2
@@ -87,6 +90,8 @@ class SamplerFields(msgspec.Struct):
         if self.dry_multiplier:
             dry = {"multiplier": self.dry_multiplier, "base": self.dry_base}
             rules.append({"name": "dry", **dry, "allowed_length": self.dry_allowed_length, **self._breakers})
+        if self.top_n_sigma > 0:
+            rules.append({"name": "top_n_sigma", "n": self.top_n_sigma})
         if 0 < self.typical_p < 1:
             rules.append({"name": "typical", "mass": self.typical_p})
         if self.xtc_probability and 0 < self.xtc_threshold <= 0.5:  # no two tokens are over a higher one
@@ -114,8 +119,8 @@ class SamplerFields(msgspec.Struct):
             index = next(index for index, part in enumerate(parts) if "repetition_penalty" in part.fields())
             penalised: Any = parts[index]
             parts[index] = dataclasses.replace(penalised, repetition_penalty=self.repetition_penalty)
-        penalties = [rule for rule in added if rule.name == "dry"]
-        return [*penalties, *parts, *(rule for rule in added if rule.name != "dry")]
+        before = [rule for rule in added if rule.name in _BEFORE_THE_CUTS]
+        return [*before, *parts, *(rule for rule in added if rule.name not in _BEFORE_THE_CUTS)]
 
     @property
     def _breakers(self) -> dict[str, list[str]]:

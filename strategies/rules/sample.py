@@ -10,6 +10,8 @@ from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.tokens import ids_of
+from forkpoint.core.sampling.window import ranks_of, ranks_of_ids
 from forkpoint.core.settings import Mass, Natural, NonNegative, Penalty, Positive, Probability
 
 
@@ -70,9 +72,8 @@ class Sample(Rule[None]):
         """A shift of logits is the same shift of logprobs, so this needs only the window."""
         counts = Counter(kept.token for kept in run.tokens)
         shifts = np.zeros(len(distribution.weights))
-        for rank, token in enumerate(step.tokens):
-            if token in counts:
-                shifts[rank] = -self.presence_penalty - self.frequency_penalty * counts[token]
+        for rank in ranks_of(step.tokens, counts):
+            shifts[rank] = -self.presence_penalty - self.frequency_penalty * counts[step.tokens[rank]]
         highest = shifts[distribution.weights > 0].max()  # so that a long reply cannot overflow the weights
         return Distribution(
             distribution.tokens, distribution.weights * np.exp(np.minimum(shifts - highest, 0))
@@ -85,8 +86,8 @@ class Sample(Rule[None]):
                 "ignored_setting", "repetition_penalty needs logits, so steps drawn here went without it."
             )
             return distribution
-        seen = {*(run.prompt_ids or ()), *(kept.token.id for kept in run.tokens)}
-        ranks = [rank for rank, token in enumerate(step.tokens) if token.id in seen]
+        seen = {*(run.prompt_ids or ()), *ids_of(kept.token for kept in run.tokens)}
+        ranks = ranks_of_ids(step.tokens, seen)
         logits = step.logprobs[ranks] + step.logit_offset
         penalised = np.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
         weights = distribution.weights.copy()

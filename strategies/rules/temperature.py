@@ -10,6 +10,7 @@ from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.samplers import Sampler, samplers_of
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.settings import Natural, NonNegative, Positive
 
@@ -34,6 +35,11 @@ class DynamicTemperature(Rule[None]):
     @property
     def needs(self) -> Needs:
         return Needs(ranks=self.top_k or ALL, prefill=True)
+
+    @property
+    def server_samplers(self) -> list[Sampler]:
+        span = {"low": self.min_temperature, "high": self.max_temperature, "exponent": self.exponent}
+        return [*samplers_of(Sampling(top_k=self.top_k)), Sampler("dynamic_temperature", span)]
 
     @property
     def draft_hint(self) -> Sampling:

@@ -1,6 +1,7 @@
 """Cuts that follow the shape of the distribution. The first two can take off the likeliest tokens."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.sampling.distribution import ROUNDING, Distribution
+from forkpoint.core.sampling.rng import Floats
+from forkpoint.core.sampling.samplers import Correction, Sampler
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.settings import Mass, Positive, Probability
 
@@ -22,14 +25,42 @@ class Xtc(Rule[None]):
     threshold: Mass = 0.1
     probability: Probability = 0.5
 
+    @property
+    def server_samplers(self) -> list[Sampler]:
+        return [Sampler("xtc", {"threshold": self.threshold, "probability": self.probability})]
+
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
-        over = np.count_nonzero(distribution.probabilities >= self.threshold * (1 - 1e-12))
-        top = [rank for rank in distribution.order[: max(0, over - 1)] if rank < len(step.tokens)]
-        # Without its line ends and its end-of-text, a model rambles on.
-        spared = any(step.tokens[rank].is_end or b"\n" in step.tokens[rank].bytes for rank in top)
-        if not top or spared or not (self.probability == 1 or run.rng.chance(self.probability)):
+        top = self._top_choices(distribution.probabilities, step)
+        if not top or _is_spared(top, step):
             return distribution
-        return distribution.without_ranks(top)
+        is_cut = self.probability == 1 or run.rng.chance(self.probability)
+        return distribution.without_ranks(top) if is_cut else distribution
+
+    def correction(self, incoming: Callable[[], Distribution], step: Step, run: Run[None]) -> Correction:
+        """A server spares nothing. Where this rule does, the top choices get back what they lost."""
+        probabilities = incoming().probabilities[: len(step.tokens)]
+        if step.unlisted_mass and min(probabilities[-1], 1 - probabilities.sum()) >= self.threshold:
+            run.note("partial_window")  # an unlisted token may be over the threshold too
+        top = self._top_choices(probabilities, step)
+        if not _is_spared(top, step):
+            return None
+        # The server's probability for a top choice, and for any other token, as a multiple of the right one.
+        shrunk = 1 - self.probability
+        grown = shrunk + self.probability / (1 - probabilities[top].sum())
+        owed = np.zeros(len(probabilities))
+        owed[top] = probabilities[top] * (1 - shrunk / grown)
+        return owed
+
+    def _top_choices(self, probabilities: Floats, step: Step) -> list[int]:
+        """The ranks of the tokens over the threshold, less the least likely of them."""
+        over = np.flatnonzero(probabilities >= self.threshold * ROUNDING)
+        falling = over[(-probabilities[over]).argsort(kind="stable")].tolist()
+        return [rank for rank in falling[:-1] if rank < len(step.tokens)]
+
+
+def _is_spared(top: list[int], step: Step) -> bool:
+    """Without its line ends and its end-of-text, a model rambles on."""
+    return any(step.tokens[rank].is_end or b"\n" in step.tokens[rank].bytes for rank in top)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +70,10 @@ class Typical(Rule[None]):
     name = "typical"
 
     mass: Mass = 0.9
+
+    @property
+    def server_samplers(self) -> list[Sampler]:
+        return [Sampler("typical", {"mass": self.mass})]
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         probabilities = distribution.probabilities
@@ -80,7 +115,13 @@ class TopNSigma(Rule[None]):
     def needs(self) -> Needs:
         return Needs(ranks=ALL, prefill=True, all_logits=True)  # a window's deviation says nothing of it
 
+    @property
+    def server_samplers(self) -> list[Sampler]:
+        return [Sampler("top_n_sigma", {"n": self.n})]
+
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
+        if step.unlisted_mass:  # a step that the server's sampler could not draw, such as after a ban
+            return distribution
         ranks = np.flatnonzero(distribution.weights)
         logits = np.log(distribution.weights[ranks])
         return distribution.without_ranks(ranks[logits < logits.max() - self.n * logits.std() - 1e-12])

@@ -1,5 +1,8 @@
+import html
+import json
 import logging
 import traceback
+from urllib.parse import quote
 
 import openai
 import pytest
@@ -8,6 +11,7 @@ import forkpoint as fp
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.dialects import DIALECTS, Choice
 from forkpoint.testing import ToyModel
+from tests.support.http_server import Reply
 from tests.support.simulated import Simulated, error
 
 KEY = "sk-very-secret"
@@ -51,6 +55,45 @@ async def test_a_key_never_shows(serve, caplog):
     shown = [*traceback.format_exception(caught.value), repr(llm), repr(llm.backend.settings), caplog.text]
     assert server.requests[0].headers["authorization"] == f"Bearer {KEY}"
     assert KEY not in "".join(shown)
+
+
+ODD_KEY = "made/up+Test&key0123456789=="
+QUOTINGS = {
+    "JSON": lambda text: json.dumps({"error": text}).replace("/", "\\/").replace("=", "\\u003D"),
+    "JSON in JSON": lambda text: json.dumps({"error": json.dumps({"detail": text}).replace("/", "\\/")}),
+    "a URL": lambda text: quote(text, safe=""),
+    "HTML": lambda text: html.escape(text).replace("/", "&#x2F;").replace("+", "&#43;"),
+    "cut": lambda text: text[:-9] + "...",
+}
+PLACES = {
+    "api_key": lambda url: (url, {"api_key": ODD_KEY}),
+    "a header": lambda url: (url, {"headers": {"X-Gate": ODD_KEY}}),
+    "a cookie": lambda url: (url, {"headers": {"Cookie": f"id={ODD_KEY}; theme=dark"}}),
+    "extra_body": lambda url: (url, {"extra_body": {"upstream": {"api_key": ODD_KEY}}}),
+    "a password": lambda url: (url.replace("//", f"//me:{quote(ODD_KEY, safe='')}@"), {}),
+    "a query": lambda url: (f"{url}?code={quote(ODD_KEY, safe='')}", {}),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("quoting", QUOTINGS)
+async def test_however_it_is_quoted_and_wherever_it_was_put(serve, quoting, place):
+    server, _ = await serve(lambda _: Reply(QUOTINGS[quoting](f"Refused {ODD_KEY} today").encode(), 401))
+    url, settings = PLACES[place](server.url)
+    async with fp.connect(url, model="m", dialect="generic", probe=False, **settings) as llm:
+        with pytest.raises(fp.BackendError, match=r"Refused.*\[redacted\]") as caught:
+            await llm.generate("x")
+    assert "Test" not in str(caught.value)
+
+
+async def test_a_key_in_the_path_is_sent_and_not_shown(serve):
+    key = "Zx81" * 6
+    server, _ = await serve(lambda request: error(401, f"No access to {request.path}"))
+    async with fp.connect(server.url.replace("/v1", f"/{key}/v1")) as llm:
+        with pytest.raises(fp.BackendError) as caught:
+            await llm.generate("x")
+    assert server.requests[0].path == f"/{key}/v1/models"
+    assert key not in f"{caught.value} {llm!r}"
 
 
 async def test_credentials_in_a_url_are_used_and_hidden(serve, caplog):

@@ -1,5 +1,6 @@
 """A real llama-server with SmolLM2-135M."""
 
+import asyncio
 import math
 
 import httpx
@@ -9,6 +10,7 @@ import forkpoint as fp
 from forkpoint.testing import check_backend
 from tests.support.helpers import Avoid, Insert, RewindOnce, read
 from tests.support.real_servers import llama_server
+from tests.support.recording import forward
 
 STORY = "Tell me a story about a lighthouse."
 MIXED = " café 你好 🐉"
@@ -114,6 +116,43 @@ async def test_drafts_stay_in_the_slot_that_has_their_cache(llm):
     uncached = result.usage.prompt_tokens - result.usage.cached_tokens
     assert result.usage.requests > 5
     assert uncached <= len(result.prompt_ids) + 3 * result.usage.requests
+
+
+async def test_more_sequences_than_slots_do_not_evict_each_other(llm):
+    prompts = [f"{number} is my number. Tell me a long story about it, please." for number in range(14)]
+    results = await asyncio.gather(
+        *(
+            llm.generate(text, strategy="creative", max_tokens=10, seed=len(text) + index)
+            for index, text in enumerate(prompts)
+        )
+    )
+    uncached = sum(result.usage.prompt_tokens - result.usage.cached_tokens for result in results)
+    once_each = sum(len(result.prompt_ids) + 2 * result.usage.requests for result in results)
+    assert uncached <= once_each
+
+
+@pytest.mark.parametrize("text", ["Name a tree.", " Name a tree. ", "user"])
+async def test_a_guessed_prompt_has_the_servers_own_ids(llm, llama_url, text):
+    for prompt in ("Hello", text, text):
+        result = await llm.generate(prompt, prefill="An", max_tokens=1)
+    rendered = await post(llama_url, "/apply-template", messages=[{"role": "user", "content": text}])
+    encoded = await post(llama_url, "/tokenize", content=rendered["prompt"] + "An")
+    assert list(result.prompt_ids) == encoded["tokens"]
+
+
+async def test_the_template_and_the_tokenizer_are_asked_side_by_side(serve, llama_url):
+    is_tokenizing = asyncio.Event()
+
+    async def proxy(request):
+        if "tree" in str(request.body) and request.path == "/tokenize":
+            is_tokenizing.set()
+        elif "tree" in str(request.body):
+            await is_tokenizing.wait()
+        return forward(llama_url, request)
+
+    _, llm = await serve(proxy)
+    await llm.generate("Hello", max_tokens=1)
+    assert (await llm.generate("Name a tree.", max_tokens=1, deadline=60)).text
 
 
 async def test_a_prompt_that_is_too_long(llm):

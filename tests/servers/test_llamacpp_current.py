@@ -69,7 +69,7 @@ async def test_the_recorded_limits_refuse_a_window_of_minus_one(within_limits):
 
 
 async def test_every_strategy_keeps_within_the_recorded_limits(within_limits):
-    for name in sorted(set(specs.names()) - {"top_n_sigma"}):  # which needs full logits
+    for name in specs.names():
         strategy = {"name": name, **specs.lookup(name).example}
         result = await within_limits.generate("Hi", strategy=strategy, n=1, max_tokens=2, seed=0)
         assert result.usage.kept_tokens > 0, name

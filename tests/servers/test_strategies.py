@@ -30,10 +30,6 @@ async def llm(request):
 async def test_it_runs(llm, name):
     spec = {**specs.example(name), **({"width": 3} if "width" in specs.lookup(name).fields() else {})}
     stream = llm.stream("What is 2 + 3?", strategy=spec, n=2, max_tokens=6, seed=0)
-    if name == "top_n_sigma" and not isinstance(llm.backend, LocalBackend):
-        with pytest.raises(fp.CapabilityError, match="full logits"):
-            await anext(stream)
-        return
     text = "".join([chunk.text async for chunk in stream if chunk.index == 0])
     assert text == stream.result.text != ""
     assert not {"fallback", "no_logprobs", "step_limit"} & set(stream.result.fidelity.codes)

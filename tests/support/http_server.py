@@ -44,16 +44,17 @@ def streamed(*events, done=True):
 class HttpServer:
     """`handler` takes a Request and returns a Reply."""
 
-    def __init__(self, handler, record=True):
+    def __init__(self, handler, record=True, ssl=None):
+        self._ssl = ssl
         self.handler, self.record = handler, record
         self.requests = []
         self.open_streams = self.most_streams = self.accepted = 0
         self.connections = set()
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096)
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096, ssl=self._ssl)
         self.port = self._server.sockets[0].getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.url = f"{'https' if self._ssl else 'http'}://127.0.0.1:{self.port}/v1"
         return self
 
     async def __aexit__(self, *_):
@@ -76,7 +77,8 @@ class HttpServer:
                     request = await _read_request(reader)
                     if self.record:
                         self.requests.append(request)
-                    await self._send(self.handler(request), reader, writer)
+                    reply = self.handler(request)
+                    await self._send(await reply if asyncio.iscoroutine(reply) else reply, reader, writer)
         finally:
             writer.close()
             self.connections.discard(task)

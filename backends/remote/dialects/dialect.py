@@ -83,6 +83,8 @@ class Dialect(Settings):
     """Those that it takes, and counts over the output alone."""
     penalty_window_field: str | None = None
     """Says how far back penalties look, where that is not the whole context by default."""
+    own_samplers: bool = True
+    """Whether rules such as xtc are handed to the server's own samplers, on a route that has them."""
     seed_field: str | None = "seed"
 
     # Tools and typed output.

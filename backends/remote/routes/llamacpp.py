@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar, TypeVar
@@ -11,29 +12,34 @@ import msgspec
 from forkpoint.backends.formats.derive import SUSPECT_TOKEN
 from forkpoint.backends.remote.dialects import Dialect
 from forkpoint.backends.remote.endpoint import Endpoint
+from forkpoint.backends.remote.routes import llamacpp_samplers
 from forkpoint.backends.remote.routes.entries import (
     Entry,
     text_only_step,
     to_step,
     without_logprobs,
 )
+from forkpoint.backends.remote.routes.frames import Frames
 from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, template_fields
 from forkpoint.backends.remote.routes.templated import TemplatedRoute
 from forkpoint.backends.remote.routes.wire import OpenAIRoute
+from forkpoint.backends.remote.slots import Slots
 from forkpoint.backends.templates import continuation, with_one_bos
 from forkpoint.backends.windows import IMPOSSIBLE
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.errors import BackendError
+from forkpoint.core.errors import BackendError, ForkpointError
 from forkpoint.core.formats.calls import TAG
 from forkpoint.core.formats.model_format import unread_marker_message
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token, ends_inside_character, ids_of, is_whole
 
 Reply = TypeVar("Reply")
 
 _EVERY_TOKEN = 1 << 20  # as n_probs, which the server cuts to its vocabulary
+_NO_SEED = 0xFFFFFFFF
 _BYTES = msgspec.json.Decoder(list[int])
 
 
@@ -69,6 +75,15 @@ class _Pieces(msgspec.Struct):
     tokens: list[_Piece]
 
 
+class _Params(msgspec.Struct):
+    seed: int | None = None
+
+
+class _Slot(msgspec.Struct):
+    id: int
+    params: _Params | None = None
+
+
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
@@ -86,6 +101,7 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
         """The id that the server puts before a text, if any."""
         self._tokens: dict[int, Token] = {}
         self._silent_names: dict[int, str] = {}
+        self._frames = Frames()
         self._partial_tokens = Once(self._fetch_partial_tokens)
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
@@ -118,16 +134,52 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
             elif name in chat.markup:
                 self._tokens[id] = Token(name.encode(), id)  # the server shows no text for a control token
         self._end_ids = [id for id in dict.fromkeys(self._end_ids) if id not in self._tokens]
+        listed = await self._list_slots()
+        if any(slot.params and slot.params.seed is not None for slot in listed):
+            self.slots = Slots(len(listed), self._slots_with_seed)
         return {}
 
+    async def _list_slots(self) -> list[_Slot]:
+        """None if the server was started with --no-slots, or is behind a proxy that hides them."""
+        try:
+            return await self.endpoint.call_once(f"{self.root}/slots", list[_Slot])
+        except BackendError:
+            return []
+
+    async def _slots_with_seed(self, seed: int) -> list[int]:
+        return [slot.id for slot in await self._list_slots() if slot.params and slot.params.seed == seed]
+
     async def render(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
-        body = {"messages": prompt.messages, **template_fields(prompt)}
-        return RenderedPrompt(prompt, (await self._post("apply-template", dict[str, str], body))["prompt"])
+        """If its text can be guessed, the prompt is tokenized meanwhile, which saves a round trip."""
+        guess = self._frames.guess(prompt) if self.chat_format else None
+        early_ids = (
+            None if guess is None else asyncio.create_task(self._try_to_encode(guess + prompt.prefill))
+        )
+        try:
+            body = {"messages": prompt.messages, **template_fields(prompt)}
+            text = (await self._post("apply-template", dict[str, str], body))["prompt"]
+            if early_ids and text == guess:
+                return RenderedPrompt(prompt, text, await early_ids)
+        finally:
+            if early_ids:
+                early_ids.cancel()
+        self._frames.learn(prompt, text)
+        return RenderedPrompt(prompt, text)
 
     async def complete(self, start: RenderedPrompt, kept: str, added: str) -> RenderedPrompt:
         text = kept + added
+        is_encoded = start.ids is not None and text == f"{start.text}{start.prompt.prefill}"
+        return RenderedPrompt(start.prompt, text, start.ids if is_encoded else await self._encode(text))
+
+    async def _encode(self, text: str) -> tuple[int, ...]:
         encoded = await self._post("tokenize", dict[str, list[int]], {"content": text, "add_special": True})
-        return RenderedPrompt(start.prompt, text, with_one_bos(encoded["tokens"], self._bos))
+        return with_one_bos(encoded["tokens"], self._bos)
+
+    async def _try_to_encode(self, text: str) -> tuple[int, ...] | None:
+        try:
+            return await self._encode(text)
+        except ForkpointError:  # if it matters, it comes again
+            return None
 
     async def untemplated(self, prompt: Prompt) -> RenderedPrompt:
         if prompt.token_ids is None:
@@ -146,6 +198,9 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
 
         return await continuation(text, encode)
 
+    def runs_samplers(self, chain: Sequence[Sampler]) -> bool:
+        return llamacpp_samplers.runs(chain)
+
     async def stream(self, exchange: Exchange) -> AsyncGenerator[list[Step], None]:
         body = {
             "model": self.model,
@@ -158,6 +213,13 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
             "response_fields": ["stop_type", "tokens_predicted", "timings", "id_slot"],
             **exchange.dialect.sampler_fields(exchange.sampling),
         }
+        if exchange.samplers:
+            body |= llamacpp_samplers.fields(exchange.samplers, exchange.whole_context)
+        if llamacpp_samplers.tosses_coin(exchange.samplers):
+            if not exchange.ledger.seeded:
+                body["seed"] = exchange.seed = _NO_SEED
+            elif exchange.length > 1:  # the first toss comes before any draw
+                exchange.ledger.note("shared_seed")
         if exchange.slot is not None:
             body["id_slot"] = exchange.slot
         if exchange.window_only:

@@ -13,13 +13,15 @@ from forkpoint.backends.remote.dialects import Dialect, merged
 from forkpoint.backends.remote.endpoint import Endpoint
 from forkpoint.backends.remote.faults import RetryableError
 from forkpoint.backends.remote.routes.chunks import Chunk
+from forkpoint.backends.remote.slots import Slots
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json
-from forkpoint.core.sampling.distribution import COUNT_PENALTIES, Sampling
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
@@ -30,6 +32,8 @@ Finish = Literal[
     "repetition",
     "paused",  # the route could use only the start of the reply; another request goes on from there
 ]
+
+_SET_BY_RULES = {"presence_penalty", "frequency_penalty", "samplers", "dynatemp_range"}
 
 SharedChunks = Callable[[str, Mapping[str, Any]], AsyncGenerator[Chunk, None]]
 
@@ -75,6 +79,8 @@ class Exchange:
     """The server's slot to ask for, and then the one that it named."""
     barred_ids: tuple[int, ...] = ()
     """Tokens to keep out of the draft by a logit bias."""
+    samplers: Sequence[Sampler] = ()
+    """A chain of the server's own, to draft under in place of `sampling`."""
     shared: SharedChunks | None = None
     """If other drafts share its request: given the URL and the body, the chunks of its own choice."""
 
@@ -92,8 +98,16 @@ class Exchange:
     @functools.cached_property
     def known_sampling(self) -> Sampling | None:
         """The settings, if nothing else can have shaped the draft."""
-        sure = self.dialect.known_sampler and not (self.context.prompt.extra_body or self.barred_ids)
+        is_shaped = self.context.prompt.extra_body or self.barred_ids or self.samplers
+        sure = self.dialect.known_sampler and not is_shaped
         return self.sampling if sure and not self.dialect.may_reorder(self.sampling) else None
+
+    @property
+    def whole_context(self) -> int:
+        """A length for a penalty to look back over, so that it sees every token."""
+        # Current llama.cpp refuses -1 for "all", and every build allocates as many entries as are asked for.
+        sequence_length = self.context.tokens + len(self.output) + self.length
+        return self.dialect.context or 2 * sequence_length  # the prompt's length may be a guess
 
     @property
     def unseen(self) -> int:
@@ -149,6 +163,8 @@ class Route(ABC):
         """Found by `setup`, on a route that sees the model's own text."""
         self.hidden_markers = ""
         """If the server may leave the format's markers out of that text, what to do about it."""
+        self.slots: Slots | None = None
+        """Found by `setup`, where the server keeps a cache in each of its slots and lists them."""
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         """Ask the server about itself, once. Returns the dialect fields that this settles."""
@@ -169,6 +185,10 @@ class Route(ABC):
         """Without token ids, inserted text is a single piece."""
         return [Token(text.encode())]
 
+    def runs_samplers(self, chain: Sequence[Sampler]) -> bool:
+        """Whether the server has these samplers itself."""
+        return False
+
     def resumes_reasoning(self, context: RenderedPrompt) -> bool:
         """Whether a prefill can end inside reasoning that the server keeps apart from the answer."""
         return True
@@ -177,12 +197,12 @@ class Route(ABC):
         """Send `body` with the dialect's fields, the user's, and the key that keeps forks on one replica."""
         dialect = exchange.dialect
         context = exchange.context
-        # The dialect switches off the penalties that this request does not set.
-        fixed = {
-            name: value for name, value in dialect.body.items() if name not in COUNT_PENALTIES & body.keys()
-        }
+        # The dialect switches off what this request does not set.
+        own = body.keys() & _SET_BY_RULES
+        fixed = {name: value for name, value in dialect.body.items() if name not in own}
         extra = merged(fixed, context.prompt.extra_body)
         _refuse_overlap(body, extra)
+        self.endpoint.address.secrets.add_body(extra)
         keyed = {dialect.cache_key_field: context.cache_key} if dialect.cache_key_field else {}
         headers = dict(self.stream_headers)
         if dialect.cache_key_header:
@@ -211,9 +231,7 @@ def _penalty_window(exchange: Exchange) -> dict[str, int]:
     has_own_penalty = extra_body.get("presence_penalty") or extra_body.get("frequency_penalty")
     if field is None or not (has_own_penalty or exchange.sampling.repetition_penalty != 1):
         return {}
-    # Current llama.cpp refuses -1 for "all", and every build allocates as many entries as are asked for.
-    sequence_length = exchange.context.tokens + len(exchange.output) + exchange.length
-    return {field: exchange.dialect.context or 2 * sequence_length}  # the prompt's length may be a guess
+    return {field: exchange.whole_context}
 
 
 def _refuse_overlap(ours: Mapping[str, Any], extra: Mapping[str, Any]) -> None:

@@ -32,13 +32,23 @@ class Spellings:
         }
         self._lengths = sorted({len(spelling) for spelling in self._option_of}, reverse=True)
         self._ahead: dict[bytes, set[str]] = {}
+        self._next_bytes: dict[bytes, set[bytes]] = {}
         for spelling, option in self._option_of.items():
             for length in range(len(spelling)):
                 self._ahead.setdefault(spelling[:length], set()).add(option)
+                self._next_bytes.setdefault(spelling[:length], set()).add(spelling[length : length + 1])
+
+    def next_bytes(self, text: bytes) -> set[bytes]:
+        """The bytes with which some option goes on from `text`."""
+        return self._next_bytes.get(text, set())
 
     def ahead_of(self, text: bytes) -> set[str]:
         """The options that `text` is only the start of."""
         return self._ahead.get(text, set())
+
+    def begins_with_option(self, text: bytes) -> bool:
+        """Even one that turns out to be part of a longer word."""
+        return any(text[:length] in self._option_of for length in self._lengths)
 
     def opening(self, text: bytes) -> str | None:
         """The longest option that `text` opens with, as whole words."""

@@ -58,14 +58,19 @@ class Walk:
         """A wave of requests for each token of the longest path that is worth following."""
         paths = [_Path()]
         while paths:
-            steps = await together(map(self._window_after, paths))
-            if not (paths[0].tokens or steps[0]):
-                self.has_logprobs = False
-                return
-            longer = []
-            for path, step in zip(paths, steps, strict=True):
-                longer += self._read(path, step) if step else self._leave(path)
-            paths = self._worth_following(longer)
+            waves = await together(map(self._follow, paths))
+            paths = self._worth_following([path for wave in waves for path in wave])
+
+    async def _follow(self, path: _Path) -> list[_Path]:
+        """Each window is read as it comes, since a wave of whole vocabularies would fill the memory."""
+        step = await self._window_after(path)
+        if step:
+            return self._read(path, step)
+        if path.tokens:
+            self._leave(path)
+        else:
+            self.has_logprobs = False
+        return []
 
     async def score_unseen(self, backend: Backend) -> None:
         """Where the backend can score, in the tokens that its tokenizer gives them."""
@@ -104,7 +109,12 @@ class Walk:
         spellings = self._spellings
         start = path.text
         longer = []
-        for token, probability in zip(step.tokens, step.probabilities.tolist(), strict=True):
+        listed: Iterable[tuple[Token, float]] = zip(step.tokens, step.probabilities.tolist(), strict=True)
+        if not spellings.begins_with_option(start):
+            # Nearly all of a vocabulary leads nowhere, as its first byte shows.
+            useful = spellings.next_bytes(start) | {b""}
+            listed = [(token, probability) for token, probability in listed if token.bytes[:1] in useful]
+        for token, probability in listed:
             text = start + token.bytes
             if token.bytes and spellings.ahead_of(text):
                 longer.append(_Path((*path.tokens, token), path.probability * probability))
@@ -138,7 +148,7 @@ class Walk:
                 self._leave(path, is_likely=not can_follow)
         return followed
 
-    def _leave(self, path: _Path, is_likely: bool = True) -> list[_Path]:
+    def _leave(self, path: _Path, is_likely: bool = True) -> None:
         """A path that is not followed counts for the option that it spells, or the only one that it can."""
         reachable = self._reachable(path.text)
         self._add_doubt(reachable, path.probability)
@@ -147,7 +157,6 @@ class Walk:
             (option,) = reachable
         if option is not None:
             self.mass[option] += path.probability
-        return []
 
     def _reachable(self, text: bytes) -> set[str]:
         whole = self._spellings.opening(text)

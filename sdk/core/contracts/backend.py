@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -13,8 +13,11 @@ from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Note
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Chunk
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Channel, Kept, Token, ids_of
 
@@ -91,6 +94,8 @@ class Capabilities:
     """It may keep the texts of `Ask.avoid` out of a reply."""
     enforces: Enforces = "none"
     """What it can be trusted to hold a whole reply to by itself."""
+    runs_samplers: Callable[[Sequence[Sampler]], bool] | None = None
+    """Whether it can draw under a chain of samplers, in that order and on its full logits."""
 
     @property
     def resumes(self) -> bool:
@@ -129,6 +134,8 @@ class Ask:
     """Texts that a rule would reject. Keeping a token that is one of them out of the draft spares tries."""
     may_share: bool = False
     """Whether no rule will drop the draft, so that it can share a request with those of other branches."""
+    samplers: Sequence[Sampler] = ()
+    """A chain that its `runs_samplers` has accepted, to draft under in place of `sampling`."""
 
 
 class Node:
@@ -309,6 +316,14 @@ class Backend(ABC):
     @abstractmethod
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         """A cursor just after the prompt and its prefill, which books its costs in `ledger`."""
+
+    async def runs_calls(self) -> bool:
+        """Whether it is worth offering a call to `delegate`."""
+        return False
+
+    async def delegate(self, call: Mapping[str, Any], emit: Callable[[Chunk], None] | None) -> Result | None:
+        """Have a whole call run beside the model, strategy and all. None leaves it to be run here."""
+        return None
 
     async def score(self, token_ids: Sequence[int]) -> Sequence[float]:
         """The raw logprob of each token but the first, given those before it."""

@@ -92,6 +92,9 @@ class DraftCursor(Cursor):
         return twin
 
     async def release(self) -> None:
+        await self._close_draft()
+
+    async def _close_draft(self) -> None:
         steps = self._steps
         self._steps = None
         self._reads_at = None
@@ -109,7 +112,7 @@ class DraftCursor(Cursor):
             # Where a draft ends changes which random numbers are used, so a seeded run ignores the clock.
             length = self._fixed_length or self._estimator.length(use_clock=not self.ledger.seeded)
         for attempt in range(_EMPTY_DRAFTS):  # a short draft can end inside its first character
-            await self.release()
+            await self._close_draft()
             self._steps = self.draft(ask, min(length * 2**attempt, longest))
             step = await self._read(first=True)
             if step:

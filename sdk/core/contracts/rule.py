@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, cast
 
 from forkpoint.core.contracts.backend import Fallback, Needs
 from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.samplers import Correction, Sampler
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Settings
@@ -58,6 +59,11 @@ class Rule(Settings, Generic[State]):
         return None
 
     @property
+    def server_samplers(self) -> Sequence[Sampler] | None:
+        """Stages of a server's own chain that do what `reshape` does, but for any `correction`."""
+        return None
+
+    @property
     def draft_hint(self) -> Sampling | None:
         """The settings that come closest to this rule. It affects cost, never the output."""
         return self.native
@@ -81,6 +87,13 @@ class Rule(Settings, Generic[State]):
     def reshape(self, distribution: Distribution, step: Step, run: Run[State]) -> Distribution:
         """Change the distribution that the rules before this one left."""
         return distribution
+
+    def correction(self, incoming: Callable[[], Distribution], step: Step, run: Run[State]) -> Correction:
+        """Called in place of `reshape` where `server_samplers` have drawn the draft.
+
+        `incoming` gives the distribution that `reshape` would have been given.
+        """
+        return None
 
     def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | None:
         """Look at the token just added. To rewind past that one, also override `reach`."""

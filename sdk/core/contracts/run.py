@@ -114,6 +114,16 @@ class Run(Generic[State]):
         return self._transcript.prompt_ids
 
     @property
+    def prompt_text(self) -> str | None:
+        """With the template and the prefill, where the backend knows it."""
+        return self._transcript.prompt_text
+
+    @property
+    def prefill(self) -> str:
+        """The text that the caller began the reply with. It is not part of `text`."""
+        return self._transcript.prefill
+
+    @property
     def final(self) -> int:
         """The earliest position that can still be rewound to."""
         return self._transcript.final

@@ -207,7 +207,9 @@ def _draw(step: Step, sequence: SequenceState) -> Decision:
     # gives only windows has its tokens drawn here.
     if plan.binding and not excluded:
         if step.draft and step.draft.token not in refused:
-            return _accept_draft(step, sequence)
+            decision = _corrected(step, sequence) if plan.samplers else _accept_draft(step, sequence)
+            if decision is not None:
+                return decision
         evidence = sequence.rules.evidence
         is_from_memory = step.draft is None and sequence.cursor.remembered(step)
         has_asked_again = evidence.redrafts > 0 or Event.WIDENED in evidence.events
@@ -225,6 +227,30 @@ def _draw(step: Step, sequence: SequenceState) -> Decision:
         return _wider_window(ranks, sequence)
     target = rules_target(step, excluded, ranks, sequence.rules, refused)
     return _sample(target, step, 0.0, sequence)
+
+
+def _corrected(step: Step, sequence: SequenceState) -> Emit | None:
+    """A draft of the backend's own samplers, or the token that corrects it. None has the step drawn here."""
+    rules = sequence.rules
+    if protected_markers(step, sequence):
+        return None  # those samplers know of no marker
+    owed = rules.correction(step)
+    if isinstance(owed, str):
+        return None
+    if owed is not None and sequence.rng.chance(float(owed.sum())):
+        owed_rank = sequence.rng.pick(owed)
+        if step.tokens[owed_rank].resumable:
+            return _drawn(owed_rank, None, step)
+        rules.evidence.events.add(Event.SPLIT_CHARACTER)
+
+    emit = _accept_draft(step, sequence)
+    ranks = sequence.plan.target_ranks
+    rank = step.draft.rank if step.draft else None
+    if rank is None or step.lacks(ranks) or not sequence.context.ledger.logprobs:
+        return emit
+    target = rules_target(step, (), ranks, rules)  # the window is wide enough for a behaviour logprob
+    draw_logprob = math.log(target[rank]) if target is not None and target[rank] > 0 else None
+    return Emit(emit.token, emit.source, step, emit.logprob, draw_logprob)
 
 
 def _without_window(step: Step, excluded: frozenset[Token], sequence: SequenceState) -> Decision:

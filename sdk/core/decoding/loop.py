@@ -51,7 +51,8 @@ class DecodeLoop:
         plan = sequence.plan
         if until != ALL:
             sequence.require_steering()
-        intervenes = any(rule.intervenes for rule in plan.rules)
+        is_corrected = bool(plan.samplers) and any(rule.uses("correction") for rule in plan.rules)
+        intervenes = is_corrected or any(rule.intervenes for rule in plan.rules)
         ask = Ask(
             ranks=sequence.ranks,
             limit=min(until + _CHARACTER_ROOM, self._context.max_tokens),
@@ -61,6 +62,7 @@ class DecodeLoop:
             attention=self._wants_attention,
             watched=len(sequence.transcript.stops) > 0 or intervenes,
             avoid=plan.avoid,
+            samplers=plan.samplers,
             # A reply that a rule drops would go on being billed until the others of its request end.
             may_share=plan.binding and not (intervenes or self._context.has_one_branch),
         )
@@ -165,7 +167,9 @@ class DecodeLoop:
         self._cursor.forget()
         if refetch.ranks is None:
             return await self._cursor.peek(ask)
-        wider = await self._cursor.peek(replace(ask, ranks=refetch.ranks, sampling=None, binding=False))
+        wider = await self._cursor.peek(
+            replace(ask, ranks=refetch.ranks, sampling=None, binding=False, samplers=())
+        )
         # The draft is kept: to draw anew only after some drafts would favour the others.
         return wider.with_draft(step.draft) if wider.tokens else step
 

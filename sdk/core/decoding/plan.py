@@ -10,6 +10,7 @@ from forkpoint.core.contracts.backend import Capabilities, Fallback, Needs
 from forkpoint.core.contracts.rule import HOOKS, AnyRule
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.sampling.distribution import COUNT_PENALTIES, NEUTRAL, Sampling
+from forkpoint.core.sampling.samplers import Sampler, samplers_of
 from forkpoint.core.sampling.step import ALL
 
 Means = Literal["token", "text"] | Fallback
@@ -22,6 +23,7 @@ and, where there is no prefill, the rule's own fallback.
 
 _DEFAULT_HINT = Sampling(top_k=20)
 _EVERYTHING = Capabilities()
+_SAMPLER_RANKS = 20  # beside a server's own samplers, for the few steps that are drawn here
 
 
 class UnsupportedStrategyError(CapabilityError):
@@ -58,6 +60,8 @@ class Plan:
     """Those by which its rules run."""
     avoid: tuple[str, ...] = ()
     """What the rules would have the backend bias against."""
+    samplers: Sequence[Sampler] = ()
+    """The backend's own, if it does the reshaping. Its draws then stand, but for the rules' corrections."""
 
     @property
     def is_greedy(self) -> bool:
@@ -112,6 +116,9 @@ class Plan:
             UnsupportedStrategyError: If the rules cannot run on it at all.
         """
         plan = cls._by_means(rules, capabilities)
+        samplers = None if plan.native else _server_samplers(rules)
+        if samplers and capabilities.runs_samplers and capabilities.runs_samplers(samplers):
+            plan = plan._handed_over(samplers)
         if capabilities.lacks(plan.needs):
             raise _unsupported(plan, capabilities)
 
@@ -126,6 +133,19 @@ class Plan:
         if unsupported != ("repetition_penalty",) and not capabilities.lacks(verified.needs):
             return verified
         return replace(plan, sampling=applicable(plan.sampling, capabilities), ignored_settings=unsupported)
+
+    def _handed_over(self, samplers: Sequence[Sampler]) -> Plan:
+        """The same rules, with their reshaping done by the backend."""
+        others = [rule for rule in self.rules if not rule.uses("reshape")]
+        bounded = [rule.ranks_read for rule in self.rules if rule.ranks_read < ALL]
+        return replace(
+            self,
+            sampling=NEUTRAL,
+            binding=True,
+            samplers=samplers,
+            needs=replace(self.needs, all_logits=_needs(others).all_logits),
+            ranks=max([_SAMPLER_RANKS, *bounded, *(rule.ranks_read for rule in others)]),
+        )
 
     def _verified(self) -> Plan:
         """The same rules, with each of the backend's drafts verified here."""
@@ -178,6 +198,27 @@ def _native_sampling(reshaping: Sequence[AnyRule]) -> Sampling | None:
     if len(reshaping) == 1:
         return reshaping[0].native
     return None  # two rules do not reduce to one set of settings
+
+
+def _server_samplers(rules: Sequence[AnyRule]) -> list[Sampler] | None:
+    """The chain that does all of the rules' reshaping, if there is one that plain settings cannot express."""
+    reshaping = [rule for rule in rules if rule.uses("reshape")]
+    if all(rule.native for rule in reshaping):
+        return None
+    chain: list[Sampler] = []
+    for rule in reshaping:
+        own = samplers_of(rule.native) if rule.native else rule.server_samplers
+        if own is None or rule.intervenes or _has_own_reshape(rule):
+            return None
+        chain += own
+    return chain
+
+
+def _has_own_reshape(rule: AnyRule) -> bool:
+    """Whether it is a subclass that has changed `reshape`, and only inherits the claim to a sampler."""
+    claims = {"native", "server_samplers"}
+    nearest = next(vars(cls) for cls in type(rule).__mro__ if {"reshape", *claims} & vars(cls).keys())
+    return claims.isdisjoint(nearest)
 
 
 def _hooks(rules: Sequence[AnyRule]) -> frozenset[str]:

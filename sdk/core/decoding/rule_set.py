@@ -14,7 +14,8 @@ from forkpoint.core.decoding.evidence import Event, Evidence, WatchedStep, Windo
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.samplers import Correction
+from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
 
@@ -161,8 +162,9 @@ class RuleSet:
                 raise
             return None
 
-    def reshape(self, distribution: Distribution, step: Step) -> Distribution:
-        for rule, run, _ in self._using["reshape"]:
+    def reshape(self, distribution: Distribution, step: Step, count: int | None = None) -> Distribution:
+        """By all the rules that reshape, or by the first `count` of them."""
+        for rule, run, _ in self._using["reshape"][:count]:
             if distribution.is_empty:
                 break
             try:
@@ -177,6 +179,30 @@ class RuleSet:
                 raise _wrong_return(rule, "reshape", "a Distribution", distribution)
         self._record("reshape", step)
         return distribution
+
+    def correction(self, step: Step) -> Correction:
+        """What a draft of the server's own samplers needs at this step, to follow the rules."""
+        reshaping = self._using["reshape"]
+        for index, (rule, run, _) in enumerate(reshaping):
+            try:
+                correction = rule.correction(functools.partial(self._incoming, step, index), step, run)
+            except WindowMissing:
+                return None
+            if correction is not None:
+                # It holds for the rule's own result, which a later rule would change.
+                return correction if index == len(reshaping) - 1 else "redraw"
+        return None
+
+    def _incoming(self, step: Step, count: int) -> Distribution:
+        """What the first `count` rules that reshape make of the step, for a correction to read."""
+        self._check_window(
+            "correction", step, max([1, *(each.ranks for each in self._using["reshape"][:count])])
+        )
+        if not step.tokens:
+            raise WindowMissing
+        return self.reshape(
+            step.distribution(ESTIMATED_RANKS) if count else step.with_lumped_tail(), step, count
+        )
 
     def review(self, kept: Kept) -> Verdict | None:
         """The first objection to the newest token. Every rule sees it, whichever of them acts."""
@@ -221,7 +247,7 @@ class RuleSet:
         transcript = self._transcript
         if self._using["ending"]:
             # A stop string cuts the output back too, and its end can complete a word.
-            position = transcript.start_of(transcript.stops, position)
+            position = transcript.start_of_stop(position)
         while self._using["reach"]:
             earlier = min(rule.reach(position, run) for rule, run, _ in self._using["reach"])
             if earlier >= position:

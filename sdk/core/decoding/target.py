@@ -12,10 +12,8 @@ from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.decoding.rule_set import RuleSet
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling, Target
 from forkpoint.core.sampling.rng import Floats
-from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Step
 from forkpoint.core.sampling.tokens import Token
-
-_ESTIMATED_RANKS = 256  # how far the tail is spelled out for a rule that reads the whole vocabulary
 
 
 def rules_target(
@@ -28,7 +26,7 @@ def rules_target(
         ranks: How many the rules read.
         refused: Taken out afterwards, which is the same as drawing again whenever one of them comes.
     """
-    distribution = step.distribution(_ESTIMATED_RANKS if ranks == ALL else ranks)
+    distribution = step.distribution(ESTIMATED_RANKS if ranks == ALL else ranks)
     if excluded:
         distribution = distribution.without(*excluded)
     distribution = rules.reshape(distribution, step)
@@ -46,7 +44,7 @@ def plain_target(step: Step, sampling: Sampling) -> Floats:
     """The listed tokens' probabilities under plain settings. Unlisted ranks are estimated."""
     if sampling == NEUTRAL:
         return step.probabilities
-    return sampling.apply(step.distribution(_ESTIMATED_RANKS)).probabilities[: len(step.tokens)]
+    return sampling.apply(step.distribution(ESTIMATED_RANKS)).probabilities[: len(step.tokens)]
 
 
 def traced_target(emit: Emit, evidence: Evidence, plan: Plan) -> Floats | None:
@@ -56,7 +54,7 @@ def traced_target(emit: Emit, evidence: Evidence, plan: Plan) -> Floats | None:
         return None if evidence.target is None else np.asarray(evidence.target)
     if emit.source != "backend" or not step.tokens or step.draft is None:
         return None
-    sampling = step.draft.sampling or (plan.sampling if plan.binding else None)
+    sampling = step.draft.sampling or (plan.sampling if plan.binding and not plan.samplers else None)
     if sampling is None or sampling.has_penalty:
         return None
     return plain_target(step, sampling)

@@ -6,4 +6,5 @@ trace        every step on the way, for trace=True
 experience   samples as training records, which training pads and weighs
 completion   samples in the shape of OpenAI's Chat Completions
 result       all of these together; plain has it as JSON data
+delegated    a result on its way from a gateway
 """

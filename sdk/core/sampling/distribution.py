@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.window import ranks_of
 
 Ranks = NDArray[np.intp]
 Target = Floats | list[float]
@@ -131,7 +132,7 @@ class Distribution:
         return Distribution(self.tokens, weights)
 
     def without(self, *tokens: Token) -> Distribution:
-        return self.scale(frozenset(tokens).__contains__, 0.0)
+        return self.without_ranks(ranks_of(self.tokens, tokens))
 
     def _probability(self, rank: int) -> float:
         return float(self.probabilities[rank])

@@ -23,6 +23,9 @@ ALL = 2**31
 TYPICAL_VOCABULARY = 128_000
 """For a server that does not state its own. The tail depends on it only logarithmically."""
 
+ESTIMATED_RANKS = 256
+"""How far the tail is spelled out for a rule that reads the whole vocabulary."""
+
 _NO_LOGPROBS: Floats = np.empty(0)
 _ROUNDING_MASS = 1e-7  # servers sum in float32
 _LN2 = math.log(2)
@@ -126,6 +129,10 @@ class Step:
         if self.unlisted_mass:
             weights = np.concatenate((weights, self._estimate_ranks(size)))
         return Distribution(self.tokens, weights, in_rank_order(size))
+
+    def with_lumped_tail(self) -> Distribution:
+        """The model's distribution without any estimate: one last weight stands for all unlisted tokens."""
+        return Distribution(self.tokens, np.append(self.probabilities, self.unlisted_mass))
 
     def logprob_of(self, token: Token) -> float | None:
         return float(self.logprobs[self.tokens.index(token)]) if token in self.tokens else None

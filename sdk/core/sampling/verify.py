@@ -40,7 +40,7 @@ def draft_distribution(step: Step) -> Distribution | None:
     if is_cut_within_window or not step.unlisted_mass:
         return sampling.apply(step.distribution())
     if sampling == NEUTRAL:
-        return Distribution(step.tokens, np.append(step.probabilities, step.unlisted_mass))
+        return step.with_lumped_tail()
     return None
 
 

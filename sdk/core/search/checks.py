@@ -1,5 +1,7 @@
 """What a call is refused for, before a token is paid for."""
 
+from dataclasses import replace
+
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.decoding.plan import unsupported_settings
 from forkpoint.core.errors import CapabilityError, ContextLengthError
@@ -38,6 +40,9 @@ async def check_backend_for(
             f"top_logprobs is {options.top_logprobs}, but this backend lists {capabilities.ranks}. "
             "Ask for fewer."
         )
+    # A server's samplers would change the chance of a tool call, and would not show a trace their result.
+    if options.trace or not prompt.format.is_prose:
+        return replace(capabilities, runs_samplers=None)
     return capabilities
 
 

@@ -30,11 +30,10 @@ from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.core.text.channels import state_after
 from forkpoint.core.text.transcript import Transcript
 
-# Default budgets, per sample. They are well above what any built-in strategy spends on an ordinary
-# prompt, and are there so that no rule can run up a bill without end.
+# The default budget, per sample. It is well above what any built-in strategy spends, and is there so that
+# no rule can run up a bill without end. One in tokens would cut the reply to a long prompt.
 _REQUESTS_PER_TOKEN = 3
 _SPARE_REQUESTS = 16
-_BILLED_TOKENS = 5_000_000
 
 _RANKING_SECONDS = 0.25  # after the deadline, for a search to rank the branches that it has cut off
 
@@ -73,7 +72,7 @@ async def generate(
                 strategy = Strategy(search, given_rules)  # thinking is prose, whatever follows it
                 capabilities, plan = await _plan_for(backend, prompt, strategy, options, ledger)
     except TimeoutError:
-        raise _timed_out(backend, "was ready") from None
+        raise timed_out(backend, "was ready") from None
     if is_too_long(cursor, options):
         return _placeholders(backend, cursor, ledger, options, n)
 
@@ -137,7 +136,15 @@ def _empty_transcript(prompt: Prompt, cursor: Cursor, options: Options) -> Trans
     # Raw text and a prefill are continued, so a space that follows them is part of the text.
     begins_text = prompt.messages is not None and not prompt.prefill
     drops_space = begins_text and cursor.format.has_dummy_space
-    return Transcript(options.stops, cursor.prompt_ids, cursor.format, state, drops_space)
+    return Transcript(
+        options.stops,
+        cursor.prompt_ids,
+        cursor.format,
+        state,
+        drops_space,
+        cursor.prompt_text,
+        prompt.prefill,
+    )
 
 
 async def _search(search: Search, root: Branch, registry: BranchRegistry, ledger: Ledger) -> Sequence[Branch]:
@@ -169,10 +176,10 @@ def _raise_if_down(backend: Backend, ledger: Ledger, registry: BranchRegistry) -
         raise BackendError(f"{fault} The call's {limit} ran out while it was retried.", fault.status)
     has_asked = ledger.requests > 0 or backend.fault is not None
     if limit == "deadline" and has_asked and not has_tokens:
-        raise _timed_out(backend, "sent a token")
+        raise timed_out(backend, "sent a token")
 
 
-def _timed_out(backend: Backend, event: str) -> BackendError:
+def timed_out(backend: Backend, event: str) -> BackendError:
     message = f"The deadline passed before the backend {event}."
     if backend.fault:
         return BackendError(f"{message} {backend.fault}", backend.fault.status)
@@ -207,7 +214,7 @@ def open_ledger(options: Options, n: int) -> Ledger:
         logprobs=options.logprobs,
         seeded=options.seed is not None,
         max_requests=options.max_requests or n * (_REQUESTS_PER_TOKEN * options.max_tokens + _SPARE_REQUESTS),
-        max_billed_tokens=options.max_billed_tokens or n * _BILLED_TOKENS,
+        max_billed_tokens=options.max_billed_tokens,
         deadline=None if options.deadline is None else now + options.deadline,
     )
 

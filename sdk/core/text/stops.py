@@ -1,5 +1,6 @@
 """Finding stop strings in text that is still being written."""
 
+import bisect
 from collections.abc import Sequence
 
 Text = bytes | bytearray
@@ -22,3 +23,16 @@ def partial_match_length(text: Text, marker: bytes, span: range) -> int:
         if text.endswith(marker[:length], span.start, span.stop):
             return length
     return 0
+
+
+def open_stop_start(text: Text, sorted_stops: Sequence[bytes], start: int, end: int) -> int:
+    """The first offset from `start` on at which `text[:end]` could still grow into a stop. Else `end`.
+
+    It never moves back as a text grows, so a caller that starts from its last answer pays once a byte.
+    """
+    for offset in range(start, end):
+        written = text[offset:end]
+        index = bisect.bisect_right(sorted_stops, written)
+        if index < len(sorted_stops) and sorted_stops[index].startswith(written):
+            return offset
+    return end

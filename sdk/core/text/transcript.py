@@ -15,7 +15,7 @@ from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.formats.thinking import State
 from forkpoint.core.sampling.tokens import Channel, Kept, ends_inside_character
 from forkpoint.core.text.channels import Channels, Span
-from forkpoint.core.text.stops import find_stop, held_back
+from forkpoint.core.text.stops import find_stop, held_back, open_stop_start
 
 
 class Transcript:
@@ -26,6 +26,8 @@ class Transcript:
         format: ModelFormat,
         state: State,
         drops_space: bool = False,
+        prompt_text: str | None = None,
+        prefill: str = "",
     ) -> None:
         """`state` is the one that the prompt leaves. `drops_space` hides a space that opens the text."""
         self.format = format
@@ -39,7 +41,11 @@ class Transcript:
         self.stopped_at: int | None = None
         """Where in `text` a stop string begins."""
         self.prompt_ids = prompt_ids
-        self.stops = [stop.encode() for stop in stops]
+        self.prompt_text = prompt_text
+        self.prefill = prefill
+        self.stops = sorted(stop.encode() for stop in stops)
+        self._open_stops = [0]
+        """For each position, where in `text` a stop string may have begun. Kept only if there are stops."""
         self._first_state = state
         self._channels = Channels(format.thinking, state, drops_space)
 
@@ -52,9 +58,14 @@ class Transcript:
         elif not self.text:
             self._channels.restart("start")  # the server sends thinking apart, so the text has none
         self.offsets.append(len(self.text))
-        if self.stops and self.state == "answer":
-            has_just_begun = self._channels.sections[-1].found_at > new_from
-            self.stopped_at = self._find_stop(0 if has_just_begun else new_from)
+        if self.stops:
+            open_from = self._open_stops[-1]
+            self._open_stops.append(open_stop_start(self.text, self.stops, open_from, len(self.text)))
+            if self.state == "answer":
+                has_just_begun = self._channels.sections[-1].found_at > new_from
+                self.stopped_at = (
+                    self._find_stop(0) if has_just_begun else self._find_stop(new_from, open_from)
+                )
 
     def commit(self, position: int) -> None:
         """Make what lies before `position` final."""
@@ -67,6 +78,7 @@ class Transcript:
         del self.kept[position:]
         del self.text[self.offsets[position] :]
         del self.offsets[position + 1 :]
+        del self._open_stops[position + 1 :]
         self.stopped_at = None
         self._channels.truncate(len(self.text))
         if not self.text:
@@ -78,6 +90,7 @@ class Transcript:
         twin.kept = self.kept.copy()
         twin.text = self.text.copy()
         twin.offsets = self.offsets.copy()
+        twin._open_stops = self._open_stops.copy()
         twin._channels = self._channels.fork()
         return twin
 
@@ -106,6 +119,12 @@ class Transcript:
         end = self.offsets[position]
         held = held_back(self.text, markers, range(end))
         return self.position_of(end - held) if held else position
+
+    def start_of_stop(self, position: int) -> int:
+        """As `start_of`, for the stop strings."""
+        if not self.stops or self._open_stops[position] == self.offsets[position]:
+            return position
+        return self.position_of(self._open_stops[position])
 
     @property
     def state(self) -> State:
@@ -161,10 +180,12 @@ class Transcript:
         """What the answer would show with `more` added, and whether a stop string would end it."""
         spans = self._channels.spans(self.text, len(self.text), finished=True)
         answer = self.text_of(spans, "answer") + more
-        stop = find_stop(answer, self.stops, start=0)
+        held = len(self.text) - self._open_stops[-1] if self.stops else 0
+        open_from = max(0, len(answer) - len(more) - held)
+        stop = find_stop(answer, self.stops, open_from if self.stopped_at is None else 0)
         if stop is not None:
             return answer[:stop].decode(errors="ignore"), True
-        end = len(answer) - held_back(answer, self.stops, range(len(answer)))
+        end = open_stop_start(answer, self.stops, open_from, len(answer))
         return answer[:end].decode(errors="ignore"), False
 
     def visible(self, finished: bool) -> list[Span]:
@@ -176,8 +197,9 @@ class Transcript:
         spans = self._channels.spans(self.text, self.offsets[self.final], finished=False)
         if self.stops:
             answer = spans[-1].offsets
-            held = held_back(self.text, self.stops, answer)
-            spans[-1] = Span("answer", range(answer.start, answer.stop - held))
+            open_from = max(answer.start, self._open_stops[self.position_of(answer.stop)])
+            end = open_stop_start(self.text, self.stops, open_from, answer.stop)
+            spans[-1] = Span("answer", range(answer.start, end))
         return spans
 
     def text_of(self, spans: Sequence[Span], channel: Channel) -> bytes:
@@ -189,8 +211,8 @@ class Transcript:
         """Whether the newest token is reasoning that the server has sent apart from the text."""
         return len(self.kept) > 0 and self.kept[-1].channel == "reasoning"
 
-    def _find_stop(self, new_from: int) -> int | None:
-        return find_stop(self.text, self.stops, self.answer_start, new_from)
+    def _find_stop(self, new_from: int, open_from: int = 0) -> int | None:
+        return find_stop(self.text, self.stops, max(self.answer_start, open_from), new_from)
 
     def _follows_partial_character(self, position: int) -> bool:
         """Whether the token before it is part of a character whose bytes are not known yet."""

@@ -1,0 +1,65 @@
+"""A call as plain data, for a backend that can run it beside the model."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from forkpoint.client import specs
+from forkpoint.client.stream import Emit
+from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.request.options import BASE_VALUES, Options
+from forkpoint.core.request.prompt import PARTS, Prompt
+from forkpoint.core.results.result import Result
+from forkpoint.core.search.generate import timed_out
+
+_AS_THEY_ARE = (
+    *BASE_VALUES,
+    *("max_tokens", "stop", "seed", "logprobs", "top_logprobs", "raw", "token_ids", "chat_template_kwargs"),
+    *("max_prompt_tokens", "truncate_prompt", "tools", "tool_choice", "parallel_tool_calls"),
+    *("max_requests", "max_billed_tokens", "deadline"),
+)
+
+
+async def delegated(
+    backend: Backend, prompt: Prompt, parts: Sequence[specs.Part], options: Options, emit: Emit | None
+) -> Result | None:
+    """The backend's result, or None if the call is to be run here."""
+    try:
+        async with asyncio.timeout(options.deadline):
+            if not await backend.runs_calls():
+                return None
+    except TimeoutError:
+        raise timed_out(backend, "was ready") from None
+    call = _as_data(prompt, parts, options)
+    result = None if call is None else await backend.delegate(call, emit)
+    return replace(result, weights=backend.weights_name) if result and backend.weights_name else result
+
+
+def _as_data(prompt: Prompt, parts: Sequence[specs.Part], options: Options) -> dict[str, Any] | None:
+    """None if data cannot say all of it."""
+    # Another class of the same name, there or here, would be other code.
+    if options.trace or options.extra_body or not all(map(specs.is_built_in, parts)):
+        return None
+    call = {name: getattr(options, name) for name in _AS_THEY_ARE}
+    call |= {
+        "messages": [
+            {**message, "content": message.get(PARTS, message["content"])}
+            for message in prompt.messages or ()
+        ],
+        "prefill": prompt.prefill,
+        "response_format": prompt.format.response_format,
+        "n": options.n or specs.parse(parts).search.default_n,
+        "strict": options.strict or None,
+        # Without one, the gateway's own applies, as it does for any other client.
+        "strategy": [{"name": part.name, **part.changed()} for part in parts] or None,
+    }
+    try:
+        data: dict[str, Any] = msgspec.to_builtins(call)
+    except TypeError:  # a setting is a function
+        return None
+    return {name: value for name, value in data.items() if value is not None}

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint demo install browser
+.PHONY: test lint demo install browser gpu-kit
 
 test: lint browser
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -24,6 +24,17 @@ browser:
 
 demo: install
 	$(BIN)/python examples/three_strategies.py
+
+# Wheels of all that the CUDA tests need but torch, for a machine without a network. See docs/local.md.
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
+gpu-kit:
+	rm -rf gpu-kit
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir gpu-kit .
+	$(PYTHON) -m pip download --quiet --dest gpu-kit --constraint constraints.txt --only-binary :all: \
+		--python-version $(GPU_PYTHON) $(foreach tag,2014 _2_28 _2_31,--platform manylinux$(tag)_$(GPU_ARCH)) \
+		"$$(echo gpu-kit/forkpoint-*.whl)[templates]" hypothesis pytest pytest-asyncio
+	rm gpu-kit/forkpoint-*.whl
 
 install: $(VENV)/.installed
 

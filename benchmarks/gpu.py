@@ -8,6 +8,7 @@ A random model's logits are flat, so this measures the cost of a step, not how a
 import argparse
 import random
 import statistics
+import tempfile
 import time
 
 import torch
@@ -33,7 +34,7 @@ def build(device, layers):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def main(device, layers, tokens, repeats):
+def main(folder, device, layers, tokens, repeats):
     model, rows = build(device, layers), [["", "prompt", "n", "tokens/s", "generate's", "ratio"]]
 
     def theirs(ids, n):
@@ -45,9 +46,11 @@ def main(device, layers, tokens, repeats):
             .numel()
         )
 
-    with fp.connect_blocking(LocalBackend(model, byte_tokenizer())) as llm:
+    model.save_pretrained(folder)  # a borrowed model would get no CUDA graphs
+    with fp.connect_blocking(LocalBackend(folder, byte_tokenizer(), device=device, dtype="bfloat16")) as llm:
         for strategy, length, n in [
             ("entropy", 40, 1),
+            ("entropy", 40, 64),
             ("entropy", 1000, 1),
             ("entropy", 1000, 16),
             ("sample", 40, 16),
@@ -74,4 +77,5 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda")
     for flag, default in (("--layers", 16), ("--tokens", 64), ("--repeats", 5)):
         parser.add_argument(flag, type=int, default=default)
-    main(**vars(parser.parse_args()))
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch, **vars(parser.parse_args()))

@@ -4,6 +4,8 @@ scheduler   gathers the cursors that wait, and runs the engine off the event loo
 engine      one forward pass for all of them
 cache       keys and values, as trees of tokens that forks share
 attention   the attention function that reads that cache
+gathering   how it does so on a GPU, in buckets of shapes
+graphs      decoding with CUDA graphs
 signals     windows, entropy and drafts, computed on the device
 borrowed    for a model that a trainer owns: follows its changes, and checks the fast path
 views       the two ways to run such a model: a twin, and its own forward

@@ -7,7 +7,9 @@ one by one and never notice; this function sorts them back into their arenas.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,18 +31,43 @@ class Span(NamedTuple):
     start: int
 
 
-class Group:
-    """The tokens of one pass that share an arena. They lie side by side in the packed row."""
+class Layer(NamedTuple):
+    number: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Rows(ABC):
+    """Tokens of one pass that share an arena, and one call of attention. They lie side by side."""
+
+    def __init__(self, arena: Arena, write: Tensor, offset: int) -> None:
+        self.arena = arena
+        self.write = write
+        """The slot of each."""
+        self.rows = slice(offset, offset + len(write))
+        self.watched: list[int] = []
+        """Those among them whose attention statistics are wanted."""
+
+    def watch(self, rows: list[int]) -> None:
+        self.watched = rows
+
+    @abstractmethod
+    def attend(self, query: Tensor, layer: Layer) -> Tensor:
+        """From [1, head, token, size] to the same shape."""
+
+    @abstractmethod
+    def statistics(self, query: Tensor, layer: Layer) -> Tensor:
+        """[watched token, 4]"""
+
+
+class Group(Rows):
+    """Reads the whole of a small arena in place, with a mask for each path."""
 
     def __init__(self, arena: Arena, spans: Sequence[Span], offset: int) -> None:
-        self.arena = arena
         written = np.array([slot for slots, start in spans for slot in slots[start:]])
-        self.rows = slice(offset, offset + len(written))
-        self.write = torch.from_numpy(written).to(arena.block.device)
-        self.planes = arena.block[:, :, :, : arena.used].unbind()
-        self.watched: list[int] = []
-        """Rows within the group whose attention statistics are wanted."""
-
+        super().__init__(arena, torch.from_numpy(written).to(arena.block.device), offset)
+        self._planes = arena.block[:, :, :, : arena.used].unbind()
         on_path = np.zeros((len(spans), arena.used), dtype=np.bool_)
         for row, span in zip(on_path, spans, strict=True):
             row[span.slots] = True
@@ -48,26 +75,40 @@ class Group:
         self._distance = arena.positions[written, None] - arena.positions[: arena.used]
         self._masks: dict[int | None, Tensor | None] = {}
 
+    def attend(self, query: Tensor, layer: Layer) -> Tensor:
+        keys, values = self._planes[2 * layer.number : 2 * layer.number + 2]
+        _, heads, _, size = query.shape
+        key_heads = keys.shape[1]
+        # Heads that share a key head become extra rows, so its keys are read once and never repeated.
+        stacked = query.reshape(1, key_heads, -1, size)
+        mask = self._mask(layer.window, heads // key_heads)
+        return masked_attention(stacked, keys, values, mask, layer).reshape(1, heads, -1, size)
+
+    def statistics(self, query: Tensor, layer: Layer) -> Tensor:
+        keys = self._planes[2 * layer.number]
+        _, heads, _, size = query.shape
+        watched = query[:, :, self.watched].reshape(1, keys.shape[1], -1, size)
+        scores = scores_of(watched, keys, layer).view(heads, len(self.watched), -1)
+        return statistics_of(scores, self.visible(layer.window)[self.watched].to(scores.device))
+
     def visible(self, window: int | None) -> Tensor:
         """[token, slot]: on the token's path, not after it, and within a sliding window."""
         visible = self._on_path & (self._distance >= 0)
         return torch.from_numpy(visible & (self._distance < window) if window else visible)
 
-    def mask(self, window: int | None, repeats: int) -> Tensor | None:
+    def _mask(self, window: int | None, repeats: int) -> Tensor | None:
         """`visible` as an additive mask, once for each query head that shares a key head."""
         if window not in self._masks:
-            visible, block = self.visible(window), self.arena.block
-            mask = None
-            if not visible.all():
-                hidden = ~visible.to(block.device)
-                mask = block.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf).repeat(repeats, 1)
+            visible = self.visible(window)
+            block = self.arena.block
+            mask = None if visible.all() else additive(visible.to(block.device), block).repeat(repeats, 1)
             self._masks[window] = mask
         return self._masks[window]
 
 
 @dataclass(slots=True)
 class Packing:
-    groups: list[Group]
+    groups: Sequence[Rows]
     last_layer: int
     statistics: list[Tensor] = field(default_factory=list)
     """[watched row, 4] for each group that has such rows."""
@@ -86,40 +127,42 @@ def attend(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer, (_batch, heads, _tokens, size) = module.layer_idx, query.shape
-    key_heads, scale = key.shape[1], scaling or size**-0.5
-    outputs = []
-    for group in packing.groups:
-        keys, values = group.planes[2 * layer : 2 * layer + 2]
-        alone = len(packing.groups) == 1
-        q, k, v = (query, key, value) if alone else (it[:, :, group.rows] for it in (query, key, value))
-        keys.index_copy_(2, group.write, k)
-        values.index_copy_(2, group.write, v)
+    layer = Layer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    is_alone = len(packing.groups) == 1
 
-        # Heads that share a key head become extra rows, so its keys are read once and never repeated.
-        stacked = q.reshape(1, key_heads, -1, size)
-        mask = group.mask(sliding_window, heads // key_heads)
-        if softcap is None:
-            output = scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
-        else:  # no fused kernel in torch caps scores
-            scores = _scores(stacked, keys, scale, softcap)
-            output = (scores if mask is None else scores + mask).softmax(-1).to(values.dtype) @ values
-        outputs.append(output.reshape(1, heads, -1, size))
+    def own(packed: Tensor, group: Rows) -> Tensor:
+        return packed if is_alone else packed[:, :, group.rows]
 
-        if group.watched and layer == packing.last_layer:
-            watched = q[:, :, group.watched].reshape(1, key_heads, -1, size)
-            scores = _scores(watched, keys, scale, softcap).view(heads, len(group.watched), -1)
-            visible = group.visible(sliding_window)[group.watched].to(scores.device)
-            packing.statistics.append(_statistics(scores, visible))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)).transpose(1, 2), None
+    for group in packing.groups:  # all of them first, since one path may hang from another's new tokens
+        keys, values = group.arena.planes[2 * layer.number : 2 * layer.number + 2]
+        keys.index_copy_(2, group.write, own(key, group))
+        values.index_copy_(2, group.write, own(value, group))
+    outputs = [group.attend(own(query, group), layer) for group in packing.groups]
+    if layer.number == packing.last_layer:
+        watching = [group for group in packing.groups if group.watched]
+        packing.statistics += [group.statistics(own(query, group), layer) for group in watching]
+    return (outputs[0] if is_alone else torch.cat(outputs, dim=2)).transpose(1, 2), None
 
 
-def _scores(query: Tensor, keys: Tensor, scale: float, softcap: float | None) -> Tensor:
-    scores = (query @ keys.transpose(-1, -2)).float() * scale
-    return scores if softcap is None else torch.tanh(scores / softcap) * softcap
+def masked_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, layer: Layer
+) -> Tensor:
+    if layer.softcap is None:
+        return scaled_dot_product_attention(query, keys, values, mask, scale=layer.scale)
+    scores = scores_of(query, keys, layer)  # no fused kernel in torch caps scores
+    return (scores if mask is None else scores + mask).softmax(-1).to(values.dtype) @ values
 
 
-def _statistics(scores: Tensor, visible: Tensor) -> Tensor:
+def additive(visible: Tensor, like: Tensor) -> Tensor:
+    return like.new_zeros(visible.shape).masked_fill_(~visible, -math.inf)
+
+
+def scores_of(query: Tensor, keys: Tensor, layer: Layer) -> Tensor:
+    scores = (query @ keys.transpose(-1, -2)).float() * layer.scale
+    return scores if layer.softcap is None else torch.tanh(scores / layer.softcap) * layer.softcap
+
+
+def statistics_of(scores: Tensor, visible: Tensor) -> Tensor:
     """The fields of `Attention` for each row, from scores [head, row, slot], over visible slots only."""
     weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
     logs = weights.clamp_min(1e-10).log() * visible
@@ -129,6 +172,17 @@ def _statistics(scores: Tensor, visible: Tensor) -> Tensor:
     return torch.stack(
         [entropies.mean(0), entropies.var(0, correction=0), agreement, -logs.sum((0, 2)) / cells], 1
     )
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new shape, and a growing sequence keeps bringing those."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 AttentionInterface.register(NAME, attend)

@@ -24,7 +24,7 @@ from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import COUNT_PENALTIES, SETTINGS
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Channel, Kept, Token, ids_of
 
 if TYPE_CHECKING:
     from forkpoint.backends.formats.masks import Constraint
@@ -111,6 +111,8 @@ class LocalBackend(Backend):
                 "the model's own, a sequence at a time" if engine.own_cache else "none; every step recomputes"
             )
         facts = {"device": str(engine.model.device), "context": f"{engine.context} tokens", "cache": cache}
+        if engine.model.device.type == "cuda":
+            facts["CUDA graphs"] = "on" if engine.graphs and engine.graphs.is_on else "off"
         return facts | engine.model.codec.chat.describe()
 
     async def aclose(self) -> None:
@@ -191,13 +193,14 @@ class _LocalCursor(Cursor):
         self._ledger = ledger
         self._prompt = prompt
         self._seat = seat
+        self._ids = list(prompt.ids)
         self._constraint: Constraint | None = None
         self._prompt_usage = _PromptUsage(len(prompt.ids))
         self._borrowed = borrowed
         self._version = borrowed.version if borrowed else 0
 
     async def fetch(self, ask: Ask) -> Step:
-        ids = self.ids
+        ids = self._ids.copy()
         if len(ids) >= self._scheduler.engine.context:
             raise Halt("length")
         # A draft that is only a hint would save nothing here.
@@ -230,12 +233,18 @@ class _LocalCursor(Cursor):
         if borrowed and self.tokens and (borrowed.version != self._version or borrowed.has_been_trained()):
             self._ledger.note("mixed_models", "The model was changed while this reply was being written.")
 
+    def advance(self, token: Token, channel: Channel = "answer") -> None:
+        super().advance(token, channel)
+        self._ids += ids_of([token])
+
     def rewind(self, position: int) -> None:
         super().rewind(position)
+        self._ids = self.ids
         self._constraint = None
 
     def fork(self) -> Self:
         twin = super().fork()
         twin._seat = Seat(self._seat.root)
+        twin._ids = self._ids.copy()
         twin._constraint = None
         return twin

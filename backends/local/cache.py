@@ -3,7 +3,7 @@
 An arena is a fixed block of slots, filled from the left. Its slots form a tree: each holds one token
 and hangs from the slot of the token before. A sequence is a path in that tree, so a fork shares its
 prefix, a rewind shortens a list, and a revisit finds its old slots. Attention reads an arena in place,
-with a mask for each path.
+with a mask for each path, or on a GPU gathers each path out of it.
 
 Nothing is freed slot by slot. When an arena is full, each sequence in it copies its own path to
 another, as in a copying garbage collector, and an arena that nobody has used of late is dropped whole.
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from forkpoint.backends.local.job import Seat
+from forkpoint.backends.local.job import Seat, Slots, no_slots
 
 _RECENT_TICKS = 4  # an arena used within this many passes is taken to be in use
 _IDLE_ARENAS = 16  # kept for prompts that come again
@@ -50,7 +50,7 @@ class Arena:
         self.tick = 0
         self._children: dict[tuple[int, int], int] = {}
 
-    def follow(self, root: int, ids: list[int], slots: list[int]) -> list[int]:
+    def follow(self, root: int, ids: list[int], slots: Slots) -> Slots:
         """Extend the path `slots` as far as the tree already has `ids`."""
         slot: int | None = slots[-1] if slots else root
         for index in range(len(slots), len(ids)):
@@ -60,7 +60,7 @@ class Arena:
             slots.append(slot)
         return slots
 
-    def grow(self, root: int, ids: list[int], slots: list[int], length: int) -> None:
+    def grow(self, root: int, ids: list[int], slots: Slots, length: int) -> None:
         """Extend the path `slots` to `length` with new slots."""
         for position in range(len(slots), length):
             self._children[slots[-1] if slots else root, ids[position]] = self.used
@@ -75,8 +75,9 @@ class Arena:
 
 
 class Cache:
-    def __init__(self, layout: Layout, limit: int, spare: int) -> None:
+    def __init__(self, layout: Layout, limit: int, spare: int, is_gathered: bool = False) -> None:
         """`spare` is the room that a new arena leaves for growth and company."""
+        self.is_gathered = is_gathered
         self.arenas: list[Arena] = []
         self.limit = limit
         self._layout, self._spare = layout, max(1, min(spare, limit // 4))
@@ -127,7 +128,7 @@ class Cache:
         return True
 
     def _move(self, seat: Seat, ids: list[int]) -> bool:
-        paths = {arena: arena.follow(seat.root, ids, []) for arena in self.arenas}
+        paths = {arena: arena.follow(seat.root, ids, no_slots()) for arena in self.arenas}
         hosts = [arena for arena, path in paths.items() if self._welcomes(arena, len(path), len(ids))]
         ready = {arena: [slot for slot in path if slot < arena.written] for arena, path in paths.items()}
         source = max(ready, key=lambda arena: len(ready[arena]), default=None)
@@ -137,7 +138,7 @@ class Cache:
         )
         if target is None:
             return False
-        slots = paths.get(target, [])
+        slots = paths.get(target, no_slots())
         # Slots that are only promised cannot be copied from, but can be hung from.
         if source is not None and source.capacity and len(ready[source]) > len(slots):
             copied, start = torch.tensor(ready[source][len(slots) :], device=self._layout.device), target.used
@@ -148,10 +149,10 @@ class Cache:
         return True
 
     def _welcomes(self, arena: Arena, matched: int, length: int) -> bool:
-        """Sharing an arena saves attention calls and memory, and costs masked-out work."""
+        """Sharing an arena saves attention calls and memory, and costs masked-out work unless gathered."""
         has_room = arena.used + length - matched + self._spare // 4 <= arena.capacity
         tolerated = max(self._spare, length) if self._in_use(arena) else max(32, length // 8)
-        return has_room and arena.used - matched <= tolerated
+        return has_room and (self.is_gathered or arena.used - matched <= tolerated)
 
     def _allocate(self, length: int, source: Arena | None) -> Arena | None:
         capacity = min(length + max(self._spare, length // 2), self.limit)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forkpoint.backends.local.attention import Group, Packing, Span
+from forkpoint.backends.local.attention import Group, Packing, Rows, Span, without_cudnn
 from forkpoint.backends.local.cache import Arena, Cache
+from forkpoint.backends.local.gathering import Gathered, calls_for, is_decoding
+from forkpoint.backends.local.graphs import Graphs
 from forkpoint.backends.local.job import Job
 from forkpoint.backends.local.model import Model
 from forkpoint.backends.local.own_cache import OwnCache
@@ -32,11 +35,20 @@ class _Pass:
     """The jobs that score each of their tokens, and their first position in this pass."""
 
 
+class _Call(NamedTuple):
+    """The spans that share a call of attention, and the row of their first token."""
+
+    arena: Arena
+    spans: list[Span]
+    offset: int
+
+
 class Engine:
     def __init__(self, model: Model, settings: LocalSettings, is_borrowed: bool = False) -> None:
         self._settings = settings
         # A tensor that is made in inference mode cannot be trained through, and a model may keep one.
         self._without_gradients = torch.no_grad if is_borrowed else torch.inference_mode
+        self._is_borrowed = is_borrowed
         self._max_batch = settings.max_batch
         self._halvings = 0
         self._calm_passes = 0
@@ -46,7 +58,7 @@ class Engine:
     def use(self, model: Model) -> None:
         """Run this model from now on, with nothing cached."""
         settings = self._settings
-        on_cuda = model.device.type == "cuda"
+        on_cuda = is_gpu(model.device)
         if self.cache:
             self.cache.clear()  # running sequences still point into it
         self._batch_tokens = settings.batch_tokens or (2048 if on_cuda else 512)
@@ -57,8 +69,11 @@ class Engine:
             own_cache = OwnCache(model.stepper, self._batch_tokens, budget, settings.cache_tokens)
         if model.layout:
             limit = settings.cache_tokens or _cache_bytes(model.device) // model.layout.bytes_per_token
-            # On a GPU a launch costs more than masked-out work, so far more sequences share an arena.
-            cache = Cache(model.layout, limit, spare=8192 if on_cuda else 512)
+            # A CUDA graph is tied to its arena, so there a whole batch should fit in one, and stay.
+            cache = Cache(model.layout, limit, spare=32_768 if on_cuda else 512, is_gathered=on_cuda)
+        # An owner can switch adapters and hooks, which a recorded graph would not follow.
+        has_graphs = on_cuda and settings.cuda_graphs and cache is not None and not self._is_borrowed
+        self.graphs = Graphs(model) if has_graphs else None
         self.model = model
         self.cache = cache
         self.own_cache: OwnCache | None = own_cache
@@ -67,7 +82,7 @@ class Engine:
     def step(self, jobs: Sequence[Job]) -> None:
         """Give an `outcome` to the jobs that one pass can finish. The others come again."""
         try:
-            with self._without_gradients():
+            with self._without_gradients(), without_cudnn():
                 self._run(jobs)
         except Exception as error:
             if self.cache:
@@ -106,7 +121,8 @@ class Engine:
             planned = self._plan(self.cache, jobs)
             if not planned.spans:
                 return
-            finishing, (logits, attention) = planned.finishing, self._forward(planned)
+            finishing = planned.finishing
+            logits, attention = self._forward(planned, self.cache.is_gathered)
             self.cache.end_pass()
         if finishing:
             for job, outcome in zip(
@@ -149,45 +165,51 @@ class Engine:
                 promised.update((seat.arena, slot) for slot in seat.slots[start:])
         return planned
 
-    def _forward(self, planned: _Pass) -> tuple[Tensor, Tensor]:
+    def _forward(self, planned: _Pass, is_gathered: bool) -> tuple[Tensor, Tensor]:
         """The logits and attention statistics of the finishing jobs."""
-        groups: dict[Arena, Group] = {}
+        calls: list[_Call] = []
         ids: list[int] = []
         positions: list[int] = []
         row_of: dict[tuple[Arena | None, int], int] = {}
-        for arena, spans in planned.spans.items():
-            groups[arena] = Group(arena, [span for span, _ in spans], offset=len(ids))
-            for (slots, start), path_ids in spans:
-                row_of.update({(arena, slot): len(ids) + index for index, slot in enumerate(slots[start:])})
-                ids += path_ids[start : len(slots)]
-                positions += range(start, len(slots))
-
+        for arena, entries in planned.spans.items():
+            spans = [span for span, _ in entries]
+            for indices in calls_for(spans) if is_gathered else [list(range(len(spans)))]:
+                calls.append(_Call(arena, [spans[index] for index in indices], offset=len(ids)))
+                for (slots, start), path_ids in (entries[index] for index in indices):
+                    row_of |= {(arena, slot): row for row, slot in enumerate(slots[start:], len(ids))}
+                    ids += path_ids[start : len(slots)]
+                    positions += range(start, len(slots))
         rows = [row_of[job.seat.arena, job.seat.slots[-1]] for job in planned.finishing]
-        watchers = sorted(
-            (rows[index], index) for index, job in enumerate(planned.finishing) if job.attention
-        )
-        for group in groups.values():
-            first, end = group.rows.start, group.rows.stop
-            group.watched = [row - first for row, _ in watchers if first <= row < end]
+        watched = sorted({row for row, job in zip(rows, planned.finishing, strict=True) if job.attention})
 
+        arena, spans, _ = calls[0]
+        if self.graphs and len(calls) == 1 and is_decoding(spans[0]) and not planned.scoring:
+            replayed = self.graphs.decode(arena, spans, ids, bool(watched))
+            if replayed:
+                logits, attention = replayed
+                order = torch.tensor(rows, dtype=torch.long, device=logits.device)
+                return logits[order], attention[order]
+
+        groups: list[Rows] = [Gathered.of(*call) if is_gathered else Group(*call) for call in calls]
+        for group in groups:
+            group.watch(
+                [row - group.rows.start for row in watched if group.rows.start <= row < group.rows.stop]
+            )
         scored = [(job, at) for job, start in planned.scoring for at in range(start, len(job.seat.slots))]
         kept = rows + [row_of[job.seat.arena, job.seat.slots[at]] for job, at in scored]
 
         assert self.model.layout is not None
-        device, packing = self.model.device, Packing(list(groups.values()), self.model.layout.layers - 1)
-        inputs = torch.tensor([ids, positions], device=device)
+        packing = Packing(groups, self.model.layout.layers - 1)
+        inputs = torch.tensor([*ids, *positions, *(kept or [0])], device=self.model.device)
         logits = self.model.network(
-            input_ids=inputs[:1],
-            position_ids=inputs[1:],
+            input_ids=inputs[None, : len(ids)],
+            position_ids=inputs[None, len(ids) : 2 * len(ids)],
             use_cache=False,
-            logits_to_keep=torch.tensor(kept or [0], device=device),
+            logits_to_keep=inputs[2 * len(ids) :],
             packing=packing,
         ).logits[0]
-        attention = torch.zeros(len(rows), 4, device=device)
-        if watchers:
-            attention[[index for _, index in watchers]] = torch.cat(packing.statistics)
         _score(logits[len(rows) :], scored)
-        return logits[: len(rows)], attention
+        return logits[: len(rows)], _statistics(packing, rows, logits.device)
 
     def _unpacked(self, job: Job) -> Tensor:
         """The logits of one job, from a model that takes one sequence at a time."""
@@ -199,6 +221,19 @@ class Engine:
         logits: Tensor = self.model.network(input_ids=ids, use_cache=False).logits[0, -len(job.ids) :]
         _score(logits, [(job, at) for at in range(len(job.targets))])
         return logits[-1:]
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _statistics(packing: Packing, rows: list[int], device: torch.device) -> Tensor:
+    """For each of those rows. Only a job that asked for them reads its own."""
+    if not packing.statistics:
+        return torch.zeros(len(rows), 4, device=device)
+    watched = (group.rows.start + row for group in packing.groups for row in group.watched)
+    index_of = {row: index for index, row in enumerate(watched)}
+    return torch.cat(packing.statistics)[[index_of.get(row, 0) for row in rows]]
 
 
 def _score(logits: Tensor, positions: Sequence[tuple[Job, int]]) -> None:

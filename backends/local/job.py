@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import Step
+
+Slots: TypeAlias = "array[int]"
+"""A path in the cache. Unlike a list, numpy copies it without a loop."""
+
+
+def no_slots() -> Slots:
+    return array("q")
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -23,7 +31,7 @@ class Seat:
     arena: Any = None
     """The cache's `Arena`, once it has one."""
     ids: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
+    slots: Slots = field(default_factory=no_slots)
     ticket: int = field(default_factory=itertools.count().__next__)
     """Older seats are served first, so a running generation is not pushed out by new ones."""
 

@@ -23,6 +23,8 @@ class LocalSettings(Settings):
     """Prompt tokens in one forward pass. By default 2,048 on CUDA, else 512."""
     cache_tokens: Count | None = None
     """The bound on the cache. By default what fits in half of a CUDA device's free memory, else in 4 GiB."""
+    cuda_graphs: bool = True
+    """Whether to decode with CUDA graphs. A model that is passed in as an object never does."""
     trust_remote_code: bool = False
     format: FormatSetting = None
     """A model family's name, or a mapping that overrides part of the format that is found."""

@@ -7,89 +7,130 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from forkpoint.core.errors import ConfigError
+from forkpoint.strategies.folding import QUOTES, Folded, for_patterns, for_phrases
+from forkpoint.strategies.gaps import GappedPhrases
 
-_PATTERN_CONTEXT = 256  # bytes of earlier text that a regular expression can look back on
-_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-_SPACE = re.compile(r"\s")
+_PATTERN_CONTEXT = 256  # bytes of final text that a regular expression can look back on
+_LOOKAHEAD = re.compile(r"\(\?[=!]")
+
+
+class Pattern:
+    def __init__(self, source: str, ignore_case: bool) -> None:
+        import regex
+
+        flags = regex.IGNORECASE if ignore_case else 0
+        source = unicodedata.normalize("NFC", source).translate(QUOTES)
+        try:
+            self._regex = regex.compile(source, flags)
+            # This never matches, so it tries every path, and is partial if any of them runs out of text.
+            self._paths = regex.compile(f"(?:{source})(?!)", flags) if _LOOKAHEAD.search(source) else None
+        except regex.error as error:
+            raise ConfigError(f"The pattern {source!r:.200} is not a regular expression: {error}.") from None
+
+    def matches(self, text: str, start: int, ended: bool) -> Iterator[tuple[int, int]]:
+        for match in self._regex.finditer(text, start, overlapped=True):
+            # One that reaches the end of the text may lean on that, through \b or $.
+            is_decided = ended or (match.end() < len(text) and not self._looks_past(text, match.start()))
+            if match.start() < match.end() and is_decided:
+                yield match.span()
+
+    def is_open_at(self, text: str, index: int) -> bool:
+        return bool(self._regex.fullmatch(text, index, partial=True)) or self._looks_past(text, index)
+
+    def _looks_past(self, text: str, index: int) -> bool:
+        """Whether a lookahead from there has seen the end of the text, which more text will move."""
+        ends = (len(text), len(text) - 1)  # \b sees the end without asking for a character
+        paths = self._paths
+        return paths is not None and any(paths.match(text, index, end, partial=True) for end in ends)
 
 
 class Matcher:
     """Its cost for each character does not grow with the number of phrases."""
 
     def __init__(
-        self, phrases: Sequence[str], patterns: Sequence[str], ignore_case: bool, whole_words: bool
+        self,
+        phrases: Sequence[str],
+        patterns: Sequence[str],
+        ignore_case: bool,
+        whole_words: bool,
+        skip_stop_words: bool,
     ) -> None:
         import ahocorasick
-        import regex
 
         self._ignore_case = ignore_case
         self._whole_words = whole_words
+        self._patterns = [Pattern(source, ignore_case) for source in patterns]
         self._phrases = ahocorasick.Automaton(ahocorasick.STORE_LENGTH)
-        for phrase in phrases:
-            self._phrases.add_word(self._fold(phrase.translate(_QUOTES))[0])
+        folded = [for_phrases(phrase, ignore_case).text.strip() for phrase in phrases]
+        for phrase, plain in zip(phrases, folded, strict=True):
+            if plain:
+                self._phrases.add_word(plain)
+            else:  # an invisible character is itself what is banned
+                self._patterns.append(Pattern(re.escape(phrase), ignore_case))
         self._phrases.make_automaton()
-        try:
-            self._patterns = [
-                regex.compile(pattern.translate(_QUOTES), regex.IGNORECASE if ignore_case else 0)
-                for pattern in patterns
-            ]
-        except regex.error as error:
-            raise ConfigError(
-                f"A pattern is not a regular expression: {error}. Check {patterns!r:.200}."
-            ) from None
+        self._gapped = GappedPhrases(folded) if skip_stop_words else None
         longest = max((len(phrase.encode()) for phrase in phrases), default=0)
-        self.context = max(2 * longest + 8, _PATTERN_CONTEXT * bool(patterns))
+        self.context = max(3 * longest + 8, _PATTERN_CONTEXT if self._patterns or skip_stop_words else 0)
         """How many bytes before new text can bear on a match."""
 
     def matches(self, text: str, start: int, ended: bool) -> Iterator[range]:
         """Those from `start` on that no later text could undo."""
-        text = text.translate(_QUOTES)
-        folded, origins = self._fold(text)
-        for at, length in self._phrases.iter(folded, start) if len(self._phrases) else ():
-            begin = origins[at + 1 - length]
-            last = origins[at]
-            end = origins[at] + 1
-            may_grow = end == len(text) and not ended and self._whole_words and _is_in_word(text[last])
-            if self._is_boundary(text, begin) and self._is_boundary(text, end) and not may_grow:
-                yield range(begin, end)
-        for pattern in self._patterns:
-            for match in pattern.finditer(text, start, overlapped=True):
-                # One that reaches the end of the text may lean on that, through \b or $.
-                if match.start() < match.end() < len(text) + ended:
-                    yield range(*match.span())
+        found = [*self._phrase_matches(text, ended)] if len(self._phrases) else []
+        for view in self._views(text):
+            first = bisect.bisect_left(view.origins, start)
+            for pattern in self._patterns:
+                found += [view.original(*span) for span in pattern.matches(view.text, first, ended)]
+        return (match for match in found if match and match.start >= start)
 
     def earliest_open(self, text: str, start: int) -> int:
         """Where, from `start` on, a match may have begun that is not decided yet. Else the text's length."""
-        text = text.translate(_QUOTES)
-        folded, origins = self._fold(text)
-        starts = range(bisect.bisect_left(origins, start), len(folded)) if len(self._phrases) else ()
-        begun = (origins[at] for at in starts if self._phrases.match(folded[at:]))
-        earliest = next((at for at in begun if self._is_boundary(text, at)), len(text))
-        for pattern in self._patterns:
-            open_at = (at for at in range(start, earliest) if pattern.fullmatch(text, at, partial=True))
-            earliest = next(open_at, earliest)
+        earliest = self._earliest_open_phrase(text, start) if len(self._phrases) else len(text)
+        for view in self._views(text):
+            for pattern in self._patterns:
+                indices = range(*(bisect.bisect_left(view.origins, end) for end in (start, earliest)))
+                open_at = (view.origins[index] for index in indices if pattern.is_open_at(view.text, index))
+                earliest = next(open_at, earliest)
         return earliest
 
-    def _is_boundary(self, text: str, at: int) -> bool:
-        if not (self._whole_words and 0 < at < len(text)):
+    def _phrase_matches(self, text: str, ended: bool) -> Iterator[range | None]:
+        folded = for_phrases(text, self._ignore_case)
+        for last, length in self._phrases.iter(folded.text):
+            start = last + 1 - length
+            is_at_end = last + 1 == len(folded.text)
+            may_grow = (
+                is_at_end and not ended and self._whole_words and _is_in_word(text[folded.origins[last]])
+            )
+            if (
+                self._is_boundary(text, folded, start)
+                and self._is_boundary(text, folded, last + 1)
+                and not may_grow
+            ):
+                yield folded.original(start, last + 1)
+        if self._gapped:
+            yield from (folded.original(*span) for span in self._gapped.matches(folded.text, ended))
+
+    def _earliest_open_phrase(self, text: str, start: int) -> int:
+        folded = for_phrases(text, self._ignore_case)
+        first = bisect.bisect_left(folded.origins, start)
+        end = self._gapped.earliest_open(folded.text, first) if self._gapped else len(folded.text)
+        begun = (index for index in range(first, end) if self._phrases.match(folded.text[index:]))
+        return folded.origins[next((index for index in begun if self._is_boundary(text, folded, index)), end)]
+
+    def _views(self, text: str) -> list[Folded]:
+        """What patterns are run on. One may name a character that folding takes away, so both forms count."""
+        if not self._patterns:
+            return []
+        as_written = Folded(text.translate(QUOTES), range(len(text) + 1))
+        folded = for_patterns(text)
+        return [as_written] if folded.text == as_written.text else [as_written, folded]
+
+    def _is_boundary(self, text: str, folded: Folded, index: int) -> bool:
+        if not (self._whole_words and 0 < index < len(folded.text)):
             return True
-        before = text[at - 1]
-        after = text[at]
+        before = text[folded.origins[index - 1]]
+        after = text[folded.origins[index]]
         # Denied " Paris", a model writes "Paris" without the space, as in "ofParis".
         return not (_is_in_word(before) and _is_in_word(after)) or (before.islower() and after.isupper())
-
-    def _fold(self, text: str) -> tuple[str, Sequence[int]]:
-        """With one space for each run of whitespace, and for each character its index in `text`."""
-        text = _SPACE.sub(" ", text)
-        if self._ignore_case:
-            folded = text.casefold()
-            text = (
-                folded if len(folded) == len(text) else "".join(character.casefold()[0] for character in text)
-            )
-        if "  " not in text:
-            return text, range(len(text))
-        origins = [at for at in range(len(text)) if text[max(0, at - 1) : at + 1] != "  "]
-        return "".join(text[at] for at in origins), origins
 
 
 matcher = functools.lru_cache(maxsize=16)(Matcher)
@@ -99,5 +140,7 @@ def _is_in_word(character: str) -> bool:
     """Chinese, Japanese, Thai and their like put no spaces between words, so any place is a boundary."""
     if character.isascii():
         return character.isalnum()  # not the underscore, which Markdown puts round a word
+    if character == "\u02bc":  # a letter to Unicode, and an apostrophe to a reader
+        return False
     is_unspaced = unicodedata.east_asian_width(character) == "W" or "\u0e00" <= character <= "\u109f"
     return unicodedata.category(character)[0] in "LMN" and not is_unspaced

@@ -21,14 +21,19 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import require_unicode
 from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Natural, Text
-from forkpoint.strategies.phrase_files import read_phrases
+from forkpoint.strategies.phrase_files import BanList, read_ban_list
 from forkpoint.strategies.phrases import Matcher, matcher
+
+_LONG_OPEN = 256  # bytes
+_SEARCHES_PER_LENGTH = 8
 
 
 @dataclass(slots=True)
 class BanState:
     reach: int | None = None
     """Its last answer, since the newest token."""
+    searched_to: int = 0
+    """How long the text was when it was last searched."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +56,8 @@ class Ban(Rule[BanState]):
     """How many alternatives to have an endpoint list."""
     tries: Count = 16
     """Without logprobs or prefill: how many draws at one place, or whole replies, before it gives up."""
+    skip_stop_words: bool = False
+    """Whether English stop words may stand between a phrase's words, as a list of n-grams needs."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,14 +69,15 @@ class Ban(Rule[BanState]):
             )
         for name in ("phrases", "patterns"):
             object.__setattr__(self, name, _many(getattr(self, name)))
-        if not (self._phrases or self.patterns):
+        if not (self._phrases or self._patterns):
             raise ConfigError("ban has nothing to ban. Give it phrases, a file of them, or patterns.")
         _ = self._matcher  # so that a bad pattern fails here
 
     def changed(self) -> dict[str, Any]:
         """What the file says counts, and not where it lies."""
         settings = {name: value for name, value in super().changed().items() if name != "file"}
-        return {**settings, "phrases": self._phrases} if self._phrases else settings
+        entries = {"phrases": self._phrases, "patterns": self._patterns}
+        return settings | {name: value for name, value in entries.items() if value}
 
     @property
     def needs(self) -> Needs:
@@ -89,7 +97,15 @@ class Ban(Rule[BanState]):
         return BanState()
 
     def review(self, kept: Kept, run: Run[BanState]) -> Rewind | None:
-        run.state.reach = None
+        # An open pattern can hold any amount of text back. All of it is searched again only once it has
+        # grown by a share of its length, so that the cost a token stays the same.
+        state = run.state
+        held = len(run.text) - run.offset_of(run.final)
+        if held > _LONG_OPEN and 0 <= len(run.text) - state.searched_to < held // _SEARCHES_PER_LENGTH:
+            state.reach = run.final
+            return None
+        state.reach = None
+        state.searched_to = len(run.text)
         return self._rewind_to_match(run, len(run.text), ended=False)
 
     def ending(self, run: Run[BanState]) -> Rewind | None:
@@ -112,7 +128,7 @@ class Ban(Rule[BanState]):
         """A reply may be cut back to its final text, which must then not end in "cat" for want of "alog"."""
         while position > run.final:
             end = run.offset_of(position)
-            if not self.patterns and run.text[end : end + 1] == b" ":
+            if not self._patterns and run.text[end : end + 1] == b" ":
                 break  # the text ends its word there anyway
             starts = [first for first, _ in self._matches(run, end, ended=True) if first < position]
             if not starts:
@@ -138,11 +154,18 @@ class Ban(Rule[BanState]):
             start, text = run.text_between(
                 max(section.start, open_from - self._matcher.context), min(section.stop, end)
             )
-            found = self._matcher.matches(text, int(start > section.start), ended or section.stop < end)
+            lead = self._lead(start, run)
+            is_cut = start > section.start or len(lead) == self._matcher.context
+            found = self._matcher.matches(lead + text, int(is_cut), ended or section.stop < end)
             for match in sorted(found, key=lambda match: match.start):
-                first = start + len(text[: match.start].encode())
-                last = start + len(text[: match.stop].encode())
-                yield run.position_of(first), run.position_of(last)
+                if match.stop > len(lead):  # else it is wholly the caller's own text
+                    first = start + len(text[: max(0, match.start - len(lead))].encode())
+                    last = start + len(text[: match.stop - len(lead)].encode())
+                    yield run.position_of(first), run.position_of(last)
+
+    def _lead(self, start: int, run: Run[BanState]) -> str:
+        """The end of the prefill, in which a match may begin, if the text from `start` on follows it."""
+        return run.prefill[-self._matcher.context :] if start == 0 else ""
 
     def _open_from(self, position: int, run: Run[BanState]) -> int:
         """Where a match might begin that goes on past `position`."""
@@ -151,19 +174,31 @@ class Ban(Rule[BanState]):
         section = max((span.start for span in run.sections if span and span.start <= end), default=0)
         start, text = run.text_between(max(section, open_from - self._matcher.context), end)
         settled = len(run.text_between(start, open_from)[1])
-        index = self._matcher.earliest_open(text, settled)
+        lead = self._lead(start, run)
+        index = self._matcher.earliest_open(lead + text, len(lead) + settled if open_from else 0)
+        index = max(0, index - len(lead))
         return min(position, run.position_of(start + len(text[:index].encode())))
 
     @functools.cached_property
+    def _listed(self) -> BanList:
+        return read_ban_list(os.fspath(self.file)) if self.file else BanList([], [])
+
+    @functools.cached_property
+    def _patterns(self) -> tuple[str, ...]:
+        return (*self.patterns, *self._listed.patterns)
+
+    @functools.cached_property
     def _phrases(self) -> tuple[str, ...]:
-        given = [*self.phrases, *(read_phrases(os.fspath(self.file)) if self.file else ())]
+        given = [*self.phrases, *self._listed.phrases]
         # Models write an accented letter as one character, and some editors save it as two.
         composed = (unicodedata.normalize("NFC", phrase.strip()) for phrase in given)
         return tuple(require_unicode(phrase, "A phrase") for phrase in composed if phrase)
 
     @functools.cached_property
     def _matcher(self) -> Matcher:
-        return matcher(self._phrases, _many(self.patterns), self.ignore_case, self.whole_words)
+        return matcher(
+            self._phrases, self._patterns, self.ignore_case, self.whole_words, self.skip_stop_words
+        )
 
 
 def _many(given: str | Sequence[str]) -> tuple[str, ...]:

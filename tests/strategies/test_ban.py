@@ -11,6 +11,7 @@ from tests.support.helpers import constant, read, table, toy
 from tests.support.simulated import UNPROBED, Simulated
 
 TESTAMENT = Ban(phrases="a testament to", depth=0)
+GAPPED = {"phrases": ["voice barely whisper", "could help feel", "a testament to"], "skip_stop_words": True}
 
 
 def insistent(*pieces):
@@ -62,6 +63,29 @@ async def test_a_phrase_never_reaches_the_stream_and_its_start_does(pieces, expe
         ({"patterns": r"not \w+, but"}, ["Is", " not", " this", ", but", " that"], "Is!"),
         ({"patterns": r"\d{3}\b"}, ["No", " 12", "3", "a"], "No 123a"),
         ({"patterns": r"^Sure"}, ["Su", "re", " thing"], "!"),
+        ({"phrases": '"gut"'}, ["Er", " „gut", "“"], "Er!"),
+        ({"phrases": "can't go"}, ["I", " can\u02bct", "\u00a0go"], "I!"),
+        ({"phrases": "ever-new"}, ["An", " ever\u2011new"], "An!"),
+        ({"phrases": "café"}, ["A", " cafe", "\u0301"], "A!"),
+        ({"phrases": "cafe", "whole_words": False}, ["A", " café"], "A café"),
+        ({"phrases": "große"}, ["Die", " GROSSE"], "Die!"),
+        ({"phrases": "well..."}, ["Oh", " well", "…"], "Oh!"),
+        ({"phrases": "fine"}, ["So", " \ufb01", "\u00ad", "n\u200be"], "So!"),
+        ({"phrases": "한"}, ["A", " \u1112\u1161\u11ab"], "A!"),
+        ({"phrases": "하"}, ["A", " 한"], "A 한"),
+        ({"phrases": "\u200b"}, ["A", "\u200b", "b"], "A!"),
+        ({"patterns": "café au"}, ["A", " cafe\u0301", "\u00a0au"], "A!"),
+        ({"patterns": "\u00a0"}, ["A", " b", "\u00a0", "c"], "A b!"),
+        ({"patterns": "New(?! York)"}, ["In", " New", " Y", "ork", "."], "In New York."),
+        ({"patterns": "New(?! York)"}, ["In", " New", " Y", "ale", "."], "In!"),
+        ({"patterns": "New(?! York)"}, ["In", " New", " Y"], "In!"),
+        ({"patterns": r"a(?= cat\b)"}, ["Oh", " a", " cat", "alog"], "Oh a catalog"),
+        ({"patterns": r"a(?= cat\b)"}, ["Oh", " a", " cat", " sat"], "Oh!"),
+        (GAPPED, ["Her", " voice", ", barely", " ab", "ove", " a", " whisper", "."], "Her!"),
+        (GAPPED, ["I", " could", "n", "'t", " help", " but", " feel"], "I!"),
+        (GAPPED, ["A", " voice", " barely", " loud", " whisper"], "A voice barely loud whisper"),
+        (GAPPED, ["A", " voice", ".", " Barely", " a", " whisper"], "A voice. Barely a whisper"),
+        (GAPPED, ["The", " testament", " of"], "The testament of"),
     ],
 )
 async def test_what_matches(settings, pieces, expected):
@@ -166,23 +190,23 @@ async def test_a_match_that_another_rules_rewind_revives_is_taken_back_whole():
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "message"),
+    ("prefill", "pieces", "expected"),
     [
-        ("a.txt", "delve, tapestry, a testament to", "several phrases on one line"),
-        ("a.txt", "delve\n" + "tapestry " * 30, "several phrases on one line"),
-        ("a.txt", "- delve\n- tapestry\n- realm", "bullets"),
-        ("a.txt", "1. delve\n2. tapestry\n3. realm", "bullets"),
-        ("a.txt", '"delve",\n"tapestry",\n"realm"', "quotes"),
-        ("a.csv", "delve,often\ntapestry,rare", "more than one column"),
-        ("a.csv", "delve;often\ntapestry;rare", "more than one column"),
+        ("It is a test", ["ament", " to", " it"], "!"),
+        ("A testament to", [" it"], " it"),
+        ("Ultr", ["a testament to"], "a testament to"),
     ],
 )
-def test_a_file_that_would_ban_nothing_is_refused(name, text, message):
-    Path(name).write_text(text)
-    with pytest.raises(fp.ConfigError, match=message):
-        fp.strategies.Ban(file=name)
+async def test_a_phrase_may_begin_in_the_prefill(prefill, pieces, expected):
+    stream = toy(insistent(prefill, *pieces)).stream("x", strategy=[TESTAMENT, "greedy"], prefill=prefill)
+    chunks, result = await read(stream)
+    assert "".join(chunks) == result.text == expected
 
 
-def test_a_spreadsheets_column_loses_its_quotes():
-    Path("a.csv").write_text('"well, well",\n"delve",\n')
-    assert fp.strategies.Ban(file=Path("a.csv")).changed() == {"phrases": ("well, well", "delve")}
+@pytest.mark.parametrize("ending", [[" stop"], [" stop", *[" on"] * 200]])
+async def test_a_pattern_that_stays_open_is_caught_however_late(ending):
+    pieces = ["Go", " start", *[" on"] * 300, *ending]
+    chunks, result = await read(
+        toy(insistent(*pieces)).stream("x", strategy=[Ban(patterns="start.*stop"), "greedy"])
+    )
+    assert "".join(chunks) == result.text == "Go!"

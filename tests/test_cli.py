@@ -148,15 +148,65 @@ async def test_doctor_ends_with_its_table_whatever_a_trial_meets(serve):
     assert re.search(r"(?ms)^greedy +not at all .*?400: Too cold.*^vote +approximately", out)
 
 
+async def test_doctor_says_what_to_do_about_a_cache_without_hits(serve):
+    server, _ = await serve(Simulated(ToyModel.random()))
+    Path("forkpoint.toml").write_text(
+        f'[profiles.p]\nbackend = "{server.url}"\ndialect = {{ name = "vllm", route = "chat" }}'
+    )
+    _, out, _ = await forkpoint("doctor", "p")
+    assert re.search(r"(?s)prefix cache +0 of .*--block-size\s+32", out)
+
+
 async def test_doctor_on_llama_cpp(llama_url):
     _, out, _ = await forkpoint("doctor", llama_url)
     for line in (
         r"prefill +yes, as token ids",
         r"end tokens +<.im_end.>",
         r"diverse +exactly",
+        r"prefix cache +1\d\d of 1\d\d tokens of a repeated prompt$",
+        r"typical +exactly .*the server's own sampler",
         r"entropy +approximately +no_attention",
     ):
         assert re.search(f"^{line}", out, re.MULTILINE)
+
+
+async def test_the_short_flags_add_to_the_strategy(serve):
+    server, _ = await serve(Simulated(ToyModel(lambda text: {" a": 0.4, " b": 0.3, " c": 0.2, " d": 0.1})))
+    Path("list.txt").write_text("- b\n- never\n")
+    flags = [
+        "--ban",
+        "a",
+        "--ban-file",
+        "list.txt",
+        "--no-loops",
+        "--strategy",
+        "greedy",
+        "--max-tokens",
+        "2",
+    ]
+    status, out, said = await forkpoint("generate", "x", "--backend", server.url, *flags)
+    assert (status, out) == (0, " c c\n")
+    assert said.count("Read 2 phrases and 0 patterns from list.txt.") == 1
+
+
+async def test_batch_says_what_was_cut_and_how_to_do_it_again(serve):
+    server, _ = await serve(Simulated(ToyModel.script("a", "b", "c")))
+    Path("in.csv").write_text("task,subject\nDescribe,rain\n")
+    command = [
+        "batch",
+        "in.csv",
+        "-o",
+        "out.jsonl",
+        "--backend",
+        server.url,
+        "--template",
+        "{task} {subject}.",
+    ]
+    status, _, said = await forkpoint(*command, "--max-tokens", "2")
+    assert (status, server.bodies[-1]["messages"][0]["content"]) == (0, "Describe rain.")
+    assert "1 by length. To do them again, raise --max-tokens, and add --redo-cut." in said
+    status, _, said = await forkpoint(*command, "--max-tokens", "9", "--redo-cut")
+    assert (status, "cut" in said, json.loads(Path("out.jsonl").read_text())["text"]) == (0, False, "abc")
 
 
 def test_control_characters_do_not_reach_a_terminal():

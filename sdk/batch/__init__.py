@@ -1,6 +1,7 @@
 """A file of prompts to a file of results, in a run that can be stopped at any moment and resumed.
 
 rows      reads the input, as people save it
+layouts   from a row's columns to its prompt
 lines     the output's format
 journal   the output file: locked, appended to, and mended after a crash
 parquet   Parquet files

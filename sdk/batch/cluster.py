@@ -21,8 +21,10 @@ from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
 
 LOCAL = "local"
 
-_RESTART_SECONDS = 600
-_LOSSES = 5  # of workers under one row, which may itself be what kills them
+_RESTART_SECONDS = 600  # with no worker up
+_SHARED_LOSSES = 2  # of workers under one row, after which it gets one to itself
+_OWN_LOSSES = 3  # of those, after which the row is taken to be what kills them
+_POLL_SECONDS = 0.2
 
 
 class Worker:
@@ -85,26 +87,49 @@ class _Pool:
         self._ray, self._task = ray, task
         self._load = dict.fromkeys(workers, 0)
         self._ready = {worker: asyncio.create_task(self._start(worker)) for worker in workers}
+        self._reserved: set[Any] = set()
+        self._has_lost_one = False
+        # Ray's memory monitor kills a worker with an error of its own.
+        self._lost = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 
     async def do(self, row: Row) -> Done:
-        for _ in range(_LOSSES):
-            worker = await self._least_busy()
-            ready = self._ready[worker]
-            self._load[worker] += 1
-            try:
-                done: Done = _unwrapped(await worker.do.remote(row))
+        for losses in range(_SHARED_LOSSES + _OWN_LOSSES):
+            done = await (self._beside_others(row) if losses < _SHARED_LOSSES else self._alone(row))
+            if done:
                 return done
-            except self._ray.exceptions.RayActorError:
-                if self._ready[worker] is ready:
-                    logging.getLogger("forkpoint").warning(
-                        "A worker was lost. Its rows are being done again."
-                    )
-                    self._ready[worker] = asyncio.create_task(self._start(worker))
-            finally:
-                self._load[worker] -= 1
-        return self._task.failed(
-            row, "BackendError", f"{_LOSSES} workers were lost on this row. Check their memory."
-        )
+        message = f"{_OWN_LOSSES} workers were lost with only this row on them. Check their memory."
+        return self._task.failed(row, "BackendError", message)
+
+    async def _beside_others(self, row: Row) -> Done | None:
+        return await self._on(await self._least_busy(), row)
+
+    async def _alone(self, row: Row) -> Done | None:
+        """Rows that only shared a worker with a deadly one must not fail with it."""
+        worker = await self._least_busy()
+        self._reserved.add(worker)
+        try:
+            while self._load[worker]:
+                await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.wait([self._ready[worker]])  # one of the others may have killed it meanwhile
+            return await self._on(worker, row)
+        finally:
+            self._reserved.remove(worker)
+
+    async def _on(self, worker: Any, row: Row) -> Done | None:
+        """None if the worker was lost."""
+        ready = self._ready[worker]
+        self._load[worker] += 1
+        try:
+            done: Done = _unwrapped(await worker.do.remote(row))
+            return done
+        except self._lost:
+            self._has_lost_one = True
+            if self._ready[worker] is ready:
+                logging.getLogger("forkpoint").warning("A worker was lost. Its rows are being done again.")
+                self._ready[worker] = asyncio.create_task(self._start(worker))
+            return None
+        finally:
+            self._load[worker] -= 1
 
     async def close(self) -> None:
         for worker, ready in self._ready.items():
@@ -114,23 +139,38 @@ class _Pool:
 
     async def _start(self, worker: Any) -> None:
         """While a worker restarts, Ray fails its tasks in place of holding them."""
-        give_up = time.monotonic() + _RESTART_SECONDS
+        errors = self._ray.exceptions
         while True:
             try:
-                _unwrapped(await worker.do.options(max_task_retries=_LOSSES).remote(None))
+                _unwrapped(await worker.do.options(max_task_retries=_OWN_LOSSES).remote(None))
                 return
-            except self._ray.exceptions.RayError as error:
-                is_restarting = isinstance(error, self._ray.exceptions.ActorUnavailableError)
-                if not is_restarting or time.monotonic() > give_up:
-                    raise ForkpointError(
-                        f"A Ray worker cannot start. Is Forkpoint installed on each node? {error}"
-                    ) from None
-            await asyncio.sleep(1)
+            except (errors.ActorUnavailableError, errors.OutOfMemoryError):
+                await asyncio.sleep(1)
+            except errors.RayError as error:
+                raise ForkpointError(
+                    f"A Ray worker cannot start. Is Forkpoint installed on each node? {error}"
+                ) from None
 
     async def _least_busy(self) -> Any:
-        while not (up := [it for it, ready in self._ready.items() if ready.done() and not ready.result()]):
-            await asyncio.wait(self._ready.values(), return_when=asyncio.FIRST_COMPLETED)
-        return min(up, key=self._load.__getitem__)
+        """A worker that is slow to start, or cannot, matters only once no other is up."""
+        give_up = time.monotonic() + _RESTART_SECONDS
+        while True:
+            started = {worker: ready.exception() for worker, ready in self._ready.items() if ready.done()}
+            up = [worker for worker, failure in started.items() if failure is None]
+            free = [worker for worker in up if worker not in self._reserved]
+            if free:
+                return min(free, key=self._load.__getitem__)
+            failure = next(filter(None, started.values()), None)
+            if failure and not up and len(started) == len(self._ready):
+                raise failure
+            # A first start may take as long as a model does to download.
+            if up or not self._has_lost_one:
+                give_up = time.monotonic() + _RESTART_SECONDS
+            elif time.monotonic() > give_up:
+                raise ForkpointError(
+                    "No Ray worker has come back. Check the cluster, and run the same command."
+                )
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 def _unwrapped(reply: Any) -> Any:

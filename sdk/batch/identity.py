@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from forkpoint.batch.journal import Journal
-from forkpoint.batch.rows import Row, Source
+from forkpoint.batch.lines import LIMITS, Stamp
+from forkpoint.batch.rows import FINGERPRINT_BYTES, Row, Source
 from forkpoint.client import specs
 from forkpoint.client.client import Client
 from forkpoint.client.keywords import Keywords
@@ -20,15 +21,8 @@ from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.options import Options
 
-FINGERPRINT_BYTES = 8
 _SHAPING_SETTINGS = ("dialect", "draft_length", "dtype", "emulate_prefill", "max_logprobs", "tokenizer")
 _LONGEST_SHOWN = 100  # bytes of a setting; a longer one is stored as its digest
-
-
-def _fingerprint(row: Row) -> bytes:
-    """Of what it says, however the file was saved."""
-    data = msgspec.json.encode([row.prompt, row.fields], order="sorted")
-    return hashlib.blake2b(data, digest_size=FINGERPRINT_BYTES).digest()
 
 
 def unchanged(source: Source, fingerprints: bytes) -> Iterator[Row]:
@@ -36,7 +30,7 @@ def unchanged(source: Source, fingerprints: bytes) -> Iterator[Row]:
         fingerprints[at : at + FINGERPRINT_BYTES] for at in range(0, len(fingerprints), FINGERPRINT_BYTES)
     )
     for row, fingerprint in itertools.zip_longest(source, expected):
-        if row is None or _fingerprint(row) != fingerprint:
+        if row is None or row.fingerprint != fingerprint:
             raise ConfigError(
                 f"{source.path} changed during the run. Restore it and run again, or start a new output."
             )
@@ -47,7 +41,7 @@ def survey(source: Source) -> bytes:
     """Each row's fingerprint, end to end."""
     fingerprints, total, bad, first = bytearray(), 0, 0, ""
     for row in source:
-        fingerprints += _fingerprint(row)
+        fingerprints += row.fingerprint
         total, bad = total + 1, bad + bool(row.problem)
         first = first or (f"Line {row.line}: {row.problem}" if row.problem else "")
     if bad == total:
@@ -97,19 +91,59 @@ def _digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
-def continuing(journal: Journal, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` with the seed to go on with, if they are those that the output was begun with."""
+def continuing(
+    journal: Journal, settings: Mapping[str, Any], fingerprints: bytes, redo_cut: bool
+) -> dict[str, Any]:
+    """The stamp to go on with, if the finished rows were made from this input and with these settings.
+
+    Any other row may have been mended since. The stamp keeps the digest of the input as it first was.
+    """
     earlier = journal.earlier_run()
-    run = {"seed": earlier.get("seed") if earlier else secrets.randbits(31), **settings}
-    if earlier and earlier.get("input") != run["input"]:
+    if earlier is None:
+        return {"seed": secrets.randbits(31), **settings}
+    run = {"seed": earlier.get("seed"), **settings, "input": earlier.get("input")}
+    is_same_input = settings["input"] == earlier.get("input")
+    has_these_limits = redo_cut
+    for stamp in journal.finished():
+        if _differences(stamp.run, earlier).keys() - LIMITS:
+            raise ConfigError(f"{journal.path} holds lines of more than one run. Choose another file.")
+        if not (redo_cut and stamp.met_limit):
+            _require_same_row(stamp, fingerprints, is_same_input, journal)
+        has_these_limits |= _differences(stamp.run, run).keys().isdisjoint(LIMITS)
+
+    changes = _differences(earlier, run)
+    if changes.keys() - LIMITS or not has_these_limits:
+        fix = "Restore them, or choose another output."
+        if changes.keys() <= set(LIMITS):
+            fix += " With --redo-cut, only the rows that were cut are done again, under the new limits."
+        raise ConfigError(
+            f"{journal.name} was made with other settings: {'; '.join(changes.values())}. {fix}"
+        )
+    return run
+
+
+def _require_same_row(stamp: Stamp, fingerprints: bytes, is_same_input: bool, journal: Journal) -> None:
+    start = stamp.row * FINGERPRINT_BYTES
+    now = fingerprints[start : start + FINGERPRINT_BYTES].hex() if stamp.row >= 0 else ""
+    if stamp.fingerprint is None and not (is_same_input and now):
         raise ConfigError(
             f"{journal.name} was made from another input. Restore that, or choose another output."
         )
-    if earlier and (names := sorted(it for it in {*run, *earlier} if run.get(it) != earlier.get(it))):
-        changes = "; ".join(
-            f"{it} was {earlier.get(it, 'unset')}, and is now {run.get(it, 'unset')}" for it in names
-        )
+    if stamp.fingerprint not in (None, now):
         raise ConfigError(
-            f"{journal.name} was made with other settings: {changes}. Restore them, or choose another output."
+            f"{journal.name} was made from another input: row {stamp.row}, counting from 0, has a result "
+            "and is no longer the same. Change only rows without one, and keep each in its place. Or choose "
+            "another output."
         )
-    return run
+
+
+def _differences(earlier: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, str]:
+    names = (
+        []
+        if earlier == run
+        else sorted(name for name in {*run, *earlier} if run.get(name) != earlier.get(name))
+    )
+    return {
+        name: f"{name} was {earlier.get(name, 'unset')}, and is now {run.get(name, 'unset')}"
+        for name in names
+    }

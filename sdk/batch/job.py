@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from forkpoint.batch import identity, lines
 from forkpoint.batch.journal import Journal
 from forkpoint.batch.outputs import journal_path, open_output
-from forkpoint.batch.rows import Row, Source
+from forkpoint.batch.rows import FINGERPRINT_BYTES, Row, Source
 from forkpoint.client.client import Client
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, run_concurrently
-from forkpoint.client.keywords import Keywords
+from forkpoint.client.keywords import Keywords, merge_options
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.errors import (
+    BackendError,
+    CapabilityError,
+    ConfigError,
+    ContextLengthError,
+    ForkpointError,
+)
 from forkpoint.core.escapes import printable
+
+_NAMES_ACCESS = re.compile(r"api.?key|model|quota|credit|balance", re.IGNORECASE)
+_REFUSED = re.compile(r"answered 40[1-4]")  # by the server, or by the one behind a gateway
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +48,13 @@ class Task:
     async def do(self, llm: Client, row: Row) -> Done:
         if row.problem:
             return self.failed(row, "ConfigError", row.problem)
-        outcome = await attempt(llm.generate, row.number, row.prompt, self.keywords)
+        keywords = cast(Keywords, merge_options(self.keywords, row.options))
+        outcome = await attempt(llm.generate, row.number, row.prompt, keywords)
+        if isinstance(outcome.error, BackendError) and await _bars_every_row(outcome.error, llm):
+            message = (
+                f"{outcome.error} The run has stopped. Once that is mended, the same command resumes it."
+            )
+            raise BackendError(message, outcome.error.status)
         if outcome.result is None:
             return self.failed(row, type(outcome.error).__name__, str(outcome.error))
         if any(sample.finish_reason == "deadline" for sample in outcome.result.samples):
@@ -54,6 +70,20 @@ class Task:
 
     def failed(self, row: Row, kind: str, message: str) -> Done:
         return Done(row.number, lines.error_line(row, self.run, kind, message), f"line {row.line}: {message}")
+
+
+async def _bars_every_row(error: BackendError, llm: Client) -> bool:
+    """Whether it is the key, the account or the model that is refused, and not this row."""
+    if error.status in (401, 402):
+        return True
+    may_be_access = error.status in (400, 422, 429) and _NAMES_ACCESS.search(str(error))
+    if isinstance(error, ContextLengthError) or not (may_be_access or _REFUSED.search(str(error))):
+        return False
+    try:  # a filter or a template refuses one row in the same words, so a harmless prompt settles it
+        await llm.generate("Hello", max_tokens=1, logprobs=False, strict=False)
+    except ForkpointError as again:
+        return isinstance(again, BackendError) and again.status == error.status
+    return False
 
 
 Doer = Callable[[Row], Coroutine[Any, Any, Done]]
@@ -74,6 +104,8 @@ class Summary:
     """Rows that an earlier run had finished."""
     failed: int = 0
     first_error: str | None = None
+    cut: Mapping[str, int] = field(default_factory=dict)
+    """For each finish reason that leaves a reply unfinished, how many rows of the output have it."""
 
 
 async def run(
@@ -85,17 +117,18 @@ async def run(
     experiences: bool = False,
     concurrency: int = DEFAULT_CONCURRENCY,
     workers: Workers = in_this_process,
+    redo_cut: bool = False,
 ) -> Summary:
     for written in (output, journal_path(output)):
         if written.exists() and source.path.exists() and written.samefile(source.path):
             raise ConfigError(f"The output {written} is the input file. Choose another.")
     fingerprints, keywords = identity.survey(source), llm._completed(keywords)
     settings = await identity.settings_of(llm, keywords, fingerprints, experiences)
-    total = len(fingerprints) // identity.FINGERPRINT_BYTES
+    total = len(fingerprints) // FINGERPRINT_BYTES
     with open_output(output, total) as journal:
-        stamp = identity.continuing(journal, settings)
-        journal.resume(stamp)
-        summary = Summary(total, earlier=len(journal))
+        stamp = identity.continuing(journal, settings, fingerprints, redo_cut)
+        journal.resume(redo_cut)
+        summary = Summary(total, earlier=len(journal), cut=journal.cut)
         if summary.earlier < total:
             missing = (row for row in identity.unchanged(source, fingerprints) if row.number not in journal)
             async with workers(llm, Task({**keywords, "seed": stamp["seed"]}, stamp), concurrency) as do:
@@ -111,7 +144,7 @@ async def _record(finished: AsyncGenerator[Done, None], journal: Journal, summar
     with tqdm(total=summary.rows, initial=summary.earlier, unit="row", smoothing=0, mininterval=pause) as bar:
         async with aclosing(finished):
             async for done in finished:
-                journal.append(done.row, done.line, has_failed=done.error is not None)
+                journal.append(done.row, done.line)
                 if done.error:
                     summary.failed += 1
                     if not summary.first_error:  # at once, since all the others may fail alike

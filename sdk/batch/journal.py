@@ -11,6 +11,7 @@ import os
 import shutil
 import time
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
@@ -56,6 +57,8 @@ class Journal:
         self._synced = time.monotonic()
         self.has_new_rows = False
         self.has_failures = False
+        self.cut: Counter[str] = Counter()
+        """For each finish reason that leaves a reply unfinished, how many rows have it."""
 
     def __contains__(self, row: int) -> bool:
         return self._offsets[row] != _ABSENT
@@ -63,19 +66,22 @@ class Journal:
     def __len__(self) -> int:
         return len(self._offsets) - self._offsets.count(_ABSENT)
 
+    def finished(self) -> Iterator[lines.Stamp]:
+        """The lines that hold a result."""
+        return (stamp for _, _, stamp in self._scan() if stamp and not stamp.error)
+
     def earlier_run(self) -> Mapping[str, Any] | None:
         """One that finished no row binds nothing."""
-        return next((stamp.run for _, _, stamp in self._scan() if stamp and not stamp.error), None)
+        return next((stamp.run for stamp in self.finished()), None)
 
-    def resume(self, run: Mapping[str, Any]) -> None:
+    def resume(self, redo_cut: bool) -> None:
         """Keep each finished row once. Rows that failed are dropped, to be tried again."""
         kept_until, is_mixed, line = 0, False, b"\n"
         for offset, line, stamp in self._scan():
-            if stamp is None or stamp.error:
+            if stamp is None or stamp.error or (redo_cut and stamp.met_limit):
                 continue
-            if stamp.run != run or not 0 <= stamp.row < len(self._offsets):
-                raise ConfigError(f"{self.path} holds lines of more than one run. Choose another file.")
             if stamp.row not in self:
+                self.cut.update(stamp.cut_by)
                 is_mixed |= offset != kept_until or not line.endswith(b"\n")
                 self._offsets[stamp.row], kept_until = offset, offset + len(line)
         with self._writing():
@@ -91,9 +97,11 @@ class Journal:
         self._file.close()
         self.path.unlink()
 
-    def append(self, row: int, line: bytes, has_failed: bool = False) -> None:
+    def append(self, row: int, line: bytes) -> None:
+        stamp = lines.read_stamp(line, "A new line")
         self.has_new_rows = True
-        self.has_failures |= has_failed
+        self.has_failures |= stamp.error is not None
+        self.cut.update(stamp.cut_by)
         with self._writing():
             offset, rest = self._file.seek(0, os.SEEK_END), memoryview(line)
             try:

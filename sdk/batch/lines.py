@@ -19,6 +19,16 @@ from forkpoint.core.results.result import Result
 VERSION = 1
 OPENING = b'{"version":'
 
+LIMITS = ("max_tokens", "max_requests", "max_billed_tokens")
+"""The settings of a run that can cut a reply, and that `--redo-cut` may change."""
+
+_WHOLE = ("stop", "tool_calls")
+_AT_A_LIMIT = ("length", "budget")
+
+
+class _Ending(msgspec.Struct, gc=False):
+    finish_reason: str
+
 
 class Stamp(msgspec.Struct, gc=False):
     """The part of a line that a resumed run reads."""
@@ -27,6 +37,18 @@ class Stamp(msgspec.Struct, gc=False):
     row: int
     run: dict[str, Any]
     error: dict[str, Any] | None = None
+    fingerprint: str | None = None
+    """Of the row that it was made from. Older lines have none."""
+    samples: list[_Ending] = []
+
+    @property
+    def cut_by(self) -> set[str]:
+        """The finish reasons of those of its samples that are not whole."""
+        return {sample.finish_reason for sample in self.samples}.difference(_WHOLE)
+
+    @property
+    def met_limit(self) -> bool:
+        return not self.cut_by.isdisjoint(_AT_A_LIMIT)
 
 
 def result_line(row: Row, run: Mapping[str, Any], result: Result) -> bytes:
@@ -38,7 +60,7 @@ def result_line(row: Row, run: Mapping[str, Any], result: Result) -> bytes:
         body["details"] = result.details
     if run.get("experiences"):
         body["experiences"] = [record.to_json() for record in result.to_experiences()]
-    return _line(row, run, body)
+    return _line(row, run, {**body, "fingerprint": row.fingerprint.hex()})
 
 
 def error_line(row: Row, run: Mapping[str, Any], kind: str, message: str) -> bytes:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import csv
+import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,8 @@ from typing import Any, Literal
 import msgspec
 
 from forkpoint.batch import parquet
-from forkpoint.client.tables import PROMPT_COLUMNS, plain_cell
+from forkpoint.batch.layouts import CONVERSATION_COLUMNS, Template, advice_for, request_in
+from forkpoint.client.tables import PROMPT_COLUMNS
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.files import decoded
 
@@ -27,8 +29,8 @@ _BY_SUFFIX: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "csv",
 }
+FINGERPRINT_BYTES = 8
 _HEADER_WITHIN = 20  # lines, for a title and notes above it
-_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"')
 _NO_DELIMITER = "\x1f"
 
 
@@ -40,6 +42,14 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
     prompt: Any = None
     problem: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The row's own, in a layout that has them."""
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Of what it says, however the file was saved."""
+        data = msgspec.json.encode([self.prompt, self.fields], order="sorted")
+        return hashlib.blake2b(data, digest_size=FINGERPRINT_BYTES).digest()
 
 
 _Read = tuple[int, dict[str, Any] | str]
@@ -53,6 +63,7 @@ class Source:
     """Those that may hold the prompt."""
     format: Format | None = None
     limit: int | None = None
+    template: Template | None = None
 
     def __iter__(self) -> Iterator[Row]:
         try:
@@ -77,10 +88,8 @@ class Source:
 
     def _parquet(self) -> Iterator[_Read]:
         names = parquet.column_names(self.path)
-        if not set(map(_key, names)) & set(self.columns):
-            raise ConfigError(
-                f"{self.path} has no column {self._names}, only {', '.join(names)}. Name one with --column."
-            )
+        if not set(map(_key, names)) & {*self._wanted, "body"}:
+            raise ConfigError(f"{self.path} has no column {self._names}. {advice_for(names)}")
         for number, row in enumerate(parquet.read_rows(self.path), 1):
             # Dates and bytes become text, as they will be in the output.
             yield number, self._keyed(msgspec.to_builtins(row, enc_hook=str))
@@ -100,18 +109,23 @@ class Source:
         first = next((line.strip() for line in head if line.strip()), "")
         format = self.format or _BY_SUFFIX.get(self.path.suffix.lower())
         format = format or (
-            "jsonl" if re.match(r'\{\s*"', first) else "csv" if self._find_header([first]) else "lines"
+            "jsonl"
+            if re.match(r'(\[\s*)?\{\s*"', "".join(head).lstrip())
+            else "csv"
+            if self._find_header([first])
+            else "lines"
         )
         if format == "lines":
             return ((at, {self.columns[0]: line.strip()}) for at, line in numbered if line.strip())
         if format == "jsonl" and (first.startswith("[") or first == "{"):
-            raise ConfigError(f"{self.path} is one JSON document. Split it into lines, as jq -c '.[]' does.")
+            return self._document("".join(line for _, line in numbered))
         if format == "jsonl":
             return ((at, self._object(line)) for at, line in numbered if line.strip())
         if header is None:
+            names = max((_cells(first, delimiter) for delimiter in ",;\t"), key=len)
             raise ConfigError(
-                f"{self.path} has no header with a column {self._names}. Add one, name another with "
-                "--column, or use --format lines."
+                f"{self.path} has no header with a column {self._names}. {advice_for(names)} If it has no "
+                "header at all, add one, or use --format lines."
             )
         return self._table((line for _, line in numbered), *header)
 
@@ -124,7 +138,7 @@ class Source:
                 is_sentence = (
                     any(len(name) > 60 or name.endswith(("?", ".", "!")) for name in names) and skipped
                 )
-                if len(names) >= least and set(names) & set(self.columns) and not is_sentence:
+                if len(names) >= least and set(names) & self._wanted and not is_sentence:
                     # Under rows of its own width it is itself a row, which happens to hold that word.
                     above = [
                         it for it in head[:skipped] if sum(map(bool, _cells(it, delimiter))) == len(names) > 1
@@ -160,6 +174,19 @@ class Source:
             value = json.loads(line)
         except (ValueError, RecursionError) as error:
             return f"It is not valid JSON: {getattr(error, 'msg', 'it is nested too deep')}. Mend that line."
+        return self._fields(value)
+
+    def _document(self, text: str) -> Iterator[_Read]:
+        """One JSON list, as ShareGPT and Alpaca are published. An item's number stands for its line."""
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(
+                f"{self.path} is neither one JSON list nor an object on each line: {error}. Mend that place."
+            ) from None
+        return enumerate(map(self._fields, document if isinstance(document, list) else [document]), 1)
+
+    def _fields(self, value: Any) -> dict[str, Any] | str:
         if isinstance(value, dict):
             return self._keyed(value)
         return (
@@ -175,30 +202,22 @@ class Source:
             msgspec.json.encode(read)
         except (UnicodeError, RecursionError):
             return Row(number, line, problem="It is not valid Unicode. Save the file as UTF-8.")
-        given = [name for name in self.columns if read.get(name) not in (None, "")]
-        if len(given) != 1:
-            problem = f"It has both {' and '.join(given)}. Pick one with --column." if given else None
-            return Row(
-                number,
-                line,
-                read,
-                problem=problem or f"It has no {self._names}. Fill that in, or use --column.",
-            )
-        prompt = read[given[0]]
-        if isinstance(prompt, str) and (
-            given == ["messages"] or _MESSAGES.match(prompt)
-        ):  # as in a table's cell
-            try:
-                prompt = json.loads(prompt)
-            except (ValueError, RecursionError):
-                return Row(
-                    number, line, read, problem="Its messages are not JSON. Write them as a JSON list."
-                )
-        return Row(number, line, read, plain_cell(prompt))
+        try:
+            if self.template:
+                return Row(number, line, read, self.template.fill(read))
+            prompt, options = request_in(read, self.columns)
+        except ConfigError as error:
+            return Row(number, line, read, problem=str(error))
+        return Row(number, line, read, prompt, options=options)
+
+    @property
+    def _wanted(self) -> set[str]:
+        """The columns by which a header is known."""
+        return set(self.template.columns) if self.template else {*self.columns, *CONVERSATION_COLUMNS}
 
     @property
     def _names(self) -> str:
-        return " or ".join(map(repr, self.columns))
+        return " or ".join(map(repr, self.template.columns if self.template else self.columns))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

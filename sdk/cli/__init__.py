@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import logging
 import os
 import sys
 from typing import Annotated
@@ -28,6 +29,10 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     app = build_app(next((word for word in sys.argv[1:] if word in COMMANDS), None))
+    files_log = logging.getLogger("forkpoint.files")  # what was read from a user's file
+    files_log.addHandler(logging.StreamHandler())
+    files_log.setLevel(logging.INFO)
+    files_log.propagate = False
     gc.freeze()  # a full collection would otherwise walk every module, and stall all requests meanwhile
     try:
         app(prog_name="forkpoint")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from forkpoint.batch import layouts
 from forkpoint.client import specs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.files import decode
@@ -21,6 +22,9 @@ Strategy = Annotated[
 ]
 Concurrency = Annotated[int, typer.Option(min=1, help="Rows at once.")]
 Column = Annotated[str | None, typer.Option(help="The one that holds the prompt.")]
+Template = Annotated[
+    str | None, typer.Option(help="Build the prompt from columns, as in '{instruction}\\n\\n{input}'.")
+]
 
 
 def structured(text: str | None, option: str) -> Any:
@@ -48,6 +52,12 @@ def require_folder_of(path: Path) -> None:
 
 def columns(given: str | None, usual: Sequence[str]) -> Sequence[str]:
     return (given.strip().lower(),) if given else usual
+
+
+def template(given: str | None, column: str | None) -> layouts.Template | None:
+    if given is not None and column:
+        raise ConfigError("--template and --column both say what the prompt is. Leave one out.")
+    return None if given is None else layouts.Template(given)
 
 
 def assignments(given: list[str] | None, option: str) -> dict[str, Any]:

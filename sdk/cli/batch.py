@@ -1,6 +1,7 @@
 """forkpoint batch"""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,13 +11,14 @@ from forkpoint.batch import job
 from forkpoint.batch.outputs import journal_path
 from forkpoint.batch.rows import Format, Source
 from forkpoint.cli import arguments, running
-from forkpoint.cli.groups import Connection, Generation, with_groups
+from forkpoint.cli.groups import Connection, Generation, Shortcuts, with_groups
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.client.tables import PROMPT_COLUMNS
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.escapes import printable
 
 SOME_ROWS_FAILED = 3
+_LIMIT_FLAGS = {"length": "--max-tokens", "budget": "--max-requests or --max-billed-tokens"}
 
 
 class Command(typer.core.TyperCommand):
@@ -42,17 +44,30 @@ def batch(
     ],
     connection: Connection,
     generation: Generation,
+    shortcuts: Shortcuts,
     strategy: arguments.Strategy = None,
     experiences: Annotated[bool, typer.Option("--experiences", help="Write training records too.")] = False,
     concurrency: arguments.Concurrency = DEFAULT_CONCURRENCY,
     column: arguments.Column = None,
+    template: arguments.Template = None,
+    redo_cut: Annotated[
+        bool,
+        typer.Option(
+            "--redo-cut", help="Do the rows again that met a length or a budget, which may now be raised."
+        ),
+    ] = False,
     format: Annotated[Format | None, typer.Option(help="By default, from the file's name and start.")] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray; without an address, on this machine.")
     ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="On Ray; by default one a GPU, or 2.")] = None,
 ) -> None:
-    source = Source(input, arguments.columns(column, PROMPT_COLUMNS), format)
+    source = Source(
+        input,
+        arguments.columns(column, PROMPT_COLUMNS),
+        format,
+        template=arguments.template(template, column),
+    )
     keywords = generation.keywords
     where: job.Workers = job.in_this_process
     if ray:
@@ -63,9 +78,16 @@ def batch(
         raise ConfigError("--workers is for Ray. Add --ray, or set --concurrency.")
 
     async def run() -> job.Summary:
-        async with connection.connect(arguments.strategy_spec(strategy)) as llm:
+        async with shortcuts.added_to(connection.connect(arguments.strategy_spec(strategy))) as llm:
             return await job.run(
-                llm, source, output, keywords, experiences=experiences, concurrency=concurrency, workers=where
+                llm,
+                source,
+                output,
+                keywords,
+                experiences=experiences,
+                concurrency=concurrency,
+                workers=where,
+                redo_cut=redo_cut,
             )
 
     try:
@@ -79,7 +101,17 @@ def batch(
         f"{summary.rows - summary.failed:,} of {summary.rows:,} rows are in {output}{earlier}.",
         file=sys.stderr,
     )
+    if summary.cut:
+        can_redo = summary.cut.keys() & _LIMIT_FLAGS.keys()
+        flags = " and ".join(_LIMIT_FLAGS[reason] for reason in sorted(can_redo))
+        advice = f" To do them again, raise {flags}, and add --redo-cut." if can_redo else ""
+        print(describe_cuts(summary.cut) + advice, file=sys.stderr)
     if summary.failed:
         first = printable(summary.first_error or "")
         print(f"{summary.failed:,} failed, and a new run tries them again. One was {first}", file=sys.stderr)
         raise typer.Exit(SOME_ROWS_FAILED)
+
+
+def describe_cuts(cut: Mapping[str, int]) -> str:
+    counts = ", ".join(f"{count:,} by {reason}" for reason, count in sorted(cut.items()))
+    return f"Rows with a reply that was cut: {counts}."

@@ -12,7 +12,7 @@ import typer
 
 from forkpoint.batch import contenders
 from forkpoint.cli import arguments, running
-from forkpoint.cli.batch import SOME_ROWS_FAILED
+from forkpoint.cli.batch import SOME_ROWS_FAILED, describe_cuts
 from forkpoint.cli.groups import Connection, Generation, with_groups
 from forkpoint.cli.terminal import table, write
 from forkpoint.client.client import Client
@@ -40,9 +40,11 @@ def compare(
     rows: Annotated[int | None, typer.Option(min=1, help="Take only the first so many.")] = None,
     concurrency: arguments.Concurrency = DEFAULT_CONCURRENCY,
     column: arguments.Column = None,
+    template: arguments.Template = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    source = Problems(data, arguments.columns(column, ("question", *PROMPT_COLUMNS)), limit=rows)
+    columns = arguments.columns(column, ("question", *PROMPT_COLUMNS))
+    source = Problems(data, columns, limit=rows, template=arguments.template(template, column))
     listed = (arguments.strategy_spec([it]) or ["sample"] for it in strategy)
     by_label = {contenders.label(spec): spec for spec in listed}
     keywords = generation.keywords
@@ -60,6 +62,8 @@ def compare(
         summary, seconds = await contenders.run_timed(llm, source, samples, own, concurrency)
         if summary.first_error:
             print(f"{summary.failed} rows failed. One was {printable(summary.first_error)}", file=sys.stderr)
+        if summary.cut:
+            print(describe_cuts(summary.cut), file=sys.stderr)
         with samples.open("rb") as lines:
             return await asyncio.to_thread(Scores.of, label, map(json.loads, lines), seconds)
 

@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from forkpoint.cli import arguments, running
-from forkpoint.cli.groups import Connection, Generation, with_groups
+from forkpoint.cli.groups import Connection, Generation, Shortcuts, with_groups
 from forkpoint.cli.terminal import write
 from forkpoint.client import specs
 from forkpoint.client.client import Client
@@ -23,6 +23,7 @@ from forkpoint.report import trace_page
 def generate(
     connection: Connection,
     generation: Generation,
+    shortcuts: Shortcuts,
     prompt: Annotated[
         str | None, typer.Argument(help="Read from standard input if left out, or '-'.")
     ] = None,
@@ -31,16 +32,17 @@ def generate(
     top_logprobs: Annotated[int | None, typer.Option(help="Alternatives for each token, in --json.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
 ) -> None:
-    llm, keywords = connection.connect(arguments.strategy_spec(strategy)), generation.keywords
+    llm = shortcuts.added_to(connection.connect(arguments.strategy_spec(strategy)))
+    keywords = generation.keywords
     keywords["top_logprobs"] = top_logprobs
     if generation.n is None:
-        keywords["n"] = specs.parse(llm.strategy).search.default_n
+        keywords["n"] = specs.parse(llm._parts).search.default_n
     if trace:
         arguments.require_folder_of(trace)
         keywords["trace"] = True
     result = running.run(_run(llm, arguments.prompt(prompt), keywords, as_json))
     if trace:
-        names = " + ".join(part.title() for part in specs.build(llm.strategy or "sample"))
+        names = " + ".join(part.title() for part in llm._parts or specs.build("sample"))
         trace_page(result, f"{names} on {result.model}").save(trace)
     cut_short = {sample.finish_reason for sample in result.samples} - {"stop"}
     ended = f"; ended by {', '.join(sorted(cut_short))}" if cut_short else ""

@@ -45,6 +45,45 @@ class Connection:
 
 
 @dataclass(frozen=True)
+class Shortcuts:
+    """The common jobs. Each adds to the strategy, whether that comes from --strategy or from a profile."""
+
+    ban: Annotated[
+        list[str] | None, typer.Option(metavar="PHRASE", help="Never write this. May be repeated.")
+    ] = None
+    ban_file: Annotated[
+        list[Path] | None, typer.Option(help="A list of phrases to ban. May be repeated.")
+    ] = None
+    skip_stop_words: Annotated[
+        bool,
+        typer.Option("--skip-stop-words", help="Match banned phrases across words such as 'a' and 'of'."),
+    ] = False
+    no_loops: Annotated[bool, typer.Option("--no-loops", help="Step out of a reply that repeats itself.")] = (
+        False
+    )
+    regex: Annotated[str | None, typer.Option(help="Hold the answer to this regular expression.")] = None
+    vote: Annotated[
+        int | None, typer.Option(metavar="WIDTH", help="Vote among up to so many samples, until 95% sure.")
+    ] = None
+
+    def added_to(self, llm: Client) -> Client:
+        lists: list[dict[str, Any]] = [{"phrases": self.ban}] if self.ban else []
+        lists += [{"file": file} for file in self.ban_file or ()]
+        if self.skip_stop_words and not lists:
+            raise ConfigError("--skip-stop-words is for a ban. Add --ban or --ban-file.")
+        added = [{"name": "ban", **entries, "skip_stop_words": self.skip_stop_words} for entries in lists]
+        if self.no_loops:
+            added.append({"name": "loop_guard"})
+        if self.regex is not None:
+            added.append({"name": "constrain", "regex": self.regex})
+        if self.vote is not None:
+            added.append({"name": "vote", "width": self.vote, "confidence": 0.95})
+        if added:
+            llm.strategy = specs.build([*llm._parts, *added])
+        return llm
+
+
+@dataclass(frozen=True)
 class Generation:
     n: Annotated[int | None, typer.Option("-n", help="How many samples.")] = None
     max_tokens: Annotated[int | None, typer.Option(help="For each sample; 1024 by default.")] = None

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from forkpoint.cli import arguments
-from forkpoint.cli.groups import Connection, with_groups
+from forkpoint.cli.groups import Connection, Shortcuts, with_groups
 from forkpoint.client.config import variable
 from forkpoint.openai_api import Limits, make_app, server
 from forkpoint.openai_api.asgi import is_loopback
@@ -15,6 +15,7 @@ from forkpoint.openai_api.asgi import is_loopback
 @with_groups
 def serve(
     connection: Connection,
+    shortcuts: Shortcuts,
     strategy: arguments.Strategy = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs FORKPOINT_SERVE_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8400,
@@ -28,7 +29,7 @@ def serve(
         typer.Option("--only-known-models", help="Refuse a model that is no profile or the backend's own."),
     ] = False,
 ) -> None:
-    llm = connection.connect(arguments.strategy_spec(strategy))
+    llm = shortcuts.added_to(connection.connect(arguments.strategy_spec(strategy)))
     key = variable("FORKPOINT_SERVE_KEY")
     # On loopback, the caller is the user.
     limits = Limits.parse({"schema_patterns": is_loopback(host), **arguments.assignments(limit, "--limit")})

@@ -62,7 +62,10 @@ class Problems(Source):
             except ConfigError as error:
                 yield dataclasses.replace(row, problem=str(error))
                 continue
-            yield dataclasses.replace(row, prompt=_with_choices(row.prompt, choices)) if choices else row
+            is_placed = self.template and set(self.template.columns) & {*_CHOICE_COLUMNS, "a"}
+            if choices and not is_placed:
+                row = dataclasses.replace(row, prompt=_with_choices(row.prompt, choices))
+            yield row
 
 
 def _with_choices(prompt: Any, choices: list[str]) -> Any:

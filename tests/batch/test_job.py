@@ -11,7 +11,7 @@ from forkpoint.batch import job, read_experiences
 from forkpoint.batch.journal import open_journal
 from forkpoint.batch.rows import Source
 from forkpoint.testing import ToyModel
-from tests.support.helpers import toy
+from tests.support.helpers import table, toy
 from tests.support.http_server import eventually
 from tests.support.simulated import UNPROBED, Simulated, error
 
@@ -24,10 +24,16 @@ def _input(_isolated):
     INPUT.write_text("".join(json.dumps({"prompt": f"p{index}", "row": -index}) + "\n" for index in range(6)))
 
 
-def run(llm=None, output=OUTPUT, experiences=False, concurrency=3, **keywords):
+def run(llm=None, output=OUTPUT, experiences=False, concurrency=3, redo_cut=False, **keywords):
     keywords = {"max_tokens": 8, "seed": 1, **keywords}
     return job.run(
-        llm or toy(MODEL), Source(INPUT), output, keywords, experiences=experiences, concurrency=concurrency
+        llm or toy(MODEL),
+        Source(INPUT),
+        output,
+        keywords,
+        experiences=experiences,
+        concurrency=concurrency,
+        redo_cut=redo_cut,
     )
 
 
@@ -178,3 +184,68 @@ async def test_the_stamp_hides_extra_body_and_takes_a_stop_in_either_form():
     await run(stop="zz", extra_body={"key": "sk-secret"})
     assert (await run(stop=["zz"], extra_body={"key": "sk-secret"})).earlier == 6
     assert "sk-secret" not in OUTPUT.read_text()
+
+
+async def test_a_bad_row_can_be_mended_and_rows_added():
+    good = INPUT.read_text()
+    await run(output=Path("clean.jsonl"))
+    INPUT.write_text(good.replace('"p2"', "p2"))
+    assert (await run()).failed == 1
+    INPUT.write_text(good + '{"prompt": "more"}\n')
+    summary = await run()
+    assert (summary.earlier, summary.failed, (await run()).earlier) == (5, 0, 7)
+    assert [line["text"] for line in written()[:6]] == [line["text"] for line in written(Path("clean.jsonl"))]
+
+    INPUT.write_text(good.replace('"p2"', "p2"))  # which has the digest that the output was begun with
+    with pytest.raises(fp.ConfigError, match="row 2, counting from 0, has a result"):
+        await run()
+
+
+async def test_cut_rows_are_counted_and_only_they_are_done_again():
+    llm = toy(table({"": {"a": 0.5, "b": 0.5}, "b": {"b": 1}, "bb": {"b": 1}}))
+    first = await run(llm, max_tokens=2)
+    long_rows = sum(line["text"] == "bb" for line in written())
+    assert 0 < long_rows < 6
+    assert first.cut == (await run(llm, max_tokens=2)).cut == {"length": long_rows}
+    with pytest.raises(fp.ConfigError, match="--redo-cut"):
+        await run(llm)
+    second = await run(llm, redo_cut=True)
+    assert (second.earlier, second.cut, (await run(llm)).earlier) == (6 - long_rows, {}, 6)
+    assert [line["text"] for line in written()].count("bbb") == long_rows
+
+
+async def test_no_default_budget_cuts_the_reply_to_a_long_prompt():
+    result = await toy(MODEL, draft_length=1).generate(token_ids=[0] * 200_000, strategy="xtc", max_tokens=40)
+    assert (result.samples[0].finish_reason, result.usage.billed_tokens > 5_000_000) == ("length", True)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (401, "Revoked"),
+        (403, "No"),
+        (404, "No such thing"),
+        (400, "Invalid model"),
+        (429, "insufficient_quota"),
+    ],
+)
+async def test_a_refused_key_or_model_stops_the_run_which_then_resumes(serve, status, message):
+    working = Simulated(MODEL)
+    server, llm = await serve(
+        lambda request: working(request) if len(server.bodies) <= 2 else error(status, message), **UNPROBED
+    )
+    with pytest.raises(fp.BackendError, match=f"{message}.* the same command resumes"):
+        await run(llm, concurrency=1)
+    assert ["error" in line for line in written()] == [False, False]
+    assert len(server.bodies) <= 4
+    server.handler = working
+    summary = await run(llm)
+    assert (summary.earlier, summary.failed, len(written())) == (2, 0, 6)
+
+
+async def test_a_403_for_one_prompt_fails_only_its_row(serve):
+    working = Simulated(MODEL)
+    _, llm = await serve(
+        lambda request: error(403, "Flagged") if "p1" in str(request.body) else working(request), **UNPROBED
+    )
+    assert (await run(llm)).failed == 1

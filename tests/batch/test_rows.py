@@ -81,7 +81,7 @@ def test_a_bad_row_has_its_line_and_cause(name, data, line, problem):
         ("a.csv", "text,kind\nHi,question\nA poem,prompt\nYo,question", "no header"),
         ("a.csv", "prompt,Prompt\na,b", "twice"),
         ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quote"),
-        ("a.json", '[\n{"prompt": "a"}\n]', "one JSON document"),
+        ("a.json", '[\n{"prompt": "a"},\n]', "neither one JSON list"),
         ("a.xlsx", b"PK\x03\x04\0\0", "not plain text"),
         ("a.csv", "prompt\na".encode("utf-16")[:-1], "not valid UTF-16"),
     ],

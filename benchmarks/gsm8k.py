@@ -1,14 +1,17 @@
 """Whether the strategies help a small model on word problems: accuracy against billed tokens.
 
-    python -m benchmarks.gsm8k FILE [ROWS]
+    python -m benchmarks.gsm8k FILE ROWS OUTPUT
 
 The file has JSON lines with a `question` and an `answer`, as GSM8K's test set does. Each question is sampled
 8 times. The votes then run on those same samples, in their order, and are billed for those that they take.
+It takes about half a minute a question on one core, so OUTPUT keeps each question's marks, and a run resumes.
 """
 
 import asyncio
+import json
 import statistics
 import sys
+from pathlib import Path
 
 import forkpoint as fp
 from benchmarks.common import hardware, report
@@ -16,8 +19,9 @@ from benchmarks.votes import Replay, rows_of
 from forkpoint.report.problems import Problem
 from forkpoint.report.scores import paired_interval
 
-MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
-SETTINGS = {"max_batch": 128, "max_tokens": 112}
+MODEL = "local:HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SETTINGS = {"dtype": "bfloat16", "max_batch": 128, "cache_tokens": 24_000, "max_tokens": 160}
+AT_ONCE = 14
 WIDTH = 8
 VOTES = {
     "vote of 8": {"name": "vote", "width": WIDTH},
@@ -69,7 +73,6 @@ async def attempts(llm, row, seed):
         result = await fp.connect(backend).generate("x", strategy=strategy)
         taken = WIDTH - len(list(backend.replies))
         outcomes[name] = (mark(result.text), drawn.prompt_length + sum(lengths[:taken]))
-    print(".", end="", file=sys.stderr, flush=True)
     return outcomes
 
 
@@ -79,10 +82,25 @@ def gain(marks, baseline):
     return f"{100 * statistics.fmean(gains):+.0f} ({100 * low:+.0f} to {100 * high:+.0f})"
 
 
-async def main(file, count="40"):
-    rows = rows_of(file)[: int(count)]
+async def measure(rows, output):
+    done = {line["index"] for line in rows_of(output)}
+    waiting = (index for index in range(len(rows)) if index not in done)
+
+    async def work(llm):
+        for index in waiting:
+            outcomes = await attempts(llm, rows[index], seed=index)
+            with output.open("a") as file:
+                print(json.dumps({"index": index, "outcomes": outcomes}), file=file)
+
     async with fp.connect(MODEL, **SETTINGS) as llm:
-        questions = await asyncio.gather(*(attempts(llm, row, seed) for seed, row in enumerate(rows)))
+        await asyncio.gather(*(work(llm) for _ in range(AT_ONCE)))
+
+
+async def main(file, count, output):
+    rows = rows_of(file)[: int(count)]
+    Path(output).touch()
+    await measure(rows, Path(output))
+    questions = [line["outcomes"] for line in rows_of(output) if line["index"] < len(rows)]
     marks = {name: [question[name][0] for question in questions] for name in questions[0]}
     table = [["", "accuracy", "gain over greedy", "over one sample", "billed tokens"]]
     for name, own in marks.items():

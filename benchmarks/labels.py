@@ -13,7 +13,7 @@ from pathlib import Path
 
 import forkpoint as fp
 from benchmarks.common import hardware, report
-from benchmarks.gsm8k import MODEL, gain
+from benchmarks.gsm8k import MODEL, SETTINGS, gain
 from forkpoint.strategies.answers.grade import chosen
 
 TOPICS = ["computers", "food", "law", "medicine", "sports"]
@@ -30,7 +30,7 @@ def texts(folder):
 
 
 async def generated(llm, prompt, **options):
-    result = await llm.generate(prompt, max_tokens=16, **options)
+    result = await llm.generate(prompt, max_tokens=8, **options)
     index = chosen(result.text, TOPICS)
     return None if index is None else TOPICS[index], result.usage.billed_tokens
 
@@ -44,7 +44,7 @@ async def main(folder):
     examples = list(texts(folder))
     rows = [["", "accuracy", "gain over the first", "no label", "billed tokens"]]
     baseline = None
-    async with fp.connect(MODEL) as llm:
+    async with fp.connect(MODEL, **SETTINGS) as llm:
         contenders = {
             "greedy": lambda prompt: generated(llm, prompt, strategy="greedy"),
             "sample": lambda prompt: generated(llm, prompt, seed=len(prompt)),

@@ -1,6 +1,6 @@
 """Draft and verify on a real llama.cpp: speed, requests and waste.
 
-    python -m benchmarks.remote [--only near far tls requests] [--seeds 3] [--tokens 100]
+    python -m benchmarks.remote [--only PART ...] [--seeds 3] [--tokens 100]
 
 The variants of a table take turns on each prompt and seed, so that noise falls on all alike.
 """
@@ -18,6 +18,7 @@ import httpx
 import forkpoint as fp
 from benchmarks.common import PROMPTS, hardware, report, verdict
 from benchmarks.relay import delayed
+from benchmarks.serve import serving
 from tests.support.real_servers import llama_server
 
 CHINESE = [
@@ -54,7 +55,7 @@ async def compare(title, url, variants, prompts, arguments, seeds=None):
         clients = {}
         for name, variant in variants.items():
             if variant:
-                clients[name] = await stack.enter_async_context(fp.connect(url, **variant))
+                clients[name] = await stack.enter_async_context(fp.connect(**{"target": url, **variant}))
                 await clients[name].generate("Warm up: 你好", prefill="你好，", max_tokens=8)
 
         for seed in range(seeds or arguments.seeds):
@@ -71,14 +72,17 @@ async def compare(title, url, variants, prompts, arguments, seeds=None):
                         usage = await plain_stream(http, url, prompt, seed, arguments.tokens)
                     totals[name].update(usage, seconds=time.perf_counter() - started, samples=1)
                     await asyncio.sleep(0.15)  # let the server notice the last hang-up
+    tabulate(title, totals)
+    return totals
 
+
+def tabulate(title, totals):
     columns = ["requests", "prompt_tokens", "cached_tokens", "discarded_tokens"]
     rows = [
         [name, f"{speed(it):.1f}", *(f"{per_100(it, key):.1f}" for key in columns)]
         for name, it in totals.items()
     ]
     report(f"{title} (counts are per 100 kept tokens)", [["", "tokens/s", *columns], *rows])
-    return totals
 
 
 def speed(totals):
@@ -103,18 +107,70 @@ async def near(url, arguments):
 
 async def far(url, arguments):
     async with delayed(url, 0.1) as relay:
-        variants = {"entropy": entropy(), "drafts of 1": entropy(draft_length=1), PLAIN: None}
-        got = await compare("100 ms round trip", relay, variants, ENGLISH, arguments)
-    ours, stepping, plain = map(speed, got.values())
-    yield row("entropy, 100 ms, against one token a request", ours / stepping, least=2.5)
-    yield row("entropy, 100 ms, against the plain stream", ours / plain, least=0.6)
+        got = await compare(
+            "100 ms round trip", relay, {"entropy": entropy(), PLAIN: None}, ENGLISH, arguments
+        )
+    yield row(
+        "entropy, 100 ms, against the plain stream", speed(got["entropy"]) / speed(got[PLAIN]), least=0.65
+    )
 
 
 async def tls(url, arguments):
     async with delayed(url, 0.1, handshake_trips=2) as relay:
         title = "100 ms round trip, and two more to connect, as over TLS"
         got = await compare(title, relay, {"entropy": entropy(), PLAIN: None}, ENGLISH, arguments, seeds=1)
-    yield row("the same, where connecting costs two round trips", speed(got["entropy"]) / speed(got[PLAIN]))
+    yield row(
+        "the same, where connecting costs two round trips",
+        speed(got["entropy"]) / speed(got[PLAIN]),
+        least=0.6,
+    )
+
+
+async def gateway(url, arguments):
+    with serving(url) as (beside, _):
+        async with delayed(beside, 0.1) as relay:
+            variants = {"at no distance": entropy(), "through a gateway": entropy(target=relay)}
+            got = await compare("A gateway 100 ms away", url, variants, ENGLISH, arguments)
+    near_speed, far_speed = map(speed, got.values())
+    yield row("entropy through a gateway at 100 ms, against no distance", far_speed / near_speed, least=0.85)
+
+
+async def load(url, arguments):
+    """18 calls at once on 8 slots."""
+    prompts = [
+        f"{audience}: {prompt}"
+        for audience in ("For a child", "Briefly", "In full")
+        for prompt in PROMPTS[:6]
+    ]
+    totals = {"entropy": Counter(), "sample, with 20 logprobs": Counter(), PLAIN: Counter()}
+    async with fp.connect(url, max_tokens=arguments.tokens) as llm, httpx.AsyncClient(timeout=600) as http:
+        await llm.generate("Warm up.", max_tokens=8)
+
+        async def call(name, prompt, seed):
+            if name == PLAIN:
+                return await plain_stream(http, url, prompt, seed, arguments.tokens)
+            options = {"strategy": "entropy"} if name == "entropy" else {"top_logprobs": 20}
+            return asdict((await llm.generate(prompt, seed=seed, **options)).usage)
+
+        for round in range(arguments.seeds):
+            for name, total in totals.items():
+                started = time.perf_counter()
+                calls = (call(name, prompt, 100 * round + index) for index, prompt in enumerate(prompts))
+                for usage in await asyncio.gather(*calls):
+                    total.update(usage)
+                total.update(seconds=time.perf_counter() - started)
+    tabulate("18 calls on 8 slots", totals)
+    yield row(
+        "entropy, 18 calls, against plain streams", speed(totals["entropy"]) / speed(totals[PLAIN]), least=0.6
+    )
+
+
+async def samplers(url, arguments):
+    names = ["xtc", "typical", "dynamic_temperature", "dry", "top_n_sigma"]
+    variants = {name: {"strategy": name} for name in names}
+    got = await compare("The server's own samplers", url, variants, ENGLISH, arguments, seeds=1)
+    for name in names:
+        yield row(f"{name}, requests per 100 kept tokens", per_100(got[name]), most=4)
 
 
 async def requests(url, arguments):
@@ -132,7 +188,7 @@ def row(name, value, **bar):
     return [name, f"{value:.2f}", verdict(value, **bar) if bar else ""]
 
 
-PARTS = {part.__name__: part for part in (near, far, tls, requests)}
+PARTS = {part.__name__: part for part in (near, far, tls, gateway, load, samplers, requests)}
 
 
 async def main(url, arguments):

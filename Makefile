@@ -22,8 +22,13 @@ browser:
 	@command -v chromium || command -v chromium-browser || command -v google-chrome || [ "$$(id -u)" != 0 ] \
 		|| ! command -v apt-get || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
 
-demo: install
-	$(BIN)/python examples/three_strategies.py
+demo: $(VENV)/.demo
+	$(BIN)/python examples/tour.py
+
+$(VENV)/.demo: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local]"
+	@touch $@
 
 # Wheels of all that the CUDA tests need but torch, for a machine without a network. See docs/local.md.
 GPU_PYTHON ?= 3.12

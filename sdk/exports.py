@@ -27,6 +27,7 @@ from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import ALL, Attention, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.search.branch import Branch
@@ -75,6 +76,7 @@ __all__ = [  # noqa: RUF022
     "Attention",
     "Distribution",
     "Sampling",
+    "Sampler",
     "Force",
     "Rewind",
     "Stop",

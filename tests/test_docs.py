@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import itertools
 import json
 import os
 import re
@@ -46,7 +47,7 @@ INPUTS = {
 def blocks(page, *languages):
     """Each code block's language and text, in order and without the fragments."""
     found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    assert {language for language, _ in found} <= {"python", "sh", "toml"}
+    assert {language for language, _ in found} <= {"python", "sh", "toml", "text"}
     return [it for it in found if it[0] in languages and not it[1].startswith("# A fragment: ")]
 
 
@@ -120,6 +121,15 @@ def test_the_readme_runs_on(server, request, monkeypatch):
     (first, _) = map(json.loads, Path("groups.jsonl").read_text().splitlines()[-2:])
     assert len({sample["text"] for sample in first["samples"]}) == 8
     assert "harbour" in Path("harbour.html").read_text()
+
+
+def test_an_example_on_a_toy_model_prints_what_it_shows(capsys):
+    pairs = [pair for page in PAGES for pair in itertools.pairwise(blocks(page, "python", "text"))]
+    shown = [(code, text) for (_, code), (kind, text) in pairs if "ToyBackend" in code and kind == "text"]
+    assert shown
+    for code, text in shown:
+        exec(code, {})
+        assert capsys.readouterr().out == text
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)

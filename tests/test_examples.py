@@ -28,6 +28,14 @@ def test_every_example_is_run_here():
     assert all(path.name in Path(__file__).read_text() for path in programs if path.is_file())
 
 
+def test_the_tour_is_the_readmes_program():
+    lines = run("tour.py", f"local:{MODEL}").splitlines()
+    assert ["capital of" in line for line in lines[:2]] == [True, False]
+    assert re.fullmatch(r"(posi|nega)tive [01]\.\d\d\n\d{4}", "\n".join(lines[-2:]))
+    program = (EXAMPLES / "tour.py").read_text().partition('"""\n\n')[2]
+    assert program in (EXAMPLES.parent / "README.md").read_text()
+
+
 def test_three_strategies():
     output = run("three_strategies.py", f"local:{MODEL}")
     assert len({line for line in output.splitlines() if line.startswith("  - ")}) == 4

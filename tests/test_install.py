@@ -29,7 +29,7 @@ def test_a_clean_install(tmp_path_factory, llama_url):
 
 def install_into(folder):
     """The base install, with the example plugin beside it."""
-    junk = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    junk = shutil.ignore_patterns(".*", "build", "gpu-kit", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, folder / "source", ignore=junk)
     run(sys.executable, "-m", "venv", folder / "env")
     pip = folder / "env/bin/pip"

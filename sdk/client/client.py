@@ -243,7 +243,16 @@ class Client:
         self.backend.name_weights(checked("name", name, Text))
 
     def openai(self) -> AsyncOpenAI:
-        """A real `AsyncOpenAI` that this client answers, in this process."""
+        """A real `AsyncOpenAI` that this client answers, in this process.
+
+        Example:
+            >>> import asyncio
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> client = fp.connect(ToyBackend(ToyModel.script("Hi"))).openai()
+            >>> asyncio.run(client.responses.create(model="any", input="Greet me.")).output_text
+            'Hi'
+        """
         from forkpoint.openai_api import transport  # it is built on this module, and loads openai
 
         return transport.async_openai_client(self.http_client())

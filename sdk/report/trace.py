@@ -22,7 +22,16 @@ _KEY = (
 
 
 def trace_page(result: Result, title: str | None = None) -> Page:
-    """For a result of `generate(..., trace=True)`. Save it, or let a notebook show it."""
+    """For a result of `generate(..., trace=True)`. Save it, or let a notebook show it.
+
+    Example:
+        >>> import forkpoint as fp
+        >>> from forkpoint.testing import ToyBackend, ToyModel
+        >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Hi", "!"))) as llm:
+        ...     page = trace_page(llm.generate("x", trace=True), "Greeting")
+        >>> "<h1>Greeting</h1>" in page.html
+        True
+    """
     if result.trace is None:
         raise ConfigError("This result has no trace. Generate it with trace=True.")
     title = title or result.model

@@ -59,7 +59,15 @@ async def outcomes(
 async def text_distribution(
     backend: Backend, strategy: specs.StrategySpec, **options: Any
 ) -> dict[tuple[str, ...], float]:
-    """The probability of each tuple of sample texts."""
+    """The probability of each tuple of sample texts.
+
+    Example:
+        >>> import asyncio
+        >>> from forkpoint.testing import ToyBackend, ToyModel
+        >>> coin = ToyBackend(ToyModel(lambda text: {"H": 0.5, "T": 0.5}))
+        >>> asyncio.run(text_distribution(coin, "sample", max_tokens=1))
+        {('H',): 0.5, ('T',): 0.5}
+    """
     totals: dict[tuple[str, ...], float] = defaultdict(float)
     async for probability, result in outcomes(backend, strategy, **options):
         totals[tuple(sample.text for sample in result.samples)] += probability

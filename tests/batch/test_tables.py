@@ -150,7 +150,7 @@ async def test_other_files_are_not_overwritten_or_misread():
     with pytest.raises(fp.ConfigError, match="not the output of a batch run"):
         await run()
     assert OUTPUT.read_bytes() == Path("theirs.parquet").read_bytes()
-    with pytest.raises(fp.ConfigError, match=r"only question\. Name one with --column"):
+    with pytest.raises(fp.ConfigError, match=r"name one with --column 'question'"):
         await run(Path("new.jsonl"), source=OUTPUT)
     OUTPUT.write_bytes(OUTPUT.read_bytes()[:-9])
     with pytest.raises(fp.ConfigError, match="whole Parquet"):

@@ -48,7 +48,7 @@ _INTERNAL = {
     "Result": "has_logprobs",
     "ContextLengthError": "over",
     "Rng": "split",
-    "Step": "estimated lacks with_draft",
+    "Step": "estimated lacks with_draft with_lumped_tail",
     "Sampling": "changed has_penalty",
     "Cursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_raw
     min_window node remembered""",
@@ -76,7 +76,7 @@ _ADDED_FIELDS = {
     "make_app": "only_known_models",
     "Needs": "fallback tries all_logits",
     "Rewind": "exclude rest gives_up",
-    "Capabilities": "media biases_tokens enforces",
+    "Capabilities": "media biases_tokens enforces runs_samplers",
     "ToyBackend": "prefill",
     "Draft": "is_forced",
     "Sampling": "presence_penalty frequency_penalty",

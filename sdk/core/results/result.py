@@ -42,13 +42,30 @@ class Result:
         return self.samples[0].text
 
     def to_chat_completion(self, *, token_ids: bool = False) -> ChatCompletion:
-        """One choice per sample. `token_ids` adds `prompt_token_ids` and each choice's `token_ids`."""
+        """One choice per sample. `token_ids` adds `prompt_token_ids` and each choice's `token_ids`.
+
+        Example:
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Hi", "!"))) as llm:
+            ...     llm.generate("x").to_chat_completion().choices[0].message.content
+            'Hi!'
+        """
         from openai.types.chat import ChatCompletion
 
         return ChatCompletion.model_validate(chat_completion(self, ALL, token_ids))
 
     def to_experiences(self) -> list[Experience]:
-        """One training record per sample. Raises `CapabilityError` without token ids or logprobs."""
+        """One training record per sample. Raises `CapabilityError` without token ids or logprobs.
+
+        Example:
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import ToyBackend, ToyModel
+            >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Hi", "!"))) as llm:
+            ...     (record,) = llm.generate("Greet me").to_experiences()
+            >>> record.prompt_length, record.action_mask.tolist()  # the last is end-of-text
+            (2, [True, True, True])
+        """
         source = experience.Source(
             self.prompt_ids, self.prompt_text, self.weights or self.model, self.has_logprobs
         )

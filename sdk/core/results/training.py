@@ -19,6 +19,15 @@ def collate(
     """Arrays of [record, position], padded on the right. Index t of each is about `tokens[:, t]`.
 
     Each `extra` has, for each record, a number or a value for each response token.
+
+    Example:
+        >>> import forkpoint as fp
+        >>> from forkpoint.testing import ToyBackend, ToyModel
+        >>> with fp.connect_blocking(ToyBackend(ToyModel.script("Hi", "!"))) as llm:
+        ...     records = llm.generate("Greet me", n=2).to_experiences()
+        >>> batch = fp.collate(records, reward=[1.0, 0.0])
+        >>> batch["tokens"].shape, batch["reward"].shape
+        ((2, 5), (2, 5))
     """
     for name, values in extra.items():
         if len(values) != len(records):

@@ -3,12 +3,11 @@
 import forkpoint as fp
 
 with fp.connect_blocking() as llm:
-    question = "What is the capital of France?"
-    print(llm.generate(question, strategy="greedy", max_tokens=16).text)
-
-    ban = {"name": "ban", "phrases": ["capital of"]}
-    result = llm.generate(question, strategy=["greedy", ban], max_tokens=16)
-    print(result.text, f"({result.fidelity})")
+    prompt = "Describe autumn in one sentence."
+    ban = {"name": "ban", "phrases": ["season", "characterized by"]}
+    for strategy in (["greedy"], ["greedy", ban]):
+        result = llm.generate(prompt, strategy=strategy, max_tokens=16)
+        print(result.text, f"({result.fidelity})")
 
     review = llm.choose("Is 'I loved it' positive or negative? Answer in one word.", ["positive", "negative"])
     print(review.choice, f"{review.probabilities[review.choice]:.2f}")

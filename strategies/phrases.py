@@ -11,6 +11,7 @@ from forkpoint.strategies.folding import QUOTES, Folded, for_patterns, for_phras
 from forkpoint.strategies.gaps import GappedPhrases
 
 _PATTERN_CONTEXT = 256  # bytes of final text that a regular expression can look back on
+_CODE_POINT = re.compile(r"\\[uUxN]")
 _LOOKAHEAD = re.compile(r"\(\?[=!]")
 
 
@@ -19,7 +20,12 @@ class Pattern:
         import regex
 
         flags = regex.IGNORECASE if ignore_case else 0
-        source = unicodedata.normalize("NFC", source).translate(QUOTES)
+        source = unicodedata.normalize("NFC", source)
+        is_changed_by_folding = for_patterns(source).text != source.translate(QUOTES)
+        self.is_literal = is_changed_by_folding or _CODE_POINT.search(source) is not None
+        """Whether it names characters that folding takes away, and so runs on the text as it was written."""
+        if not self.is_literal:
+            source = source.translate(QUOTES)
         try:
             self._regex = regex.compile(source, flags)
             # This never matches, so it tries every path, and is partial if any of them runs out of text.
@@ -63,10 +69,12 @@ class Matcher:
         self._phrases = ahocorasick.Automaton(ahocorasick.STORE_LENGTH)
         folded = [for_phrases(phrase, ignore_case).text.strip() for phrase in phrases]
         for phrase, plain in zip(phrases, folded, strict=True):
-            if plain:
+            is_typography = plain != phrase and not any(character.isalnum() for character in plain)
+            if is_typography:  # a curly quote or an invisible character is itself what is banned
+                code_points = "".join(f"\\U{ord(character):08x}" for character in phrase)
+                self._patterns.append(Pattern(code_points, ignore_case))
+            else:
                 self._phrases.add_word(plain)
-            else:  # an invisible character is itself what is banned
-                self._patterns.append(Pattern(re.escape(phrase), ignore_case))
         self._phrases.make_automaton()
         self._gapped = GappedPhrases(folded) if skip_stop_words else None
         longest = max((len(phrase.encode()) for phrase in phrases), default=0)
@@ -76,20 +84,20 @@ class Matcher:
     def matches(self, text: str, start: int, ended: bool) -> Iterator[range]:
         """Those from `start` on that no later text could undo."""
         found = [*self._phrase_matches(text, ended)] if len(self._phrases) else []
-        for view in self._views(text):
+        for pattern, view in self._views(text):
             first = bisect.bisect_left(view.origins, start)
-            for pattern in self._patterns:
-                found += [view.original(*span) for span in pattern.matches(view.text, first, ended)]
+            found += [view.original(*span) for span in pattern.matches(view.text, first, ended)]
         return (match for match in found if match and match.start >= start)
 
     def earliest_open(self, text: str, start: int) -> int:
         """Where, from `start` on, a match may have begun that is not decided yet. Else the text's length."""
         earliest = self._earliest_open_phrase(text, start) if len(self._phrases) else len(text)
-        for view in self._views(text):
-            for pattern in self._patterns:
-                indices = range(*(bisect.bisect_left(view.origins, end) for end in (start, earliest)))
-                open_at = (view.origins[index] for index in indices if pattern.is_open_at(view.text, index))
-                earliest = next(open_at, earliest)
+        for pattern, view in self._views(text):
+            indices = range(
+                bisect.bisect_left(view.origins, start), bisect.bisect_left(view.origins, earliest)
+            )
+            open_at = (view.origins[index] for index in indices if pattern.is_open_at(view.text, index))
+            earliest = next(open_at, earliest)
         return earliest
 
     def _phrase_matches(self, text: str, ended: bool) -> Iterator[range | None]:
@@ -116,13 +124,13 @@ class Matcher:
         begun = (index for index in range(first, end) if self._phrases.match(folded.text[index:]))
         return folded.origins[next((index for index in begun if self._is_boundary(text, folded, index)), end)]
 
-    def _views(self, text: str) -> list[Folded]:
-        """What patterns are run on. One may name a character that folding takes away, so both forms count."""
+    def _views(self, text: str) -> list[tuple[Pattern, Folded]]:
+        """Each pattern, with the form of the text that it runs on."""
         if not self._patterns:
             return []
-        as_written = Folded(text.translate(QUOTES), range(len(text) + 1))
+        as_written = Folded(text, range(len(text) + 1))
         folded = for_patterns(text)
-        return [as_written] if folded.text == as_written.text else [as_written, folded]
+        return [(pattern, as_written if pattern.is_literal else folded) for pattern in self._patterns]
 
     def _is_boundary(self, text: str, folded: Folded, index: int) -> bool:
         if not (self._whole_words and 0 < index < len(folded.text)):

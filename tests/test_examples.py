@@ -30,7 +30,7 @@ def test_every_example_is_run_here():
 
 def test_the_tour_is_the_readmes_program():
     lines = run("tour.py", f"local:{MODEL}").splitlines()
-    assert ["capital of" in line for line in lines[:2]] == [True, False]
+    assert [bool(re.search(r"season\b|characterized by", line)) for line in lines[:2]] == [True, False]
     assert re.fullmatch(r"(posi|nega)tive [01]\.\d\d\n\d{4}", "\n".join(lines[-2:]))
     program = (EXAMPLES / "tour.py").read_text().partition('"""\n\n')[2]
     assert program in (EXAMPLES.parent / "README.md").read_text()

@@ -65,6 +65,13 @@ class Graphs:
         self._recordings: dict[_Shape, _Recording] = {}
         """The one that was used last comes last."""
         self.is_on = True
+        # A recording that fails can leave CUDA's generator unusable, so known failures are not tried.
+        config = model.network.config.get_text_config()
+        rope = str(getattr(config, "rope_parameters", None))
+        if getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None):
+            self._turn_off("a mixture of experts picks its kernels on the host.")
+        elif "dynamic" in rope or "longrope" in rope:
+            self._turn_off("this model's rotary embedding reads positions on the host.")
 
     def decode(self, arena: Arena, spans: Sequence[Span], ids: list[int], is_watched: bool) -> Outputs | None:
         """One token of each span, in outputs that the next call overwrites. None leaves it to be eager."""
@@ -87,12 +94,17 @@ class Graphs:
         self._recordings = dict(alive[-_MOST_GRAPHS:])
         try:
             return self._record(shape, inputs)
+        except torch.OutOfMemoryError:
+            self._recordings.clear()
+            raise  # the engine makes room, and the step comes again
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            self._turn_off(str(error).partition("\n")[0])
+            return None
+
+    def _turn_off(self, cause: str) -> None:
         logging.getLogger("forkpoint").warning("CUDA graphs are off, so decoding is slower: %s", cause)
         self.is_on = False
         self._recordings.clear()
-        return None
 
     def _record(self, shape: _Shape, inputs: Tensor) -> _Recording:
         """It is recorded on other tokens, to show up a graph that does not read its inputs.

@@ -7,7 +7,7 @@ gateway     sends a whole call to `forkpoint serve`
 recovery    backs off when one breaks, and sees that the same model goes on
 dialects/   each server's quirks, as data
 routes/     the request and reply formats; `parsed` asks for tool calls and typed output
-endpoint    HTTP, with faults (retries), redaction, spares, token_counts and events (stream framing) beside it
+endpoint    HTTP, with faults (retries), spares, token_counts and events (stream framing) beside it
 """
 
 from forkpoint.backends.remote.backend import RemoteBackend

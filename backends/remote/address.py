@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+from forkpoint.backends.redaction import KEY_LIKE, SECRET_NAME, Secrets
 from forkpoint.backends.remote.dialects import DIALECTS, Choice, Dialect, for_host
-from forkpoint.backends.remote.redaction import KEY_LIKE, SECRET_NAME, Secrets
 from forkpoint.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -41,7 +41,12 @@ class Address:
             _ = parts.port
         except ValueError:
             parts = urlsplit("")
-        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", parts.netloc):
+        if (
+            parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or re.search(r"\s", parts.netloc)
+            or _has_key_after_space(url)
+        ):
             raise ConfigError("The backend's URL is malformed. It should look like http://localhost:8000/v1.")
         path = re.sub(r"(/chat)?/completions$|^/api/(chat|generate)$", "", parts.path.rstrip("/"))
         path = path or ("/openai/v1" if for_host(parts.hostname) is DIALECTS["azure"] else "/v1")
@@ -108,6 +113,8 @@ class Address:
             self.headers[header] = ("Bearer " if header == "authorization" else "") + api_key.strip()
         self.headers.update({name.lower(): value.strip() for name, value in headers.items()})
         for name, value in self.headers.items():
+            if not re.fullmatch(r"[^\s:]+", name):  # it may be a whole header line, key and all
+                raise ConfigError('A header\'s name has a space or a colon. Write {"Name": "value"}.')
             if not (value.isascii() and value.isprintable()):
                 raise ConfigError(
                     f"The {name} header has a line break or a non-ASCII character. Copy it anew."
@@ -120,3 +127,7 @@ class Address:
         for key in self._keys_in_path:
             url = url.replace(_HIDDEN, key, 1)
         return url
+
+
+def _has_key_after_space(url: str) -> bool:
+    return any(KEY_LIKE.fullmatch(word) for word in url.split()[1:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from forkpoint.backends.remote.token_counts import estimate_tokens, load_tiktoke
 from forkpoint.backends.windows import scored_tokens
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
-from forkpoint.core.errors import BackendError
+from forkpoint.core.errors import BackendError, ConfigError
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.results.result import Result
@@ -38,6 +39,10 @@ class RemoteBackend(Backend):
     def __init__(self, target: str | AsyncOpenAI, *, api_key: str | None = None, **settings: Any) -> None:
         self.settings = RemoteSettings.parse(settings)
         self.model = self.settings.model or ""
+        if re.fullmatch(
+            r"(sk-|gsk_|hf_|xai-)[\w-]*[^\W_]{20}[\w-]*", self.model
+        ):  # results and logs show a model
+            raise ConfigError("model looks like a key. Give that as api_key, or in FORKPOINT_API_KEY.")
         self._choice = Choice.parse(self.settings.dialect)
         FormatChoice.of(self.settings.format)  # to refuse a wrong one now
         address = (

@@ -58,7 +58,9 @@ class Gateway:
             if error.status not in _REFUSALS or progress.drafted:
                 raise
             logging.getLogger("forkpoint").info("The gateway refused a call, which is steered here instead.")
-            if len(self._refused) < _MOST_REMEMBERED and error.status != 413:
+            has_media = any(isinstance(message["content"], list) for message in call["messages"])
+            may_be_the_prompt = has_media or error.status == 413
+            if len(self._refused) < _MOST_REMEMBERED and not may_be_the_prompt:
                 self._refused.add(settings)
             return None
         if last.failure:

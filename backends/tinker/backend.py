@@ -12,7 +12,7 @@ from forkpoint.backends.codec import AsyncTokenizer
 from forkpoint.backends.formats.derive import FormatChoice, FormatSetting
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.backends.tinker.cursor import Service, TinkerCursor
-from forkpoint.backends.tinker.sampler import Sampler, stated_context, translated_errors
+from forkpoint.backends.tinker.sampler import SECRETS, Sampler, stated_context, translated_errors
 from forkpoint.backends.windows import scored_tokens
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
@@ -53,6 +53,7 @@ class TinkerBackend(Backend):
         if importlib.util.find_spec("tinker") is None:
             raise missing_extra("tinker", "A Tinker model", ImportError("tinker is not installed"))
         self._source, self._api_key = _checked(model), api_key
+        SECRETS.add(api_key or "")
         self.model = model if isinstance(model, str) else model.get_base_model()
         self._session: Any = None
         self._sampler: Sampler | None = None

@@ -1,14 +1,19 @@
 """One set of weights on Tinker. The SDK's errors become Forkpoint's here; it does its own retrying."""
 
 import asyncio
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from forkpoint.backends.redaction import Secrets, without_keys
 from forkpoint.backends.windows import Window
 from forkpoint.core.errors import BackendError, ContextLengthError, ForkpointError
 from forkpoint.core.sampling.distribution import Sampling
+
+SECRETS = Secrets()
+"""The keys that this process has given to Tinker."""
 
 _ASKING_SECONDS = 10.0
 
@@ -100,7 +105,11 @@ def translated_errors() -> Iterator[None]:
     except ForkpointError:
         raise
     except (TinkerError, ValueError, RuntimeError) as error:  # a failed poll is a plain ValueError
-        said, status = " ".join(str(error).split())[:400].rstrip("."), getattr(error, "status_code", None)
+        SECRETS.add(os.environ.get("TINKER_API_KEY", ""))
+        redacted = without_keys(SECRETS.redact(str(error)))
+        cause = error if redacted == str(error) else None  # a traceback would show the key again
+        said = " ".join(redacted.split())[:400].rstrip(".")
+        status = getattr(error, "status_code", None)
         if "context window" in said:
-            raise ContextLengthError(f"Tinker: {said}. Shorten the prompt.", status) from error
-        raise BackendError(f"Tinker: {said}.", status) from error
+            raise ContextLengthError(f"Tinker: {said}. Shorten the prompt.", status) from cause
+        raise BackendError(f"Tinker: {said}.", status) from cause

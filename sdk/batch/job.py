@@ -44,11 +44,14 @@ class Task:
 
     keywords: Keywords
     run: Mapping[str, Any]
+    redo_cut: bool = False
 
     async def do(self, llm: Client, row: Row) -> Done:
         if row.problem:
             return self.failed(row, "ConfigError", row.problem)
         keywords = cast(Keywords, merge_options(self.keywords, row.options))
+        if self.redo_cut and isinstance(row.options.get("max_tokens"), int):
+            keywords["max_tokens"] = max(row.options["max_tokens"], self.keywords.get("max_tokens") or 0)
         outcome = await attempt(llm.generate, row.number, row.prompt, keywords)
         if isinstance(outcome.error, BackendError) and await _bars_every_row(outcome.error, llm):
             message = (
@@ -128,12 +131,14 @@ async def run(
     with open_output(output, total) as journal:
         stamp = identity.continuing(journal, settings, fingerprints, redo_cut)
         journal.resume(redo_cut)
-        summary = Summary(total, earlier=len(journal), cut=journal.cut)
+        summary = Summary(total, earlier=len(journal))
         if summary.earlier < total:
             missing = (row for row in identity.unchanged(source, fingerprints) if row.number not in journal)
-            async with workers(llm, Task({**keywords, "seed": stamp["seed"]}, stamp), concurrency) as do:
+            task = Task({**keywords, "seed": stamp["seed"]}, stamp, redo_cut)
+            async with workers(llm, task, concurrency) as do:
                 await _record(run_concurrently(map(do, missing), concurrency), journal, summary)
         journal.sort()
+        summary.cut = journal.cut
     return summary
 
 
@@ -144,7 +149,7 @@ async def _record(finished: AsyncGenerator[Done, None], journal: Journal, summar
     with tqdm(total=summary.rows, initial=summary.earlier, unit="row", smoothing=0, mininterval=pause) as bar:
         async with aclosing(finished):
             async for done in finished:
-                journal.append(done.row, done.line)
+                journal.append(done.line)
                 if done.error:
                     summary.failed += 1
                     if not summary.first_error:  # at once, since all the others may fail alike

@@ -57,14 +57,21 @@ class Journal:
         self._synced = time.monotonic()
         self.has_new_rows = False
         self.has_failures = False
-        self.cut: Counter[str] = Counter()
-        """For each finish reason that leaves a reply unfinished, how many rows have it."""
+        self._cut: dict[int, set[str]] = {}
+        self._to_redo: set[int] = set()
+        """Rows whose line stands only until a better one has been written."""
+        self._has_replaced = False
 
     def __contains__(self, row: int) -> bool:
-        return self._offsets[row] != _ABSENT
+        return self._offsets[row] != _ABSENT and row not in self._to_redo
 
     def __len__(self) -> int:
-        return len(self._offsets) - self._offsets.count(_ABSENT)
+        return len(self._offsets) - self._offsets.count(_ABSENT) - len(self._to_redo)
+
+    @property
+    def cut(self) -> Counter[str]:
+        """For each finish reason that leaves a reply unfinished, how many rows have it."""
+        return Counter(reason for reasons in self._cut.values() for reason in reasons)
 
     def finished(self) -> Iterator[lines.Stamp]:
         """The lines that hold a result."""
@@ -78,14 +85,24 @@ class Journal:
         """Keep each finished row once. Rows that failed are dropped, to be tried again."""
         kept_until, is_mixed, line = 0, False, b"\n"
         for offset, line, stamp in self._scan():
-            if stamp is None or stamp.error or (redo_cut and stamp.met_limit):
+            if stamp is None or stamp.error or stamp.row >= len(self._offsets):
                 continue
-            if stamp.row not in self:
-                self.cut.update(stamp.cut_by)
-                is_mixed |= offset != kept_until or not line.endswith(b"\n")
-                self._offsets[stamp.row], kept_until = offset, offset + len(line)
+            is_first = self._offsets[stamp.row] == _ABSENT
+            if is_first or stamp.row in self._cut:  # a later line is then one that was done again
+                is_mixed |= not is_first or offset != kept_until or not line.endswith(b"\n")
+                kept_until = offset + len(line)
+                self._keep(stamp, offset)
+                if redo_cut and stamp.met_limit:
+                    self._to_redo.add(stamp.row)
         with self._writing():
             self._rewrite() if is_mixed else self._file.truncate(kept_until)
+
+    def _keep(self, stamp: lines.Stamp, offset: int) -> None:
+        self._offsets[stamp.row] = offset
+        self._to_redo.discard(stamp.row)
+        self._cut.pop(stamp.row, None)
+        if stamp.cut_by:
+            self._cut[stamp.row] = stamp.cut_by
 
     def restore(self, earlier: Iterable[bytes]) -> None:
         """Take the lines of an earlier output, in one step, since half of them would pass for all."""
@@ -97,11 +114,14 @@ class Journal:
         self._file.close()
         self.path.unlink()
 
-    def append(self, row: int, line: bytes) -> None:
+    def append(self, line: bytes) -> None:
         stamp = lines.read_stamp(line, "A new line")
         self.has_new_rows = True
         self.has_failures |= stamp.error is not None
-        self.cut.update(stamp.cut_by)
+        if stamp.row in self._to_redo:
+            if stamp.error:
+                return  # a cut reply is better than none
+            self._has_replaced = True
         with self._writing():
             offset, rest = self._file.seek(0, os.SEEK_END), memoryview(line)
             try:
@@ -110,7 +130,7 @@ class Journal:
             except OSError:
                 self._file.truncate(offset)
                 raise
-            self._offsets[row] = offset
+            self._keep(stamp, offset)
             if time.monotonic() - self._synced > _SYNC_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
@@ -118,7 +138,7 @@ class Journal:
     def sort(self) -> None:
         """Into the order of the input, where there is room for a copy."""
         try:
-            if any(first > second for first, second in pairwise(self._offsets)):
+            if self._has_replaced or any(first > second for first, second in pairwise(self._offsets)):
                 self._rewrite()
         except OSError as error:
             logging.getLogger("forkpoint").warning(

@@ -13,7 +13,7 @@ from forkpoint.core.errors import ConfigError
 
 CONVERSATION_COLUMNS = ("conversations", "conversation")
 
-_JSON_CELL = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
+_MESSAGES = re.compile(r'\[\s*\{\s*"(role|content)"')
 _SPEAKERS = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
@@ -91,14 +91,17 @@ def request_in(fields: Mapping[str, Any], columns: Sequence[str]) -> Request:
         raise ConfigError(f"It has no {names}. {'Fill that in.' if is_empty else advice_for(list(fields))}")
 
     cell = fields[given[0]]
-    if isinstance(cell, str) and (given == ["messages"] or _JSON_CELL.match(cell)):  # as in a table
-        try:
+    is_conversation = given[0].strip().lower() in CONVERSATION_COLUMNS and _is_list_of_turns(cell)
+    if isinstance(cell, str) and (given == ["messages"] or is_conversation or _MESSAGES.match(cell)):
+        try:  # as in a table
             cell = json.loads(cell)
         except (ValueError, RecursionError):
             raise ConfigError("Its messages are not JSON. Write them as a JSON list.") from None
     match plain_cell(cell):
         case [{"from": _}, *_] as turns:
-            return Request(_from_sharegpt(turns, fields.get("system")))
+            return Request(_without_last_reply(_from_sharegpt(turns, fields.get("system"))))
+        case [{"role": _}, *_] as messages if is_conversation and given[0] not in columns:
+            return Request(_without_last_reply(messages))
         case dict(body) if body.keys() & {"messages", "prompt", "input"}:
             return _from_openai(body, str(fields.get("url", "")))
         case prompt:
@@ -117,11 +120,25 @@ def advice_for(names: Sequence[str]) -> str:
 
 
 def _is_other_layout(name: str, cell: Any) -> bool:
-    return (name == "body" and isinstance(cell, dict)) or (name in CONVERSATION_COLUMNS and bool(cell))
+    return (name == "body" and isinstance(cell, dict)) or (
+        name in CONVERSATION_COLUMNS and _is_list_of_turns(cell)
+    )
+
+
+def _is_list_of_turns(cell: Any) -> bool:
+    """A column of that name may as well hold an id."""
+    return isinstance(cell, list) or (isinstance(cell, str) and re.match(r"\[\s*\{", cell) is not None)
+
+
+def _without_last_reply(messages: list[Any]) -> list[Any]:
+    """In a published conversation it is the one to write anew, and not a prefill."""
+    kept = messages.copy()
+    while kept and isinstance(kept[-1], dict) and kept[-1].get("role") == "assistant":
+        kept.pop()
+    return kept
 
 
 def _from_sharegpt(turns: list[Any], system: Any) -> list[dict[str, Any]]:
-    """The last reply is the one to write anew, so it is left out."""
     messages = [{"role": "system", "content": system}] if isinstance(system, str) and system else []
     for turn in turns:
         speaker = str(turn.get("from")).lower() if isinstance(turn, dict) else ""
@@ -131,8 +148,6 @@ def _from_sharegpt(turns: list[Any], system: Any) -> list[dict[str, Any]]:
                 "Use human, gpt and system, or OpenAI's messages."
             )
         messages.append({"role": _SPEAKERS[speaker], "content": turn["value"]})
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
     return messages
 
 

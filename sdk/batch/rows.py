@@ -105,14 +105,14 @@ class Source:
                 f"{self.path} is not plain text, nor a whole Parquet file. Unpack it, or save it as UTF-8 "
                 "CSV or JSON lines."
             )
-        numbered, header = enumerate(itertools.chain(head, lines), 1), self._find_header(head)
+        numbered, header = enumerate(itertools.chain(head, lines), 1), self._find_header(head, self._wanted)
         first = next((line.strip() for line in head if line.strip()), "")
         format = self.format or _BY_SUFFIX.get(self.path.suffix.lower())
         format = format or (
             "jsonl"
             if re.match(r'(\[\s*)?\{\s*"', "".join(head).lstrip())
             else "csv"
-            if self._find_header([first])
+            if self._find_header([first], set(self._asked_for))
             else "lines"
         )
         if format == "lines":
@@ -129,7 +129,7 @@ class Source:
             )
         return self._table((line for _, line in numbered), *header)
 
-    def _find_header(self, head: Sequence[str]) -> tuple[int, str] | None:
+    def _find_header(self, head: Sequence[str], wanted: set[str]) -> tuple[int, str] | None:
         """How many lines precede it, and its delimiter."""
         # A lone "Prompt" may be a title. A lone column has no delimiter, so its commas are just commas.
         for delimiters, least in ((",;\t|", 2), (_NO_DELIMITER, 1)):
@@ -138,7 +138,7 @@ class Source:
                 is_sentence = (
                     any(len(name) > 60 or name.endswith(("?", ".", "!")) for name in names) and skipped
                 )
-                if len(names) >= least and set(names) & self._wanted and not is_sentence:
+                if len(names) >= least and set(names) & wanted and not is_sentence:
                     # Under rows of its own width it is itself a row, which happens to hold that word.
                     above = [
                         it for it in head[:skipped] if sum(map(bool, _cells(it, delimiter))) == len(names) > 1
@@ -211,13 +211,17 @@ class Source:
         return Row(number, line, read, prompt, options=options)
 
     @property
+    def _asked_for(self) -> Sequence[str]:
+        return self.template.columns if self.template else self.columns
+
+    @property
     def _wanted(self) -> set[str]:
-        """The columns by which a header is known."""
-        return set(self.template.columns) if self.template else {*self.columns, *CONVERSATION_COLUMNS}
+        """The columns by which a table's header is known."""
+        return {*self._asked_for, *CONVERSATION_COLUMNS}
 
     @property
     def _names(self) -> str:
-        return " or ".join(map(repr, self.template.columns if self.template else self.columns))
+        return " or ".join(map(repr, self._asked_for))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

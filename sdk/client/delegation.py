@@ -19,7 +19,7 @@ from forkpoint.core.search.generate import timed_out
 
 _AS_THEY_ARE = (
     *BASE_VALUES,
-    *("max_tokens", "stop", "seed", "logprobs", "top_logprobs", "raw", "token_ids", "chat_template_kwargs"),
+    *("max_tokens", "seed", "logprobs", "top_logprobs", "raw", "token_ids", "chat_template_kwargs"),
     *("max_prompt_tokens", "truncate_prompt", "tools", "tool_choice", "parallel_tool_calls"),
     *("max_requests", "max_billed_tokens", "deadline"),
 )
@@ -46,12 +46,16 @@ def _as_data(prompt: Prompt, parts: Sequence[specs.Part], options: Options) -> d
     if options.trace or options.extra_body or not all(map(specs.is_built_in, parts)):
         return None
     call = {name: getattr(options, name) for name in _AS_THEY_ARE}
+    messages = [
+        {**message, "content": message.get(PARTS, message["content"])} for message in prompt.messages or ()
+    ]
+    if messages and messages[-1]["role"] == "assistant":  # which would be taken for the prefill
+        messages.append({"role": "assistant", "content": prompt.prefill})
+    else:
+        call["prefill"] = prompt.prefill
     call |= {
-        "messages": [
-            {**message, "content": message.get(PARTS, message["content"])}
-            for message in prompt.messages or ()
-        ],
-        "prefill": prompt.prefill,
+        "messages": messages,
+        "stop": options.stop or None,
         "response_format": prompt.format.response_format,
         "n": options.n or specs.parse(parts).search.default_n,
         "strict": options.strict or None,

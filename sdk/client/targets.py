@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from forkpoint.backends.redaction import without_keys
 from forkpoint.client import config, specs
 from forkpoint.client.config import Config, Profile, variable
 from forkpoint.core.contracts.backend import Backend
@@ -72,7 +73,8 @@ class Recipe:
             return backend
         # What follows the colon is not repeated: it may be a password.
         shown = f"{scheme}:" if ":" in self.backend else self.backend
-        raise ConfigError(f"Unknown kind of backend {shown!r:.60}.{_hint(self.backend)} {_FORMS}")
+        hint = without_keys(_hint(self.backend))
+        raise ConfigError(f"Unknown kind of backend {without_keys(shown)!r:.60}.{hint} {_FORMS}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +144,9 @@ def _profile(name: str | None, file: Config) -> Profile:
         return file.profiles[name]
     if ":" in name:
         return Profile(name)
-    raise ConfigError(f"{unknown_name_error('profile', name, file.profiles)}{_hint(name)} {_FORMS}")
+    raise ConfigError(
+        without_keys(f"{unknown_name_error('profile', name, file.profiles)}{_hint(name)} {_FORMS}")
+    )
 
 
 def _hint(name: str) -> str:

@@ -92,12 +92,11 @@ async def _strategy(request: ApiRequest, llm: ServedClient) -> list[specs.Part]:
 
 def _runs(parts: list[specs.Part], request: ApiRequest, offered: Capabilities) -> bool:
     fields = request.fields
-    if fields.tools or fields.response_format:
+    if fields.tools or fields.response_format or fields.forwarded:
         offered = replace(offered, runs_samplers=None)
     given = {name: getattr(fields, name) for name in BASE_VALUES}
-    return specs.parse(parts, {name: value for name, value in given.items() if value and value > 0}).runs_on(
-        offered
-    )
+    values = {name: value for name, value in given.items() if value and (name, value) != ("top_k", -1)}
+    return specs.parse(parts, values).runs_on(offered)
 
 
 def _ignored_message(name: str) -> str:

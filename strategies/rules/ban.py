@@ -8,6 +8,7 @@ It costs one request, and one more for each rewind. Without logprobs or prefill,
 import functools
 import os
 import re
+import string
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -191,7 +192,10 @@ class Ban(Rule[BanState]):
     def _phrases(self) -> tuple[str, ...]:
         given = [*self.phrases, *self._listed.phrases]
         # Models write an accented letter as one character, and some editors save it as two.
-        composed = (unicodedata.normalize("NFC", phrase.strip()) for phrase in given)
+        composed = (
+            unicodedata.normalize("NFC", phrase.strip() or phrase.strip(string.whitespace))
+            for phrase in given
+        )
         return tuple(require_unicode(phrase, "A phrase") for phrase in composed if phrase)
 
     @functools.cached_property

@@ -42,6 +42,7 @@ async def through_gateway(direct, **settings):
         {"strategy": {"name": "vote", "width": 3}, "logprobs": False},
         {"strategy": "dry", "prompt": None, "token_ids": [0, 1, 0]},
         {"strategy": "sample", "max_requests": 1, "n": 2},
+        {"prompt": [{"role": role, "content": "a"} for role in ("user", "assistant", "assistant")]},
     ],
 )
 async def test_one_request_gives_what_a_direct_call_gives(options):
@@ -149,3 +150,17 @@ async def test_the_callers_name_for_the_weights_stands():
     async with through_gateway(direct) as (llm, _):
         llm.name_weights("step-7")
         assert await llm.generate("x", max_tokens=2, seed=0) == expected
+
+
+async def test_the_gateways_own_stop_holds():
+    async with through_gateway(fp.connect(ToyBackend(ToyModel.script("a", "c", "a")), stop="c")) as (llm, _):
+        assert (await llm.generate("x")).text == "a"
+
+
+async def test_a_refused_image_does_not_end_delegation():
+    image = {"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}
+    async with through_gateway(fp.connect(ToyBackend(MODEL)), probe=False) as (llm, paths):
+        with pytest.raises(fp.BackendError, match="inline"):
+            await llm.generate([{"role": "user", "content": [image]}], max_tokens=2)
+        await llm.generate("x", max_tokens=2)
+    assert paths[-1] == GENERATE

@@ -249,3 +249,18 @@ async def test_a_403_for_one_prompt_fails_only_its_row(serve):
         lambda request: error(403, "Flagged") if "p1" in str(request.body) else working(request), **UNPROBED
     )
     assert (await run(llm)).failed == 1
+
+
+async def test_a_cut_row_stands_until_it_has_been_done_again_even_under_its_own_limit(serve):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    INPUT.write_text(2 * (json.dumps({"body": body}) + "\n"))
+    working = Simulated(ToyModel.script("a", "b"))
+    server, llm = await serve(working, **UNPROBED)
+    await run(llm)
+    server.handler = lambda request: working(request) if len(server.bodies) == 3 else error(401, "Revoked")
+    with pytest.raises(fp.BackendError, match="Revoked"):
+        await run(llm, redo_cut=True, concurrency=1)
+    assert [line["text"] for line in written()] == ["a", "a", "ab"]
+    server.handler = working
+    assert (await run(llm, redo_cut=True)).earlier == 1
+    assert [line["text"] for line in written()] == ["ab", "ab"]

@@ -47,6 +47,9 @@ def request(url, **body):
         ),
         ("a.jsonl", json.dumps({"conversations": TURNS}), HI, {}),
         ("a.json", json.dumps([{"id": 1, "conversations": TURNS}], indent=2), HI, {}),
+        ("a.jsonl", json.dumps({"conversations": [*HI, {"role": "assistant", "content": "Yo"}]}), HI, {}),
+        ("a.txt", "Write a dialogue, conversation, or story", "Write a dialogue, conversation, or story", {}),
+        ("a.jsonl", json.dumps({"prompt": '[{"from": "A"}]'}), '[{"from": "A"}]', {}),
         ("a", json.dumps([{"conversations": TURNS[:1]}], indent=2), HI, {}),
         ("a.csv", 'id,Conversations\n1,"[{""from"": ""human"", ""value"": ""Hi""}]"', HI, {}),
         (
@@ -72,6 +75,7 @@ def test_layouts(name, text, prompt, options):
             json.dumps({"instruction": "Add.", "input": "1 2", "output": "3"}),
             r"--template '{instruction}\n\n{input}'",
         ),
+        (json.dumps({"conversation": "c1", "text": "Hi"}), "--column 'text'"),
         (json.dumps({"subject": "Hi", "body": "An email."}), "--column 'subject'"),
     ],
 )

@@ -10,6 +10,8 @@ import pytest
 import forkpoint as fp
 from forkpoint.backends.remote.address import Address
 from forkpoint.backends.remote.dialects import DIALECTS, Choice
+from forkpoint.backends.tinker import TinkerBackend
+from forkpoint.backends.tinker.sampler import translated_errors
 from forkpoint.testing import ToyModel
 from tests.support.http_server import Reply
 from tests.support.simulated import Simulated, error
@@ -84,6 +86,32 @@ async def test_however_it_is_quoted_and_wherever_it_was_put(serve, quoting, plac
         with pytest.raises(fp.BackendError, match=r"Refused.*\[redacted\]") as caught:
             await llm.generate("x")
     assert "Test" not in str(caught.value)
+
+
+LONG_KEY = "sk-" + "zx81" * 8
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        (LONG_KEY, {}),
+        (f"{LONG_KEY}@127.0.0.1:1/v1", {}),
+        (f"http://127.0.0.1:1/v1 {LONG_KEY}", {}),
+        ("http://127.0.0.1:1", {"headers": {f"Authorization: Bearer {LONG_KEY}": ""}}),
+        ("http://127.0.0.1:1", {"model": LONG_KEY}),
+    ],
+)
+def test_a_key_in_the_wrong_place_is_refused_without_being_shown(target, settings):
+    with pytest.raises(fp.ConfigError) as caught:
+        fp.connect(target, **settings)
+    assert "zx81" not in str(caught.value)
+
+
+def test_tinkers_errors_are_redacted_too():
+    TinkerBackend("org/model", api_key=ODD_KEY)
+    with pytest.raises(fp.BackendError) as caught, translated_errors():
+        raise ValueError(QUOTINGS["JSON"](ODD_KEY))
+    assert "0123456789" not in "".join(traceback.format_exception(caught.value))
 
 
 async def test_a_key_in_the_path_is_sent_and_not_shown(serve):

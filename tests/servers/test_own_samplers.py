@@ -130,3 +130,8 @@ async def test_a_subclass_that_reshapes_in_its_own_way_is_not_handed_over(llm):
 
     result = await llm.generate(raw=OPEN, strategy=Second(), max_tokens=4, top_logprobs=2)
     assert all(token.id == token.top_logprobs[1][0].id for token in result.samples[0].tokens)
+
+
+async def test_a_field_that_would_replace_the_chain_is_not_taken_for_exact(llm):
+    result = await llm.generate(raw=OPEN, strategy="typical", max_tokens=2, extra_body={"mirostat": 2})
+    assert not result.fidelity.exact

@@ -17,7 +17,7 @@ def read(name, text):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.txt", "delve  # too common\n\ta rich tapestry #this too"),
+        ("a.txt", "delve  # too common\n\ta rich tapestry   #this too"),
         ("a.txt", "- delve\n- a rich tapestry"),
         ("a.txt", "Things that I hate\n\n1. delve\nNouns:\n2)\ta rich tapestry"),
         ("a.md", "# Slop\n---\n* [ ] **delve**\n* [x] `a rich tapestry`"),
@@ -26,7 +26,11 @@ def read(name, text):
             "Mine\n| Count | Phrase | Why |\n|--|:--|--|\n| 3 | delve | old |\n| 1 | `a rich tapestry` | |",
         ),
         ("a.txt", '"delve",\n“a rich tapestry”'),
-        ("a.txt", "'delve', 'a rich tapestry'"),
+        ("a.txt", "['delve', 'a rich tapestry']"),
+        ("a.txt", "● *delve*\n**Nouns**\n\uf0b7 _a rich tapestry_"),
+        ("a.txt", "delve\n- a rich tapestry"),
+        ("a.md", "| Avoid |\n|---|\n| delve |\n| a rich tapestry |"),
+        ("a.csv", "- delve\n- a rich tapestry"),
         ("a.txt", "delve,\na rich tapestry"),
         ("a.txt", "Words to avoid:\ndelve\na rich tapestry"),
         ("a.txt", "delve\t120\na rich tapestry\t80"),
@@ -44,6 +48,18 @@ def read(name, text):
 )
 def test_layouts(name, text):
     assert read(name, text) == {"phrases": ("delve", "a rich tapestry")}
+
+
+def test_a_long_plain_list_may_have_a_phrase_that_looks_like_a_remark():
+    phrases = (*(f"word{'a' * count}" for count in range(1, 150)), "else - something")
+    assert read("a.txt", "\n".join(phrases)) == {"phrases": phrases}
+
+
+def test_a_wildcard_between_words_makes_a_pattern():
+    assert read("a.txt", "not only .* but\n*He nods.*") == {
+        "phrases": ("*He nods.*",),
+        "patterns": ("not only .* but",),
+    }
 
 
 def test_a_plain_list_keeps_its_punctuation():
@@ -86,6 +102,14 @@ def test_patterns_are_told_from_phrases_and_both_are_counted(name, text, caplog)
         ("a.txt", "realm\ndelve (as a verb)", "line 2: .* remark"),
         ("a.txt", "- realm\n- delve: use explore", "line 2: .* remark"),
         ("a.txt", "delve 120\nrealm 7", "line 1: .* remark"),
+        ("a.txt", "realm\nwe are #blessed", "line 2: .* remark"),
+        ("a.txt", "- realm\n- **delve**: overused", "line 2: .* remark"),
+        ("a.txt", "Sure,\nWell,\ndelve", "line 1: .* comma"),
+        ("a.txt", "12 delve\n7 realm", "line 1: .* count"),
+        ("a.txt", "realm\nfoster | embark | unlock\ndelve", "line 2: .* several"),
+        ("a.txt", "首先、其次、总之", "line 1: .* several"),
+        ("a.txt", "realm\nshivers? down", "line 2: .* pattern or a phrase"),
+        ("a.csv", "realm\ndelve (verb)", "line 2: .* remark"),
         ("a.txt", "word\ndelve", "line 1: .* title or a phrase"),
         ("a.txt", "realm\ndelv*", "line 2: .* pattern or a phrase"),
         ("a.txt", "realm\n(?i)(not", "line 2: .* not a regular expression"),

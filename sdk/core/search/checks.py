@@ -41,7 +41,8 @@ async def check_backend_for(
             "Ask for fewer."
         )
     # A server's samplers would change the chance of a tool call, and would not show a trace their result.
-    if options.trace or not prompt.format.is_prose:
+    # And a field of extra_body might change or replace them unseen.
+    if options.trace or prompt.extra_body or not prompt.format.is_prose:
         return replace(capabilities, runs_samplers=None)
     return capabilities
 

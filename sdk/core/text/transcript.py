@@ -182,7 +182,8 @@ class Transcript:
         answer = self.text_of(spans, "answer") + more
         held = len(self.text) - self._open_stops[-1] if self.stops else 0
         open_from = max(0, len(answer) - len(more) - held)
-        stop = find_stop(answer, self.stops, open_from if self.stopped_at is None else 0)
+        has_been_searched = self.stopped_at is None and self.state == "answer"
+        stop = find_stop(answer, self.stops, open_from if has_been_searched else 0)
         if stop is not None:
             return answer[:stop].decode(errors="ignore"), True
         end = open_stop_start(answer, self.stops, open_from, len(answer))

@@ -10,7 +10,7 @@ from typing import Any
 
 SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig", re.IGNORECASE)
 KEY_LIKE = re.compile(
-    r"(?:sk|pk|hf|gsk|xai|csk|fw)[-_][\w-]{12,}|(?=.*\d)(?=.*[A-Za-z])[\w-]*[^\W_]{20}[\w-]*"
+    r"(?:sk|pk|hf|gsk|xai|csk|fw|tml)[-_][\w-]{12,}|(?=.*\d)(?=.*[A-Za-z])[\w-]*[^\W_]{20}[\w-]*"
 )
 """Text that is a key by its looks, wherever it stands."""
 
@@ -18,6 +18,11 @@ _SHORTEST = 4  # under a secret's name; any other value must be twice as long to
 _TELLING_PART = 16  # characters; a server may cut what it quotes
 _MOST_SECRETS = 64
 _PUBLIC_HEADERS = ("accept", "content-", "user-agent", "x-stainless-", "x-title", "http-referer")
+
+
+def without_keys(text: str) -> str:
+    """For a message that quotes what a user typed, which may be a key in the wrong place."""
+    return re.sub(r"[\w-]+", lambda word: "[key]" if KEY_LIKE.fullmatch(word[0]) else word[0], text)
 
 
 class Secrets:

@@ -3,8 +3,10 @@
 rules/      decide one step
 searches/   fork, score and pick
 answers/    find, compare and count final answers
-Beside them: scoring for the searches, phrases and phrase_files for `ban`, and repeats for
-`loop_guard`.
+Beside them are scoring for the searches, repeats for `loop_guard`, and for `ban`:
+
+phrases          finds phrases and patterns, in text that folding has made plain; gaps skips stop words
+phrase_files     reads a list, whose notes and tables are phrase_layouts'
 """
 
 from forkpoint.strategies.rules.ban import Ban

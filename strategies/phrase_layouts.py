@@ -51,6 +51,8 @@ class Line(NamedTuple):
 
 
 def entries_of(lines: list[Line], suffix: str) -> list[Line]:
+    if len(lines) > 2 and lines[0].text.startswith("```") and lines[-1].text == "```":  # pasted from a chat
+        lines = lines[1:-1]
     if _share(lines, lambda text: text.startswith("|")) > 0.5:
         return _from_notes(_from_markdown_table(lines))
     if suffix == ".tsv" or any(
@@ -85,6 +87,8 @@ def _from_table(lines: list[Line], delimiter: str) -> list[Line]:
         if any(cell.strip() for cell in cells) and not line.text.startswith("sep="):
             rows.append((line, [cell.strip() for cell in cells]))
 
+    if rows and re.fullmatch(r"(grand )?total:?( [-\d.,]+)+", " ".join(filter(None, rows[-1][1])).lower()):
+        del rows[-1]  # a spreadsheet's sum
     column, first = _header([cells for _, cells in rows])
     entries = []
     for line, cells in rows[first:]:
@@ -171,6 +175,8 @@ def _require_bare(lines: list[Line], total: int, has_bullets: bool, may_have_com
         text = line.text
         if re.fullmatch(r"\[[\d, ]+\]", text):
             raise line.error("is a token id, and a ban works on text", "Write its text, or remove the line.")
+        if "\x1b" in text:
+            raise line.error("has a terminal's colour codes", "Remove them.")
         if has_odd_bullets and _POSSIBLE_BULLET.match(text):
             raise line.error("seems to have a bullet or a count before its phrase")
         most_separators = 0 if has_listings else 1 if total == 1 else 3

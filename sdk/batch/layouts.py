@@ -142,11 +142,12 @@ def _from_sharegpt(turns: list[Any], system: Any) -> list[dict[str, Any]]:
     messages = [{"role": "system", "content": system}] if isinstance(system, str) and system else []
     for turn in turns:
         speaker = str(turn.get("from")).lower() if isinstance(turn, dict) else ""
-        if speaker not in _SPEAKERS or "value" not in turn:
+        if speaker not in _SPEAKERS:
             raise ConfigError(
-                f"A turn is from {speaker!r:.40}, or has no value. "
-                "Use human, gpt and system, or OpenAI's messages."
+                f"A turn is from {speaker!r:.40}. Use human, gpt and system, or OpenAI's messages."
             )
+        if "value" not in turn:
+            raise ConfigError(f"A turn from {speaker} has no value. Fill that in.")
         messages.append({"role": _SPEAKERS[speaker], "content": turn["value"]})
     return messages
 

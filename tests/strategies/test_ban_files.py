@@ -30,6 +30,7 @@ def read(name, text):
         ("a.txt", "● *delve*\n**Nouns**\n\uf0b7 _a rich tapestry_"),
         ("a.txt", "delve\n- a rich tapestry"),
         ("a.md", "| Avoid |\n|---|\n| delve |\n| a rich tapestry |"),
+        ("a.csv", "```csv\ndelve,2\na rich tapestry,1\nTotal,3\n```"),
         ("a.csv", "- delve\n- a rich tapestry"),
         ("a.txt", "delve,\na rich tapestry"),
         ("a.txt", "Words to avoid:\ndelve\na rich tapestry"),

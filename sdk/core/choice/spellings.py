@@ -32,15 +32,13 @@ class Spellings:
         }
         self._lengths = sorted({len(spelling) for spelling in self._option_of}, reverse=True)
         self._ahead: dict[bytes, set[str]] = {}
-        self._next_bytes: dict[bytes, set[bytes]] = {}
         for spelling, option in self._option_of.items():
             for length in range(len(spelling)):
                 self._ahead.setdefault(spelling[:length], set()).add(option)
-                self._next_bytes.setdefault(spelling[:length], set()).add(spelling[length : length + 1])
 
-    def next_bytes(self, text: bytes) -> set[bytes]:
-        """The bytes with which some option goes on from `text`."""
-        return self._next_bytes.get(text, set())
+    def rests_after(self, text: bytes) -> list[bytes]:
+        """What `text` lacks of each spelling that it begins."""
+        return [spelling[len(text) :] for spelling in self._option_of if spelling.startswith(text)]
 
     def ahead_of(self, text: bytes) -> set[str]:
         """The options that `text` is only the start of."""

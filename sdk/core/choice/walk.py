@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from forkpoint.core.errors import CapabilityError
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token, ids_of
+from forkpoint.core.sampling.window import WideWindow, ranks_of_ids
 from forkpoint.core.search.search import together
 
 # As shares of the options' mass.
@@ -32,6 +34,27 @@ class _Path:
         return b"".join(token.bytes for token in self.tokens)
 
 
+class _Vocabulary:
+    """Tokens in the order of their bytes."""
+
+    def __init__(self, tokens: Iterable[Token]) -> None:
+        self._ids: dict[bytes, list[int]] = {}
+        for token in tokens:
+            self._ids.setdefault(token.bytes, []).extend(ids_of([token]))
+        self._texts = sorted(self._ids)
+
+    def ids_along(self, texts: Iterable[bytes]) -> set[int]:
+        """Of the tokens that one of the texts starts with, or that start with one."""
+        found = []
+        for text in texts:
+            found += [text[:length] for length in range(len(text))]
+            index = bisect.bisect_left(self._texts, text)
+            while index < len(self._texts) and self._texts[index].startswith(text):
+                found.append(self._texts[index])
+                index += 1
+        return {id for text in found for id in self._ids.get(text, ())}
+
+
 class Walk:
     def __init__(
         self, spellings: Spellings, root: Cursor, capabilities: Capabilities, ledger: Ledger
@@ -40,6 +63,7 @@ class Walk:
         self._root = root
         self._capabilities = capabilities
         self._ledger = ledger
+        self._vocabulary: _Vocabulary | None = None
         self.mass = dict.fromkeys(spellings.options, 0.0)
         self.doubt = dict.fromkeys(spellings.options, 0.0)
         """How far each option's mass may be off, for what was not listed or not followed."""
@@ -109,12 +133,9 @@ class Walk:
         spellings = self._spellings
         start = path.text
         longer = []
-        listed: Iterable[tuple[Token, float]] = zip(step.tokens, step.probabilities.tolist(), strict=True)
-        if not spellings.begins_with_option(start):
-            # Nearly all of a vocabulary leads nowhere, as its first byte shows.
-            useful = spellings.next_bytes(start) | {b""}
-            listed = [(token, probability) for token, probability in listed if token.bytes[:1] in useful]
-        for token, probability in listed:
+        for rank in self._useful_ranks(start, step):
+            token = step.tokens[rank]
+            probability = step.probabilities.item(rank)
             text = start + token.bytes
             if token.bytes and spellings.ahead_of(text):
                 longer.append(_Path((*path.tokens, token), path.probability * probability))
@@ -134,6 +155,14 @@ class Walk:
                 spellings.ahead_of(start), min(unlisted, path.probability * step.probabilities[-1])
             )
         return longer
+
+    def _useful_ranks(self, start: bytes, step: Step) -> Iterable[int]:
+        """Nearly all of a whole vocabulary leads to no option, and is not gone through."""
+        is_whole = isinstance(step.tokens, WideWindow) and len(step.tokens) == step.vocabulary
+        if not is_whole or self._spellings.begins_with_option(start):
+            return range(len(step.tokens))
+        self._vocabulary = self._vocabulary or _Vocabulary(step.tokens)
+        return ranks_of_ids(step.tokens, self._vocabulary.ids_along(self._spellings.rests_after(start)))
 
     def _worth_following(self, paths: list[_Path]) -> list[_Path]:
         is_thrifty = self._capabilities.ranks < ALL and not self._ledger.strict and all(self.mass.values())

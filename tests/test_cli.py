@@ -149,7 +149,7 @@ async def test_doctor_ends_with_its_table_whatever_a_trial_meets(serve):
 
 
 async def test_doctor_says_what_to_do_about_a_cache_without_hits(serve):
-    server, _ = await serve(Simulated(ToyModel.random()))
+    server, _ = await serve(Simulated(ToyModel.random(), prompt_tokens=100))
     Path("forkpoint.toml").write_text(
         f'[profiles.p]\nbackend = "{server.url}"\ndialect = {{ name = "vllm", route = "chat" }}'
     )

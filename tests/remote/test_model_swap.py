@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import pytest
 
 import forkpoint as fp
 from forkpoint.backends.remote import endpoint
 from forkpoint.batch.lines import result_line
+from forkpoint.batch.rows import Row
 from forkpoint.testing import ToyModel
 from tests.support.helpers import Insert, constant
 from tests.support.http_server import Reply, streamed
@@ -178,5 +178,5 @@ async def test_samples_of_two_models_are_noted_and_a_batch_row_names_its_own(ser
     _, llm = await serve(router, model="m", **SETTINGS)
     assert (await llm.generate("x", n=2)).fidelity.codes == ("mixed_models",)
     result = await llm.generate("x")
-    line = json.loads(result_line(SimpleNamespace(number=0, fields={}), {"model": "m"}, result))
+    line = json.loads(result_line(Row(number=0, line=1), {"model": "m"}, result))
     assert (line["model"], result.fidelity.exact) == ("third", True)

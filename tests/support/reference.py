@@ -149,8 +149,9 @@ class Reference:
                 return {_DRAW_AGAIN: 1.0}
             return self._call(state)
         for rule in self.rules:
-            if rule.banned and text.endswith(rule.banned):
-                start = len(state.reply) - len(rule.banned)  # its pieces are single letters
+            if rule.banned and (self.prefill + text).endswith(rule.banned):
+                # Its pieces are single letters. If it begins in the prefill, the reply's first piece goes.
+                start = max(0, len(state.reply) - len(rule.banned))
                 earlier = state.cut(start)
                 return self._prose(replace(earlier, tried=earlier.tried | {(start, state.reply[start])}))
         if state.reply[-1] == END or len(state.reply) == self.max_tokens:

@@ -79,6 +79,7 @@ class Simulated:
     obeys_opening: bool = True
     token_seconds: float = 0.0
     first_token_seconds: float = 0.0
+    prompt_tokens: int = 10  # as it counts any prompt, before the prefill
     name: str = "toy"
     drafted: int = 0
 
@@ -130,7 +131,7 @@ class Simulated:
         asked = [message["content"] for message in body["messages"] if message["role"] != "assistant"]
         question = " ".join(content for content in asked if isinstance(content, str))
         decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), prefill.encode()
-        prompt_tokens, finish, count = 10 + len(text), "length", 0
+        prompt_tokens, finish, count = self.prompt_tokens + len(text), "length", 0
         yield chunk(prefill if self.echoes else "", role="assistant")
         if "“" in question and self.obeys_opening:
             opening = question.split("“")[1].removesuffix("”")

@@ -48,7 +48,9 @@ async def test_without_prefill_replace_edits_and_diverse_draws_more(llama_url):
 async def test_as_an_unknown_server_it_gives_several_samples_in_one_request(llama_url):
     async with fp.connect(llama_url, dialect="generic") as llm:
         result = await llm.generate("Write a line of a poem.", n=4, max_tokens=12, seed=0)
-    assert (len({sample.text for sample in result.samples}), result.usage.requests) == (4, 1)
+    assert len({sample.text for sample in result.samples}) == 4
+    # Not by `requests`, which counts the retry when llama.cpp drops the probe's connection unannounced.
+    assert result.usage.prompt_tokens == result.prompt_length
 
 
 async def test_a_greedy_reply_that_loops_does_not_with_loop_guard(llama_url):

@@ -9,7 +9,7 @@ from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.distribution import Distribution, Sampling, dot
 from forkpoint.core.sampling.samplers import Sampler, samplers_of
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.settings import Natural, NonNegative, Positive
@@ -50,7 +50,7 @@ class DynamicTemperature(Rule[None]):
         p = allowed.probabilities[allowed.weights > 0]
         if len(p) == 1:
             return allowed
-        spread = (max(0.0, -float(p @ np.log(p))) / math.log(len(p))) ** self.exponent
+        spread = (max(0.0, -dot(p, np.log(p))) / math.log(len(p))) ** self.exponent
         return allowed.temperature(
             self.min_temperature + (self.max_temperature - self.min_temperature) * spread
         )

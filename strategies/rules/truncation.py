@@ -9,7 +9,7 @@ import numpy as np
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
-from forkpoint.core.sampling.distribution import ROUNDING, Distribution
+from forkpoint.core.sampling.distribution import ROUNDING, Distribution, dot
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.samplers import Correction, Sampler
 from forkpoint.core.sampling.step import ALL, Step
@@ -78,7 +78,7 @@ class Typical(Rule[None]):
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         probabilities = distribution.probabilities
         surprisal = -np.log(probabilities.clip(1e-300))
-        entropy = float(probabilities @ surprisal)
+        entropy = dot(probabilities, surprisal)
         if step.unlisted_mass and np.array_equal(
             distribution.weights, step.distribution(len(surprisal)).weights
         ):
@@ -86,9 +86,17 @@ class Typical(Rule[None]):
             surprisal = -np.log(distribution.weights.clip(1e-300))
             entropy = step.entropy * math.log(2)
         distance = np.abs(surprisal - entropy)
-        order = distance.argsort(kind="stable")
-        furthest = distance[order[distribution.nucleus_size(self.mass, order) - 1]]
-        return distribution.without_ranks(np.flatnonzero(distance > furthest))
+        is_kept = distance <= self._furthest(distance, probabilities)
+        return Distribution(distribution.tokens, distribution.weights * is_kept)
+
+    def _furthest(self, distance: Floats, probabilities: Floats) -> float:
+        """The least distance within which `mass` lies."""
+        # By Chebyshev's inequality these hold that much, so the rest of a vocabulary need not be sorted.
+        squared = np.square(distance)
+        near = np.flatnonzero(squared * (1 - self.mass) <= dot(probabilities, squared))
+        near = near[distance[near].argsort(kind="stable")]
+        reaching = near[probabilities[near].cumsum() >= self.mass * ROUNDING]
+        return float(distance[reaching[0]]) if len(reaching) else math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +107,7 @@ class PLess(Rule[None]):
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         probabilities = distribution.probabilities
-        collision = probabilities @ probabilities
+        collision = dot(probabilities, probabilities)
         return distribution.without_ranks(np.flatnonzero(probabilities < collision * ROUNDING))
 
 

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forkpoint as fp
+from forkpoint.core.sampling.rng import Rng
 
 
 def distribution(*weights):
@@ -96,3 +97,13 @@ def test_the_fast_path_for_short_windows_gives_what_the_arrays_give(weights, lis
     assert fast._probability(0) == pytest.approx(plain._probability(0))
     assert fast._listed().lost_mass == pytest.approx(plain._listed().lost_mass, abs=1e-12)
     assert fast._listed().probabilities == pytest.approx(plain._listed().probabilities, abs=1e-12)
+
+
+def test_a_pick_from_a_whole_vocabulary_is_that_from_its_possible_tokens():
+    ranks = [0, 7, 1023, 1024, 1025, 4999]
+    possible = np.array([3.0, 1, 2, 2, 1, 3])
+    whole = np.zeros(5000)
+    whole[ranks] = possible
+    picks = [Rng(seed).pick(whole) for seed in range(200)]
+    assert picks == [ranks[Rng(seed).pick(possible)] for seed in range(200)]
+    assert set(picks) == set(ranks)

@@ -117,6 +117,16 @@ async def test_typical_after_a_temperature_equals_transformers(temperature, mass
     assert [exact.get((letter,), 0) for letter in probabilities] == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.parametrize("spread", [0.01, 1, 4, 12])
+@pytest.mark.parametrize("mass", [0.05, 0.5, 0.9, 0.999])
+def test_typical_on_a_whole_vocabulary_equals_transformers(spread, mass):
+    logits = torch.from_numpy(-np.sort(np.random.default_rng(0).normal(scale=spread, size=5000)))
+    step = fp.Step([fp.Token(b"x", id) for id in range(5000)], logits.log_softmax(-1).numpy())
+    expected = TypicalLogitsWarper(mass)(None, logits[None]).softmax(-1)[0].numpy()
+    reshaped = Typical(mass=mass).reshape(step.distribution(5000), step, None)
+    assert reshaped.probabilities == pytest.approx(expected)
+
+
 async def test_p_less():
     model = constant({"a": 0.4, "b": 0.35, "c": 0.15, "d": 0.1})
     exact = await text_distribution(ToyBackend(model), "p_less", max_tokens=1)

@@ -159,6 +159,11 @@ def total(weights: Floats) -> float:
     return float(sum(weights.tolist()) if len(weights) <= 128 else weights.sum())
 
 
+def dot(left: Floats, right: Floats) -> float:
+    """On a whole vocabulary, `@` wakes BLAS threads, which go on spinning on a local model's cores."""
+    return float(np.einsum("i,i", left, right))
+
+
 @functools.lru_cache(maxsize=64)
 def in_rank_order(size: int) -> Ranks:
     """The order of weights that already fall."""

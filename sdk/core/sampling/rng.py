@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+_HEAD = 1024
+
 
 class Rng:
     """A seeded generator.
@@ -23,8 +25,14 @@ class Rng:
 
     def pick(self, weights: Floats) -> int:
         """An index, with probability proportional to its weight."""
+        share = 1.0 - self._random.random()
+        if len(weights) > _HEAD:
+            # A running sum of a whole vocabulary is slow, and in rank order most draws land early.
+            index = int(weights[:_HEAD].cumsum().searchsorted(share * weights.sum()))
+            if index < _HEAD:
+                return index
         running = weights.cumsum()
-        return int(running.searchsorted((1.0 - self._random.random()) * running[-1]))
+        return int(running.searchsorted(share * running[-1]))
 
     def chance(self, probability: float) -> bool:
         return self._random.random() < probability

@@ -11,7 +11,7 @@ import numpy as np
 
 from forkpoint.core.fidelity import Code
 from forkpoint.core.sampling.calls import ToolCall
-from forkpoint.core.sampling.distribution import Distribution, Sampling, in_rank_order, read_only
+from forkpoint.core.sampling.distribution import Distribution, Sampling, dot, in_rank_order, read_only
 from forkpoint.core.sampling.ranked import LONGEST, RankedDistribution
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
@@ -164,7 +164,7 @@ class Step:
         if self._short is None:
             weighted = self.probabilities * self.logprobs
             first = -float(weighted.sum())
-            second = float(weighted.dot(self.logprobs))
+            second = dot(weighted, self.logprobs)
         else:
             first = second = 0.0
             for probability, logprob in zip(self._short, self.logprobs.tolist(), strict=True):

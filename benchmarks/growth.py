@@ -8,7 +8,7 @@ import time
 
 import forkpoint as fp
 from benchmarks.common import QUESTION, hardware, medians, report, row
-from benchmarks.upstream import elsewhere, replayer
+from benchmarks.upstream import elsewhere, shuffled_replayer
 from tests.support.simulated import UNPROBED
 
 SHORT = 500
@@ -29,7 +29,8 @@ async def measure(url):
                 async with llm.stream(QUESTION, max_tokens=tokens, **options) as stream:
                     async for _ in stream:
                         pass
-                assert stream.result.usage.kept_tokens == tokens
+                usage = stream.result.usage
+                assert (usage.kept_tokens, usage.requests) == (tokens, 1)
 
             return run
 
@@ -40,6 +41,6 @@ async def measure(url):
 
 
 if __name__ == "__main__":
-    with elsewhere(replayer) as url:
+    with elsewhere(shuffled_replayer) as url:
         heading = ["CPU a token", f"of {LONG:,}", f"of {SHORT}", "ratio", ""]
         report(hardware(), [heading, *asyncio.run(measure(url))])

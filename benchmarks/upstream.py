@@ -5,6 +5,7 @@ import functools
 import gc
 import math
 import multiprocessing
+import random
 import resource
 from contextlib import contextmanager
 
@@ -13,12 +14,12 @@ from tests.support.http_server import HttpServer, Reply, event
 from tests.support.simulated import Simulated, chunk, entry
 
 
-def replay(request):
+def replay(request, order=range(500)):
     """A stream with 20 logprobs a token, in which every draft is the likeliest token and is accepted."""
 
     async def body():
         for position in range(request.body["max_tokens"]):
-            yield _replayed_token(position % 500)
+            yield _replayed_token(order[position % len(order)])
         yield event(chunk(finish="length")) + event(b"[DONE]")
 
     return Reply(body())
@@ -67,6 +68,11 @@ def _serve(make_handler, urls):
 
 def replayer():
     return replay
+
+
+def shuffled_replayer():
+    """Its words recur, as in prose. The plain replay is a loop, whose drafts `dry` would reject."""
+    return functools.partial(replay, order=random.Random(0).choices(range(500), k=10_000))
 
 
 @contextmanager

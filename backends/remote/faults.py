@@ -25,6 +25,11 @@ _OVERFLOW = re.compile(
 _TEMPLATE_FAILURE = re.compile(
     r"While executing \w+ at line|Jinja Exception|template: \S*:\d+:\d+: executing"
 )
+# How they word it when they cannot read what the model wrote: a malformed call, or bytes of no character.
+_UNREADABLE_OUTPUT = re.compile(
+    r"Failed to parse (input at pos|tool call)|output that does not match the expected|invalid UTF-8 byte"
+    r"|error parsing tool call"
+)
 _QUOTA = re.compile(r"insufficient[_ ](quota|balance|credit)|exceeded.{1,16}quota", re.IGNORECASE)
 _DAILY_QUOTA = re.compile(r"per[ _]?day", re.IGNORECASE)
 _MINUTE_LIMIT = re.compile(r"(per[ _-]?|/)(minute|min\b)|\b[RT]PM\b|allocated quota|throttl", re.IGNORECASE)
@@ -52,6 +57,10 @@ class NotReceivedError(RetryableError):
     """The request did not get to the server, and so cost nothing."""
 
 
+class UnreadableOutputError(RetryableError):
+    """The server failed on what the model wrote, so another attempt favours other text."""
+
+
 def error_from_response(
     where: str, status: int | None, body: str, headers: Mapping[str, str], quota_is_rate: bool = False
 ) -> BackendError:
@@ -61,6 +70,9 @@ def error_from_response(
     said = said.rstrip(". ") + "."
     status = status or code
     wait = _retry_after(headers, body)
+    # First, since the body quotes the model's text, which may be worded like any other fault.
+    if status in (None, 500) and _UNREADABLE_OUTPUT.search(body):
+        return UnreadableOutputError(f"{said} The server cannot read what the model wrote.", status, wait=0)
     if status == 500 and _TEMPLATE_FAILURE.search(body):
         status = 400  # the messages are at fault, and would be again
     if status == 404 and _NO_PROVIDER in body:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.faults import RetryableError, UnreadableOutputError
 from forkpoint.backends.remote.server import Server
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
@@ -46,6 +46,8 @@ class Recovery:
             self._backoff.failures = 0
         await self._backoff.wait(fault)
         self._is_resuming = is_midway
+        if isinstance(fault, UnreadableOutputError):
+            self._ledger.note("redrawn", "The server failed on what the model wrote, so it was drawn again.")
 
     async def require_same_server(self, was_not_found: bool = False) -> None:
         """A server that has been down may be back with another model, and other tokens for these ids."""

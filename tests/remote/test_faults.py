@@ -21,7 +21,7 @@ from tests.support.agents import QUESTION, WEATHER
 from tests.support.helpers import constant
 from tests.support.http_server import HangUp, HttpServer, Reply, event, eventually, streamed
 from tests.support.real_servers import free_port
-from tests.support.simulated import FAITHFUL, UNPROBED, Simulated, chunk, error
+from tests.support.simulated import FAITHFUL, UNPROBED, Simulated, chunk, entry, error
 
 WORDS = ToyModel.script("One", " two", " three", " four")
 
@@ -330,6 +330,26 @@ async def test_a_batch_does_not_record_an_outage_as_a_finished_row(serve):
     Path("prompts.txt").write_text("x\n")
     summary = await job.run(llm, Source(Path("prompts.txt")), Path("out.jsonl"), {"max_requests": 3})
     assert summary.failed == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "codes"),
+    [
+        ("Failed to parse input at pos 0: One two \ufffd exceeded your quota", ("redrawn",)),
+        ("The model produced output that does not match the expected Content-only format", ("redrawn",)),
+        ("error parsing tool call: raw='{', err=unexpected end of JSON input", ("redrawn",)),
+        ("out of memory", ()),
+    ],
+)
+@pytest.mark.parametrize("is_midway", [False, True])
+async def test_a_retry_is_noted_if_the_output_caused_the_fault(serve, message, codes, is_midway):
+    simulated = Simulated(WORDS)
+    broken = streamed(chunk("One", [entry("One", 0)]), {"error": {"message": message, "code": 500}})
+    replies = [broken if is_midway else error(500, message)]
+    _, llm = await serve(lambda request: replies.pop() if replies else simulated(request), **UNPROBED)
+    result = await llm.generate("x")
+    assert result.text == "One two three four"
+    assert tuple(code for code in result.fidelity.codes if code != "text_prefill") == codes
 
 
 async def test_an_error_midway_carries_the_text_so_far(serve):

@@ -1,13 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint demo install browser gpu-kit
+.PHONY: test quick lint demo install browser gpu-kit
 
 test: lint browser
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# The core, the strategies and the endpoint backend, on toy models and mocks. It needs no server or download.
+quick: install
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" tests/core tests/strategies tests/tools tests/remote tests/released \
+		tests/test_connect.py tests/test_layers.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,6 +20,34 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+SHARED_SERVERS = ("llama_url", "ollama_url")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Send every test of a shared server to one worker, so that each server starts once in a run.
+
+    Tests that ran on one server at the same time would change each other's caches and logprobs.
+    A test names a server as a fixture, or as a parameter for `getfixturevalue`.
+    """
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
+        if any(server in names for server in SHARED_SERVERS):
+            item.add_marker(pytest.mark.xdist_group("servers"))
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def _quick_unless_marked(request, monkeypatch):
+    def refuse(*_):
+        pytest.fail("This test needs a real server or a download. Mark it with pytest.mark.slow.")
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(real_servers, "alone", refuse)
+        monkeypatch.setattr(real_servers, "program", refuse)
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
     """No test sees the developer's keys or config, or a warning that another test used up."""

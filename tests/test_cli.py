@@ -17,6 +17,8 @@ from tests.support.helpers import constant, table
 from tests.support.real_servers import free_port
 from tests.support.simulated import Simulated, error
 
+pytestmark = pytest.mark.slow
+
 HI = ToyModel.script("Hi", " é")
 
 

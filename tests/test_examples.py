@@ -1,3 +1,4 @@
+import ast
 import asyncio
 import os
 import re
@@ -8,9 +9,13 @@ from pathlib import Path
 import pytest
 
 from forkpoint.testing import ToyModel
-from tests.support.agents import served
+from tests.support.agents import call_chunks, served
 from tests.support.helpers import toy
+from tests.support.http_server import streamed
 from tests.support.real_servers import MODEL
+from tests.support.simulated import Simulated, chunk
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -22,10 +27,16 @@ def run(name, backend):
     return done.stdout
 
 
+def run_script(name):
+    return subprocess.check_output(EXAMPLES / name, text=True)
+
+
 def test_every_example_is_run_here():
     """But for the plugin, which test_install.py installs."""
-    programs = [*EXAMPLES.glob("*.py"), *EXAMPLES.glob("agents/*")]
-    assert all(path.name in Path(__file__).read_text() for path in programs if path.is_file())
+    calls = [node for node in ast.walk(ast.parse(Path(__file__).read_text())) if isinstance(node, ast.Call)]
+    started = {call.args[0].value for call in calls if getattr(call.func, "id", "") in ("run", "run_script")}
+    programs = [path for path in (*EXAMPLES.glob("*.py"), *EXAMPLES.glob("agents/*")) if path.is_file()]
+    assert started == {path.relative_to(EXAMPLES).as_posix() for path in programs}
 
 
 def test_the_tour_is_the_readmes_program():
@@ -42,10 +53,10 @@ def test_three_strategies():
     assert output.count("rewinds; exact]") == 2
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_swap_backends(request, remote):
-    output = run("swap_backends.py", request.getfixturevalue("llama_url") if remote else "")
-    assert ("q8.gguf" if remote else f"{MODEL}: 0 requests") in output
+@pytest.mark.parametrize("where", ["local", "llama_url"])
+def test_swap_backends(request, where):
+    output = run("swap_backends.py", "" if where == "local" else request.getfixturevalue(where))
+    assert (f"{MODEL}: 0 requests" if where == "local" else "q8.gguf") in output
 
 
 def test_own_rule(llama_url):
@@ -54,16 +65,32 @@ def test_own_rule(llama_url):
     assert "e" not in output.lower()
 
 
-@pytest.mark.parametrize(
-    ("name", "pattern"),
-    [
-        ("openai_client.py", "'requests': "),
-        ("agents_sdk.py", r"\w"),
-        ("langchain_chat.py", r"\w"),
-    ],
-)
-def test_agents(llama_url, name, pattern):
-    assert re.search(pattern, run(f"agents/{name}", llama_url))
+def test_openai_client(llama_url):
+    assert "'requests': " in run("agents/openai_client.py", llama_url)
+
+
+async def test_the_agents_sdk_sends_its_tools_result_and_prints_the_answer(serve):
+    def model(request):
+        last = request.body["messages"][-1]
+        if last["role"] == "tool":
+            return streamed(chunk(f"The tool says: {last['content']}"), chunk(finish="stop"))
+        return streamed(*call_chunks("get_weather"), chunk(finish="tool_calls"))
+
+    server, _ = await serve(model)
+    write_profile_for(server)
+    output = await asyncio.to_thread(lambda: run("agents/agents_sdk.py", ""))
+    assert output == "The tool says: It is snowing in Paris.\n"
+
+
+async def test_langchain_prints_the_reply(serve):
+    server, _ = await serve(Simulated(ToyModel.script("Rain", " is", " wet.")))
+    write_profile_for(server)
+    assert await asyncio.to_thread(lambda: run("agents/langchain_chat.py", "")) == "Rain is wet."
+
+
+def write_profile_for(server):
+    profile = f'backend = "{server.url}"\nmodel = "m"\ndialect = "generic"\nprobe = false'
+    Path("forkpoint.toml").write_text(f'default = "p"\n[profiles.p]\n{profile}')
 
 
 @pytest.mark.parametrize("where", ["llama_url", "ollama_url", "local"])
@@ -80,9 +107,7 @@ def test_an_agent_with_a_tool_swaps_backends_in_config(request, where):
 async def test_curl(monkeypatch):
     async with served(toy(ToyModel.script("Wet."))) as url:
         monkeypatch.setenv("FORKPOINT_URL", url)
-        assert b'"content":"Wet."' in await asyncio.to_thread(
-            subprocess.check_output, EXAMPLES / "agents/curl.sh"
-        )
+        assert '"content":"Wet."' in await asyncio.to_thread(lambda: run_script("agents/curl.sh"))
 
 
 def test_grpo():

@@ -26,6 +26,8 @@ from tests.support.http_server import HttpServer
 from tests.support.real_servers import MODEL
 from tests.support.simulated import UNPROBED
 
+pytestmark = pytest.mark.slow
+
 agents.set_tracing_disabled(True)
 
 ASK, STEERED = "What is the weather in Paris?", "It is warm in Paris."

@@ -9,6 +9,8 @@ from forkpoint.testing import ToyModel
 from tests.families.table import FORECAST, TABLE
 from tests.support.simulated import UNPROBED, Simulated
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "Will it rain?"}]
 IDS = {"return_token_ids": True}
 

@@ -15,6 +15,8 @@ from forkpoint.testing import ToyModel
 from tests.support.http_server import HttpServer
 from tests.support.simulated import UNPROBED, Simulated
 
+pytestmark = pytest.mark.slow
+
 ROWS = 120
 
 

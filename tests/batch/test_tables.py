@@ -19,6 +19,8 @@ from forkpoint.testing import ToyBackend, ToyModel
 from tests.support.helpers import toy
 from tests.support.http_server import eventually
 
+pytestmark = pytest.mark.slow
+
 MODEL = ToyModel.random("abc")
 TEXTS = ["a", "b", "c"]
 MESSAGES = [[{"role": "user", "content": text, **({"name": "x"} if text == "a" else {})}] for text in TEXTS]

@@ -137,6 +137,7 @@ async def test_on_a_chat_api(serve):
 
 
 @pytest.mark.parametrize("row", [row for row in TABLE if row.closing], ids=lambda row: row.family)
+@pytest.mark.slow
 async def test_a_model_that_thinks_is_taken_past_its_thinking(row):
     backend = LocalBackend(*row.build())
     opened = []

@@ -111,6 +111,7 @@ async def test_sequences_follow_the_target(rule, server):
     assert distance(got, target()) < 1e-9
 
 
+@pytest.mark.slow
 async def test_the_creative_case_does_rewind():
     runs = outcomes(ToyBackend(MODEL), CREATIVE, max_tokens=LENGTH)
     assert 0.1 < sum([p async for p, result in runs if result.usage.rewinds]) < 0.9

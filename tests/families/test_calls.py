@@ -99,6 +99,7 @@ def as_the_template_writes(row, calls):
 
 
 @pytest.mark.parametrize("row", TABLE, ids=lambda row: row.family)
+@pytest.mark.slow
 def test_what_a_template_writes_is_read_back_and_allowed(row):
     format = FAMILIES[row.family].calls
     # DeepSeek R1's template closes a list of calls only if it has several.

@@ -11,6 +11,8 @@ from tests.families.table import FORECAST, TABLE
 from tests.support.real_templates import real_template
 from tests.support.scripted import scripted_model, scripted_tokenizer
 
+pytestmark = pytest.mark.slow
+
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 
 

@@ -15,6 +15,8 @@ from tests.support import real_servers
 from tests.support.gguf_model import write_gguf
 from tests.support.tinker_server import KEY, TinkerService, tinker_server
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "Will it rain?"}]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": PARAMETERS}}
 BAN = {"name": "ban", "phrases": ["sir"]}

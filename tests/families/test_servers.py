@@ -17,6 +17,8 @@ from tests.support.http_server import Reply, streamed
 from tests.support.scripted import scripted_model, scripted_tokenizer
 from tests.support.sglang import SAMPLING_PARAMS, refusal
 
+pytestmark = pytest.mark.slow
+
 
 async def test_sglang_keeps_markers_and_takes_a_grammar(serve):
     row = next(row for row in TABLE if row.family == "gpt-oss")

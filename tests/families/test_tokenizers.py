@@ -14,6 +14,8 @@ from tests.support.gguf_model import write_gguf
 from tests.support.scripted import scripted_model, scripted_tokenizer
 from tests.support.tiny_models import byte_tokenizer, tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sentencepiece():

@@ -12,6 +12,8 @@ from forkpoint.testing import check_backend
 from tests.support.real_servers import MODEL
 from tests.support.tiny_models import assert_teacher_forced, eager_signals, fresh_logprobs
 
+pytestmark = pytest.mark.slow
+
 STORY = "Tell me a story about a lighthouse."
 
 

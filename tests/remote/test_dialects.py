@@ -209,6 +209,7 @@ async def test_the_documented_error(serve, name, status, body, message):
         await llm.generate("Q")
 
 
+@pytest.mark.slow
 async def test_the_completions_route_applies_a_hugging_face_template(serve):
     logprobs = {"tokens": [" B"], "token_logprobs": [-1.0], "top_logprobs": [{" C": -2.0, " B": -1.0}]}
     reply = with_choice(text=" B", logprobs=logprobs, finish_reason="length")

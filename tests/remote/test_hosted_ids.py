@@ -11,6 +11,8 @@ from tests.support.http_server import streamed
 from tests.support.real_servers import MODEL
 from tests.support.simulated import error
 
+pytestmark = pytest.mark.slow
+
 _BOTH = """model prompt logit_bias logprobs max_tokens n prompt_cache_key seed stream stream_options
 temperature top_p"""
 FIELDS = {

@@ -11,6 +11,8 @@ from tests.support.helpers import Avoid
 from tests.support.http_server import Reply, streamed
 from tests.support.real_servers import MODEL
 
+pytestmark = pytest.mark.slow
+
 # After the last word of the text, each next token as the vocabulary writes it.
 NEXT = {
     "is": {"ĠParis": 0.6, "ĠRome": 0.3, "Ġhere": 0.1},

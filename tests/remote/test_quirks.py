@@ -22,6 +22,7 @@ async def test_conformance(serve, quirks):
 
 
 @pytest.mark.parametrize("dialect", [FAITHFUL, None], ids=["q known", "q unknown"])
+@pytest.mark.slow
 async def test_verified_drafts_follow_the_target_over_http(serve, dialect):
     model, strategy = (
         ToyModel.random(pieces="ab", seed=5),

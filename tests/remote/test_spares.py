@@ -12,6 +12,8 @@ from forkpoint.testing import ToyModel
 from tests.support.http_server import HttpServer, eventually
 from tests.support.simulated import UNPROBED, Simulated
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"strategy": "creative", "max_tokens": 12, "seed": 0}
 
 

@@ -15,6 +15,8 @@ from tests.support.helpers import toy
 from tests.support.tinker_server import KEY, TinkerService, tinker_server
 from tests.support.tiny_models import fresh_logprobs, tiny_model
 
+pytestmark = pytest.mark.slow
+
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Paris"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
 QUESTION = [{"role": "user", "content": "Is it cold in Oslo?"}]

@@ -18,6 +18,8 @@ from tests.support.real_servers import MODEL
 from tests.support.tinker_server import KEY, TinkerService, tinker_server
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fresh_logprobs, tiny_model
 
+pytestmark = pytest.mark.slow
+
 TRAINED = "tinker://run/sampler_weights/1"
 
 

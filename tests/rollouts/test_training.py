@@ -16,6 +16,8 @@ from tests.support.real_servers import MODEL
 from tests.support.simulated import UNPROBED, Simulated
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fresh_logprobs, tiny_model
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ToyModel.script("a", "b")
 
 

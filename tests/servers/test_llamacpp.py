@@ -12,6 +12,8 @@ from tests.support.helpers import Avoid, Insert, RewindOnce, read
 from tests.support.real_servers import llama_server
 from tests.support.recording import forward
 
+pytestmark = pytest.mark.slow
+
 STORY = "Tell me a story about a lighthouse."
 MIXED = " café 你好 🐉"
 

@@ -14,6 +14,8 @@ from tests.support.record_llamacpp import CALLS, RECORDING
 from tests.support.recording import forward, replayer
 from tests.support.simulated import error
 
+pytestmark = pytest.mark.slow
+
 STATED = re.findall(r"Field '(\w+)': Value must be between (\S+) <= value <= (\d+)", RECORDING.read_text())
 RANGES = {field: (float(lowest), float(highest)) for field, lowest, highest in STATED}
 

@@ -12,6 +12,8 @@ from forkpoint.strategies import Ban, Replace, Smc, Think
 from tests.support.agents import served
 from tests.support.real_servers import MODEL
 
+pytestmark = pytest.mark.slow
+
 CAPITAL = "What is the capital of France?"
 
 

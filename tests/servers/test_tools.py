@@ -10,6 +10,8 @@ from tests.support import real_servers
 from tests.support.agents import CITY_FORMAT, PRIMED, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
 from tests.support.helpers import Avoid, Insert
 
+pytestmark = pytest.mark.slow
+
 CITIES = [{"city": "Paris"}, {"city": "Oslo"}]
 NESTED = {
     "type": "function",
@@ -26,7 +28,7 @@ NESTED = {
 
 
 @pytest.fixture(scope="module")
-def tool_llama_url(llama_url):
+def tool_llama_url(llama_program):
     with real_servers.llama_server("--chat-template-file", TOOL_TEMPLATE) as url:
         yield url
 
@@ -36,12 +38,11 @@ def local_backend():
     return LocalBackend(real_servers.MODEL)
 
 
-@pytest.fixture(params=["llama.cpp", "ollama", "local"])
+@pytest.fixture(params=["llama_url", "ollama_url", "local_backend"])
 async def llm(request):
     """Each with a template that has no place for tools."""
-    fixture = {"llama.cpp": "llama_url", "ollama": "ollama_url", "local": "local_backend"}[request.param]
-    model = "closing" if request.param == "ollama" else None
-    async with fp.connect(request.getfixturevalue(fixture), model=model) as client:
+    model = "closing" if request.param == "ollama_url" else None
+    async with fp.connect(request.getfixturevalue(request.param), model=model) as client:
         yield client
 
 

@@ -15,6 +15,8 @@ from tests.support.record_vllm import CALLS, RECORDING, SCORED, is_vocabulary_pa
 from tests.support.recording import replayer
 from tests.support.tiny_models import fresh_logprobs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def llm(serve):

@@ -4,6 +4,7 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from forkpoint.testing import END, ToyBackend, ToyModel
 from tests.support.http_server import HttpServer
 from tests.support.simulated import UNPROBED, Simulated
 from tests.support.tiny_models import byte_tokenizer, tiny_model
+
+pytestmark = pytest.mark.slow
 
 PIECES = ["a", "b", " a", " b", "A b", "b ", ".", "é", "</think>", "</", "think>", END]
 LOCAL = LocalBackend(tiny_model(), byte_tokenizer())
@@ -90,6 +93,9 @@ def test_it_ends_streams_its_result_and_keeps_the_ban(search, rules, ban, place,
         for phrase in ban["phrases"]:
             edges = [r"\b" * (ban["whole_words"] and it.isalnum()) for it in (phrase[0], phrase[-1])]
             found = re.search(edges[0] + re.escape(phrase) + edges[1], sample.text, re.IGNORECASE)
+            # No rule can take back text that a fork has made final.
+            before_fork = "".join(token.text for token in sample.tokens[: sample.fork_position + 1])
+            assert not found or (sample.parent is not None and found.end() <= len(before_fork))
             assert not found or "dead_end" in result.fidelity.codes
     if result.trace:
         assert trace_page(result).html.count("<b>Sample") == 2

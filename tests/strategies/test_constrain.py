@@ -73,6 +73,7 @@ async def test_a_stop_string_within_the_constraint_is_noted():
 
 @pytest.mark.parametrize("beside", [[], [NO_E]], ids=["alone", "with a ban"])
 @pytest.mark.parametrize("row", [row for row in TABLE if row.closing], ids=lambda row: row.family)
+@pytest.mark.slow
 async def test_thinking_is_free(row, beside):
     backend = LocalBackend(*row.build())
     strategy = [Constrain(regex=r"[A-Z]{2}\d"), *beside]
@@ -95,6 +96,7 @@ async def real(request):
     await llm.backend.aclose()
 
 
+@pytest.mark.slow
 async def test_on_real_backends(real):
     name, llm = real
     for rule in (Constrain(regex=PHONE), Constrain(schema=PERSON)):
@@ -162,6 +164,7 @@ async def test_an_end_within_a_character_takes_the_character_back():
 
 
 @pytest.mark.parametrize("row", [row for row in TABLE if row.closing], ids=lambda row: row.family)
+@pytest.mark.slow
 async def test_after_a_prefill_no_thinking_opens(row):
     backend = LocalBackend(*row.build())
     options = {"chat_template_kwargs": row.switches, "prefill": "So", "max_tokens": 40, "seed": 1}

@@ -34,6 +34,7 @@ async def test_power_gets_its_weights_from_the_window_where_the_draw_is_the_serv
     assert weights == pytest.approx({"a": 0.4**4, "bx": 0.3**4, "by": 0.3**4})
 
 
+@pytest.mark.slow
 async def test_with_256_particles_power_is_near_its_target_and_a_low_temperature_is_not():
     results = [
         await toy(CASE).generate("x", strategy=Power(width=256, block=2), n=128, seed=it) for it in range(30)

@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
-from tests.support.real_servers import CACHE, alone
+from tests.support import real_servers
 
 _PACKAGE = "trl==1.20.0"
 
 
 def real_template(name):
-    folder = CACHE / _PACKAGE
-    with alone():
+    folder = real_servers.CACHE / _PACKAGE
+    with real_servers.alone():
         if not folder.exists():
             install = ["pip", "install", "--quiet", "--no-deps", "--target", folder, _PACKAGE]
             subprocess.run([sys.executable, "-m", *install], check=True)

@@ -14,6 +14,8 @@ from forkpoint.core.formats.calls import CallFormat
 from tests.support.agents import CITY, CITY_FORMAT, CLOCK, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, tiny_model
 
+pytestmark = pytest.mark.slow
+
 CITIES = [{"city": "Paris"}, {"city": "Oslo"}]
 
 

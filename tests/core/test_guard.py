@@ -10,7 +10,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import replace
 
 import pytest
 
@@ -18,126 +18,17 @@ import forkpoint as fp
 from forkpoint.core.decoding import audit, call_odds, decide, rule_set, tool_gate
 from forkpoint.testing import ToyModel, distance, outcomes
 from tests.support.agents import WEATHER
+from tests.support.guard_rules import RULES, SEARCHES, WIDER_RULES, sampled
 from tests.support.quirky import QuirkyBackend
-from tests.support.reference import END, MARKER, THINK, UNTHINK, DeadEnd, PlainRule, Reference
+from tests.support.reference import END, MARKER, THINK, UNTHINK, DeadEnd, Reference
 
 CASES = 400
+WIDER_CASES = range(CASES, 2 * CASES)
+"""The seeds of the cases that add searches, more kinds of rule, and backends without prefill or a window."""
 MOST_OUTCOMES = 200  # a case that has more is cut short, and still checked for what was seen
 
 
-# Each rule as a user writes it, and then what it means.
-
-
-@dataclass(frozen=True)
-class NoDigits(fp.Rule):
-    def exclude(self, step, run):
-        return [token for token in step.tokens if token.text.isdigit()]
-
-
-@dataclass(frozen=True)
-class NeverEmpty(fp.Rule):
-    def exclude(self, step, run):
-        return [token for token in step.tokens if token.is_end] if run.position == 0 else []
-
-
-@dataclass(frozen=True)
-class NoFavourite(fp.Rule):
-    needs = fp.Needs(ranks=1, prefill=True)
-
-    def exclude(self, step, run):
-        return step.tokens[:1] if run.position == 1 else []
-
-
-@dataclass(frozen=True)
-class Inserts(fp.Rule):
-    at: int
-
-    def force(self, step, run):
-        return fp.Force("a7") if run.position == self.at else None
-
-
-@dataclass(frozen=True)
-class StopsIfClose(fp.Rule):
-    def force(self, step, run):
-        return fp.Stop() if len(step.tokens) > 1 and step.probabilities[1] > 0.35 else None
-
-
-@dataclass(frozen=True)
-class StopsSoon(fp.Rule):
-    needs = fp.Needs(ranks=2, prefill=True)
-
-    def force(self, step, run):
-        return fp.Stop() if run.position == 2 else None
-
-
-@dataclass(frozen=True)
-class Contrary(fp.Rule):
-    def reshape(self, distribution, step, run):
-        weights = distribution.weights.copy()
-        weights[weights > 0] **= -1
-        return fp.Distribution(step.tokens, weights)
-
-
-@dataclass(frozen=True)
-class GreedyIfSure(fp.Rule):
-    needs = fp.Needs(ranks=2, prefill=True)
-
-    def reshape(self, distribution, step, run):
-        return distribution.top_k(1 if step.entropy < 1.3 else 2)
-
-
-@dataclass(frozen=True)
-class GreedyByChance(fp.Rule):
-    def reshape(self, distribution, step, run):
-        return distribution.top_k(1) if run.rng.chance(0.4) else distribution
-
-
-def sampled(weights, temperature=1.0, top_k=0, top_p=1.0):
-    ranked = sorted(weights, key=weights.get, reverse=True)[: 1 if temperature == 0 else top_k or None]
-    heated = {piece: weights[piece] ** (1 / (temperature or 1)) for piece in ranked}
-    kept = {}
-    for piece in ranked:
-        if sum(kept.values()) < top_p * sum(heated.values()):
-            kept[piece] = heated[piece]
-    return kept
-
-
-def sampler(**settings):
-    meaning = PlainRule(reshape=lambda weights, raw: [(1, sampled(weights, **settings))], is_sampler=True)
-    return fp.strategies.Sample(**settings), meaning
-
-
-def ban(phrase):
-    return fp.strategies.Ban(phrases=phrase, whole_words=False), PlainRule(banned=phrase)
-
-
-def entropy(raw):
-    return -sum(p * math.log2(p) for p in raw.values())
-
-
-RULES = [
-    (NoDigits(), PlainRule(exclude=lambda raw, reply: [piece for piece in raw if piece.isdigit()])),
-    (NeverEmpty(), PlainRule(exclude=lambda raw, reply: [] if reply else [END])),
-    (NoFavourite(), PlainRule(exclude=lambda raw, reply: list(raw)[:1] if len(reply) == 1 else [])),
-    (Inserts(0), PlainRule(force=lambda raw, reply: None if reply else ("a", "7"))),
-    (Inserts(1), PlainRule(force=lambda raw, reply: ("a", "7") if len(reply) == 1 else None)),
-    (StopsIfClose(), PlainRule(force=lambda raw, reply: "stop" if list(raw.values())[1] > 0.35 else None)),
-    (StopsSoon(), PlainRule(force=lambda raw, reply: "stop" if len(reply) == 2 else None)),
-    (Contrary(), PlainRule(reshape=lambda weights, raw: [(1, {k: 1 / w for k, w in weights.items()})])),
-    (
-        GreedyIfSure(),
-        PlainRule(reshape=lambda weights, raw: [(1, sampled(weights, top_k=1 if entropy(raw) < 1.3 else 2))]),
-    ),
-    (
-        GreedyByChance(),
-        PlainRule(reshape=lambda weights, raw: [(0.4, sampled(weights, top_k=1)), (0.6, weights)]),
-    ),
-    sampler(top_k=2),
-    sampler(temperature=0.5),
-    sampler(top_p=0.7),
-    ban("b"),
-    ban("ab"),
-]
+LACKING = [{}, {}, {}, {}, {}, {"window": 0}, {"prefill": False}, {"window": 0, "prefill": False}]
 
 
 def random_model(seed, has_tools, thinks, reasons_apart):
@@ -181,6 +72,10 @@ def random_case(seed):
         **rng.choice([{}, {}, {}, {"unlisted_pieces": ("7",)}, {"unlisted_positions": (rng.randrange(3),)}]),
     )
     stack = rng.sample(RULES, rng.choice([1, 1, 2, 2, 3]))
+    if seed in WIDER_CASES:
+        backend = replace(backend, **rng.choice(LACKING))
+        stack = [rng.choice(WIDER_RULES), *stack[: rng.choice([0, 0, 1])]]
+        rng.shuffle(stack)
     options = {
         "max_tokens": rng.choice([2, 3]),
         "prefill": THINK
@@ -210,8 +105,18 @@ async def check(seed):
     except DeadEnd:
         return "dead end"
 
+    searches = []
+    if seed in WIDER_CASES and seed % 3 == 0:
+        search, meaning = random.Random(seed).choice(SEARCHES)
+        searches, expected = [search], meaning(expected)
+    try:
+        found = await first_outcomes(backend, [*searches, *rules], options)
+    except fp.CapabilityError:
+        assert not (backend.window and backend.prefill), f"Case {seed} was refused."
+        return "refused"
+
     exact, behaviours = defaultdict(float), []
-    for probability, result in await first_outcomes(backend, rules, options):
+    for probability, result in found:
         if result.fidelity.exact:
             tokens = result.samples[0].tokens
             reply = tuple(token.bytes.decode() for token in tokens)
@@ -226,10 +131,10 @@ async def check(seed):
     is_all_exact = sum(exact.values()) > 1 - 1e-9
     assert not is_all_exact or distance(exact, expected) < 1e-9, case
 
-    has_ban = any(isinstance(rule, fp.strategies.Ban) for rule in rules)
+    rewinds = any(rule.banned or rule.replaced for rule in reference.rules)
     for reply, position, recorded in behaviours:
         # Where tokens can be taken back, a behaviour logprob is that of the draw that stood.
-        may_be_taken_back = has_ban or {" ", MARKER[0]}.intersection(reply[: position + 1])
+        may_be_taken_back = rewinds or searches or {" ", MARKER[0]}.intersection(reply[: position + 1])
         if is_all_exact and not may_be_taken_back:
             possible = [mass(exact, reply[: position + 1]) / mass(exact, reply[:position])]
         else:
@@ -257,11 +162,46 @@ def _one_redraw(monkeypatch):
     monkeypatch.setattr(tool_gate, "REDRAWS", 1)  # each more multiplies the outcomes
 
 
-@pytest.mark.parametrize("part", range(4))
+PARTS = [0, *(pytest.param(part, marks=pytest.mark.slow) for part in (1, 2, 3))]
+
+
+@pytest.mark.parametrize("part", PARTS)
 async def test_exact_means_exact(part):
     seen = Counter([await check(seed) for seed in range(part, CASES, 4)])
     assert seen["all exact"] > 0.4 * seen.total(), "Notes must not stand in for doing the work."
     assert min(seen["partly exact"], seen["noted"]) > 0.03 * seen.total()
+
+
+@pytest.mark.parametrize("part", PARTS)
+async def test_exact_means_exact_in_wider_cases(part):
+    seen = Counter([await check(seed) for seed in WIDER_CASES[part::4]])
+    assert seen["all exact"] > 0.2 * seen.total(), "Notes must not stand in for doing the work."
+    assert min(seen["partly exact"], seen["noted"], seen["refused"]) > 0.03 * seen.total()
+
+
+async def without_prefill(seed, rule):
+    """The model's own replies, and the probability of each text that the rule lets end by itself."""
+    model = random_model(seed, has_tools=False, thinks=False, reasons_apart=False)
+    backend = QuirkyBackend(ToyModel(lambda text: model(text.decode())), window=seed % 3, prefill=False)
+    found = defaultdict(float)
+    async for probability, result in outcomes(backend, rule, max_tokens=3):
+        if result.samples[0].finish_reason != "rejected":
+            found[result.text] += probability
+    return {"".join(reply): p for reply, p in Reference(model, [], 3).replies().items()}, found
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_a_whole_reply_follows_the_model_given_that_no_rule_objects(seed):
+    own, found = await without_prefill(seed, fp.strategies.Ban(phrases="ab", whole_words=False, tries=3))
+    passing = {text: p for text, p in own.items() if "ab" not in text}
+    failure = 1 - sum(passing.values())
+    assert distance(found, {text: p * (1 + failure + failure**2) for text, p in passing.items()}) < 1e-9
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_an_edited_reply_is_the_models_own_with_the_text_replaced(seed):
+    own, found = await without_prefill(seed, fp.strategies.Replace(find="b", text="X"))
+    assert distance(found, {text.replace("b", "X"): p for text, p in own.items()}) < 1e-9
 
 
 def an_end_settles_no_first_try(patch):
@@ -271,7 +211,7 @@ def an_end_settles_no_first_try(patch):
 def exclude_is_skipped_without_logprobs(patch):
     exclude = rule_set.RuleSet.exclude
 
-    def skipping(rules, step, candidate=None):
+    def skipping(rules, step, candidate=None, **_):
         rules.evidence.hooks_run.add("exclude")
         return exclude(rules, step, candidate) if step.tokens else frozenset()
 
@@ -303,25 +243,20 @@ def only_the_first_inserted_token_can_be_excluded(patch):
     patch(decide, "_take_pending", unchecked)
 
 
-@pytest.mark.parametrize(
-    ("plant", "rule"),
-    [
-        (an_end_settles_no_first_try, fp.Rule),
-        (exclude_is_skipped_without_logprobs, NoDigits),
-        (reasoning_that_comes_apart_goes_unread, fp.strategies.Ban),
-        (the_chance_of_not_calling_is_forgotten, Contrary),
-        (a_force_is_given_too_narrow_a_window, StopsIfClose),
-        (only_the_first_inserted_token_can_be_excluded, NoDigits),
-    ],
-)
-async def test_a_planted_bug_is_caught(plant, rule, monkeypatch):
-    """To save time, only the cases that have such a rule are run."""
+PLANTED = [
+    (an_end_settles_no_first_try, 4),
+    (exclude_is_skipped_without_logprobs, 3),
+    (reasoning_that_comes_apart_goes_unread, 207),
+    (the_chance_of_not_calling_is_forgotten, 36),
+    (a_force_is_given_too_narrow_a_window, 32),
+    (only_the_first_inserted_token_can_be_excluded, 216),
+]
+"""Each bug, with the seed of a case that catches it."""
 
-    async def check_all():
-        for seed in range(CASES):
-            if any(isinstance(used, rule) for used in random_case(seed)[1]):
-                await check(seed)
 
+@pytest.mark.parametrize(("plant", "seed"), PLANTED)
+async def test_a_planted_bug_is_caught(plant, seed, monkeypatch):
+    await check(seed)
     plant(monkeypatch.setattr)
     with pytest.raises(AssertionError, match="Case"):
-        await check_all()
+        await check(seed)

@@ -28,6 +28,10 @@ class PlainRule:
     """Takes the weights that earlier rules left as well. Gives [(chance, weights)], one for each coin."""
     is_sampler: bool = False
     banned: str | None = None
+    replaced: tuple | None = None
+    """A piece, and the piece that is inserted in its place."""
+    stops_after: Callable | None = None
+    """Takes only the model's probability of the newest piece."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,11 @@ class _State:
     """(position, piece) for what a ban has taken back."""
     prose_from: tuple = ()
     """The openings at which the model has chosen not to call."""
+    is_replacing: bool = False
 
     def plus(self, piece, chance, pending=()):
-        return replace(self, reply=(*self.reply, piece), chances=(*self.chances, chance), pending=pending)
+        grown = {"reply": (*self.reply, piece), "chances": (*self.chances, chance)}
+        return replace(self, **grown, pending=pending, is_replacing=False)
 
     def cut(self, position):
         return _State(
@@ -102,6 +108,8 @@ class Reference:
 
         if state.pending and is_allowed(state.pending[0]):
             return self._keep(state.plus(state.pending[0], 1.0, state.pending[1:]), is_drawn=False)
+        if state.is_replacing:
+            raise DeadEnd  # the replaced piece could be drawn again for ever
         actions = (rule.force(raw, state.reply) for rule in self.rules if rule.force)
         action = next(filter(None, actions), None)
         if action == "stop":
@@ -154,6 +162,11 @@ class Reference:
                 start = max(0, len(state.reply) - len(rule.banned))
                 earlier = state.cut(start)
                 return self._prose(replace(earlier, tried=earlier.tried | {(start, state.reply[start])}))
+            before = state.cut(len(state.reply) - 1)
+            if rule.replaced and is_drawn and state.reply[-1] == rule.replaced[0]:
+                return self._prose(replace(before, pending=rule.replaced[1:], is_replacing=True))
+            if rule.stops_after and rule.stops_after(self._raw(before).get(state.reply[-1], 0)):
+                return self._finish(state)
         if state.reply[-1] == END or len(state.reply) == self.max_tokens:
             return self._finish(state)
         has_just_thought = state.reply[-1] == UNTHINK and self._answer(state) == ""

@@ -13,8 +13,8 @@ from forkpoint.client.blocking import BlockingClient, connect_blocking
 from forkpoint.client.fanout import row_seed
 from forkpoint.client.keywords import Keywords
 from forkpoint.client.targets import Target
-from forkpoint.core.decoding.plan import Plan
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.plan.rules import plan_rules
 from forkpoint.core.request.options import BASE_VALUES
 from forkpoint.core.request.prompt import is_media
 from forkpoint.core.results.experience import Experience
@@ -118,7 +118,7 @@ class Rollouts:
         base_values = {name: keywords[name] for name in BASE_VALUES if keywords.get(name) is not None}
         strategy = specs.parse(keywords["strategy"], base_values)
         policy = Sampling(temperature=trainer.args.temperature)
-        plan = Plan.ideal(strategy.rules)
+        plan = plan_rules(strategy.rules)
         is_plain = (
             isinstance(strategy.search, Independent) and plan.native == policy and plan.only_samples(policy)
         )

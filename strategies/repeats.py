@@ -71,7 +71,7 @@ class Repeats:
         twin._sentences = self._sentences.copy()
         return twin
 
-    def find(self, text: bytes | bytearray, has_ended: bool = False) -> Loop | None:
+    def find(self, text: bytes, has_ended: bool = False) -> Loop | None:
         """Read on to the end of `text`, or to a loop."""
         while True:
             count = len(self._sentences)
@@ -92,7 +92,7 @@ class Repeats:
         if len(self._sentences) == _LONGEST_CYCLE:
             self._sentences[-1] = _BEFORE_TEXT
 
-    def open_from(self, text: bytes | bytearray, end: int) -> int:
+    def open_from(self, text: bytes, end: int) -> int:
         """Where the second copy begins of any loop that the text up to `end` may yet become."""
         count = bisect.bisect_right(self._sentences, end, key=lambda sentence: sentence.end)
         count = max(count, _LONGEST_CYCLE)
@@ -111,7 +111,7 @@ class Repeats:
             earliest = min(earliest, max(0, end - _loop_length(period)))
         return earliest
 
-    def _next(self, count: int, text: bytes | bytearray, end: int) -> tuple[_Sentence, bool]:
+    def _next(self, count: int, text: bytes, end: int) -> tuple[_Sentence, bool]:
         """What follows the first `count` sentences, and whether it has ended before `end`."""
         last = self._sentences[count - 1]
         rest = bytes(text[last.end : min(end, last.end + _LONGEST_SENTENCE)])
@@ -181,7 +181,7 @@ def _is_sentence(key: bytes, line: Line) -> bool:
     return has_words and not _CODE_SYMBOL.search(key)
 
 
-def _exact_repeat(text: bytes | bytearray, line: Line) -> Loop | None:
+def _exact_repeat(text: bytes, line: Line) -> Loop | None:
     end = len(text)
     period = _period(text, end)
     if not period:
@@ -198,7 +198,7 @@ def _exact_repeat(text: bytes | bytearray, line: Line) -> Loop | None:
     return Loop(start + period, start + 2 * period)
 
 
-def _period(text: bytes | bytearray, end: int) -> int:
+def _period(text: bytes, end: int) -> int:
     """How far back the last bytes before `end` came before, or 0."""
     if end <= _PROBE:
         return 0
@@ -206,7 +206,7 @@ def _period(text: bytes | bytearray, end: int) -> int:
     return 0 if found < 0 else end - _PROBE - found
 
 
-def _is_words(cycle: bytes | bytearray) -> bool:
+def _is_words(cycle: bytes) -> bool:
     return _LETTER.search(cycle) is not None and not _CODE_SYMBOL.search(cycle)
 
 

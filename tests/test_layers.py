@@ -57,7 +57,8 @@ def test_there_is_no_circle():
 
 CORE = [
     *("errors", "escapes", "files", "once", "settings", "fidelity", "grammar"),
-    *("sampling", "formats", "request", "results", "text", "contracts", "decoding", "search", "choice"),
+    *("sampling", "formats", "request", "results", "text", "contracts"),
+    *("plan", "decoding", "turn", "search", "choice"),
 ]
 
 

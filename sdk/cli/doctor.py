@@ -13,10 +13,10 @@ from forkpoint.cli.terminal import table, write
 from forkpoint.client import specs
 from forkpoint.client.client import Client
 from forkpoint.core.contracts.backend import Capabilities, Needs
-from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.plan import Means, Plan, means_for
 from forkpoint.core.errors import ConfigError, ForkpointError
-from forkpoint.core.fidelity import EXPLANATIONS, Code, Note
+from forkpoint.core.fidelity import NOTES, Code, Note
+from forkpoint.core.plan.declarations import Declaration
+from forkpoint.core.plan.rules import RewindMethod, plan_rules, rewind_method
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.step import ALL
 from forkpoint.core.search.search import Independent, Strategy
@@ -34,13 +34,14 @@ _CACHE_FIXES = {
 }
 _HEADING = ("strategy", "runs", "why", "requests", "means, and their cost in requests")
 _FALLBACKS = {
-    "text": "rewind and draw again: 1, and 1 a try",
+    "redraw": "rewind and draw again: 1, and 1 a try",
     "whole_reply": "the whole reply again: 1 a try",
+    "auto": "the whole reply again, unless it has streamed: 1 a try",
     "edit": "edit the text: 1",
     "cut": "end the reply: 1",
 }
-# What a rule's means come to once it acts, which it may not do in a short trial.
-_FORESEEN: dict[Means, Code] = {"text": "redrawn", "edit": "edited_text", "cut": "cut_short"}
+# The note that each method gives once a rule rewinds, which it may not do in a short trial.
+_FORESEEN: dict[RewindMethod, Code] = {"redraw": "redrawn", "edit": "edited_text", "cut": "cut_short"}
 
 
 @with_groups
@@ -119,8 +120,8 @@ async def _try(
     if not strategy.runs_on(offered):
         return (name, "not at all", f"no {', no '.join(offered.lacks(strategy.needs))}")
     result = await llm.generate("Tell a story.", strategy=specs.example(name), **options)
-    foreseen = [_FORESEEN[means] for means in Plan.fit(strategy.rules, offered).means if means in _FORESEEN]
-    found = [*result.fidelity.notes, *(Note(code, EXPLANATIONS[code]) for code in foreseen)]
+    methods = plan_rules(strategy.rules, offered).rewind_methods
+    found = [*result.fidelity.notes, *(NOTES[_FORESEEN[method]] for method in methods & _FORESEEN.keys())]
     notes += found
     codes = ", ".join(dict.fromkeys(note.code for note in found))
     how = "approximately" if found else "exactly"
@@ -135,18 +136,18 @@ def _means(strategy: Strategy, offered: Capabilities) -> str:
         return "fork and resume: 1 for each stretch of a branch"
     if not isinstance(search, Independent):
         return "compare whole samples: up to 1 a sample"
-    plan = Plan.fit(strategy.rules, offered)
+    plan = plan_rules(strategy.rules, offered)
     if plan.samplers:
         return "the server's own sampler: 1, and 1 a correction"
-    if not plan.binding:
+    if not plan.trusts_drafts:
         return "draft and verify: 1 a rejected draft"
-    return "; ".join(_means_of_rule(rule, offered) for rule in strategy.rules)
+    return "; ".join(_means_of_rule(rule, offered) for rule in plan.declarations)
 
 
-def _means_of_rule(rule: AnyRule, offered: Capabilities) -> str:
-    means = means_for(rule, offered)
-    if means != "token":
-        return _FALLBACKS[means]
+def _means_of_rule(rule: Declaration, offered: Capabilities) -> str:
+    method = rewind_method(rule, offered)
+    if method != "resume":
+        return _FALLBACKS[method]
     if not rule.needs.prefill:
         return "the backend's own draws: up to 1 a sample"
     excludes = rule.needs.fallback in ("whole_reply", "cut")

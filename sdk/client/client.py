@@ -25,14 +25,14 @@ from forkpoint.client.tables import prompts_of
 from forkpoint.core.choice.choose import Choice, choose
 from forkpoint.core.choice.spellings import Spellings
 from forkpoint.core.contracts.backend import Backend, Capabilities, Needs
-from forkpoint.core.decoding.plan import Plan, UnsupportedStrategyError
 from forkpoint.core.errors import BackendError, Closed, ConfigError, unknown_name_error
+from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.search.generate import generate
-from forkpoint.core.search.seams import Turn
+from forkpoint.core.search.generate import generate, open_ledger
+from forkpoint.core.search.next_turn_ids import EarlierTurn
 from forkpoint.core.search.search import Strategy
 from forkpoint.core.settings import Count, Natural, Text, checked
 
@@ -321,7 +321,9 @@ class Client:
         self._prepare("A mistake in the options would otherwise fail every row.", keywords)
         return (attempt(self.generate, row, prompt, keywords) for row, prompt in enumerate(prompts))
 
-    async def _turn(self, prompt: PromptArgument, keywords: Keywords, earlier: Turn | None = None) -> Result:
+    async def _turn(
+        self, prompt: PromptArgument, keywords: Keywords, earlier: EarlierTurn | None = None
+    ) -> Result:
         return await _finished(self._prepare(prompt, keywords, earlier, is_turn=True)(None))
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
@@ -334,7 +336,11 @@ class Client:
         return task
 
     def _prepare(
-        self, given: PromptArgument, keywords: Keywords, earlier: Turn | None = None, is_turn: bool = False
+        self,
+        given: PromptArgument,
+        keywords: Keywords,
+        earlier: EarlierTurn | None = None,
+        is_turn: bool = False,
     ) -> Callable[[Emit | None], asyncio.Task[Result]]:
         """Check everything now, and return a function that starts the call.
 
@@ -352,9 +358,9 @@ class Client:
             if result:
                 return result
             try:
-                return await generate(
-                    self.backend, prompt, strategy, options, Rng(options.seed), emit, earlier
-                )
+                rng = Rng(options.seed)
+                ledger = open_ledger(strategy, options)
+                return await generate(self.backend, prompt, strategy, options, ledger, rng, emit, earlier)
             except UnsupportedStrategyError as error:
                 runnable = await self._runnable_instead(strategy, prompt, error.capabilities)
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
@@ -396,4 +402,4 @@ async def _finished(task: asyncio.Task[T]) -> T:
 
 def _is_in_vain(strategy: Strategy, capabilities: Capabilities) -> bool:
     """As `greedy` is on a model that takes no temperature."""
-    return "temperature" in Plan.fit(strategy.rules, capabilities).ignored_settings
+    return "temperature" in plan_rules(strategy.rules, capabilities).ignored_settings

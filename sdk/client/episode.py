@@ -16,9 +16,9 @@ from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Message, Prompt, checked_message, parse_messages
 from forkpoint.core.results.experience import Experience, join_turns
 from forkpoint.core.results.result import Result
-from forkpoint.core.search.seams import Turn, with_earlier_tools
+from forkpoint.core.search.next_turn_ids import EarlierTurn, with_earlier_tools
 
-Call = Callable[[list[Message], Keywords, Turn | None], Awaitable[Result]]
+Call = Callable[[list[Message], Keywords, EarlierTurn | None], Awaitable[Result]]
 
 
 class Episode:
@@ -32,7 +32,7 @@ class Episode:
         self._defaults: dict[str, Any] = dict(defaults)
         self._seed = self._defaults.pop("seed", None)
         self._forks = 0
-        self._turns: list[Turn] = []
+        self._turns: list[EarlierTurn] = []
         self._is_generating = False
         checked, prefill = parse_messages(messages)
         self._messages = [*checked, {"role": "assistant", "content": prefill}] if prefill else checked
@@ -79,7 +79,7 @@ class Episode:
             prompt = with_earlier_tools(prompt, earlier)
         if _ends_with_prefill(self._messages):
             self._messages.pop()
-        self._keep(Turn(prompt, result))
+        self._keep(EarlierTurn(prompt, result))
         return result
 
     def add(self, message: str | Message) -> None:
@@ -126,7 +126,7 @@ class Episode:
             records.append(dataclasses.replace(record, parent=None, fork_position=0))
         return join_turns(records)
 
-    def _keep(self, turn: Turn) -> None:
+    def _keep(self, turn: EarlierTurn) -> None:
         message = turn.sample.to_message()
         if not turn.sample.reasoning:  # which follows only a prefill that opens thinking
             message["content"] = turn.prompt.prefill + turn.sample.text or message["content"]
@@ -182,7 +182,7 @@ async def _with_all_logprobs(result: Result, backend: Backend) -> Result:
     samples = list(result.samples)
     usage = result.usage
     for index, sample in enumerate(samples):
-        ids = Turn(Prompt(), result, index).ids
+        ids = EarlierTurn(Prompt(), result, index).ids
         is_missing = any(token.logprob is None and token.origin == "sampled" for token in sample.tokens)
         if not (ids and is_missing and result.has_logprobs):
             continue

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from forkpoint.client.keywords import Keywords
-from forkpoint.core.decoding.plan import UnsupportedStrategyError
 from forkpoint.core.errors import Closed, ForkpointError
+from forkpoint.core.plan.rules import UnsupportedStrategyError
 from forkpoint.core.results.result import Result
 
 T = TypeVar("T")

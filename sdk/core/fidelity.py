@@ -36,6 +36,7 @@ Code = Literal[
     "token_bias",
     "completed_text",
     "shared_seed",
+    "repeated_text",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -71,6 +72,7 @@ EXPLANATIONS: dict[Code, str] = {
     "token_bias": "A logit bias kept some tokens out of the whole reply, even where they would have passed.",
     "completed_text": "No listed token kept to the constraint, so text that does was put in.",
     "shared_seed": "Given a seed, the server tosses xtc's coin with the random numbers of its earlier draws.",
+    "repeated_text": "A rule kept taking back the same text, so a token of that text was excluded.",
 }
 
 
@@ -80,6 +82,10 @@ class Note:
 
     code: Code
     message: str
+
+
+NOTES = {code: Note(code, message) for code, message in EXPLANATIONS.items()}
+"""The note of each code, with its usual message."""
 
 
 @dataclass(frozen=True, slots=True)

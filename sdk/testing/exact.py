@@ -13,7 +13,7 @@ from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.request.options import Options
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Floats, Rng
-from forkpoint.core.search.generate import generate
+from forkpoint.core.search.generate import generate, open_ledger
 
 Key = TypeVar("Key")
 
@@ -52,7 +52,8 @@ async def outcomes(
     parsed, unexplored = specs.parse(strategy, checked.base_values), [list[int]()]
     while unexplored:
         walk = _Walk(unexplored.pop(), unexplored)
-        result = await generate(backend, checked.prompt(prompt), parsed, checked, walk)
+        ledger = open_ledger(parsed, checked)
+        result = await generate(backend, checked.prompt(prompt), parsed, checked, ledger, walk)
         yield walk.probability, result
 
 

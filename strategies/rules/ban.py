@@ -42,6 +42,7 @@ class Ban(Rule[BanState]):
     """Rewind a banned phrase or pattern, and draw again."""
 
     name = "ban"
+    reads_logprobs = False
     plain_text = ("phrases",)
     example = MappingProxyType({"phrases": "the"})
 

@@ -47,6 +47,7 @@ class Constrain(Rule[ConstrainState]):
     """
 
     name = "constrain"
+    reads_logprobs = False
     example: ClassVar[Mapping[str, Any]] = {"regex": "[A-Za-z ]+"}
 
     regex: Text | None = None

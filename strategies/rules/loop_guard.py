@@ -28,6 +28,7 @@ class LoopGuard(Rule[LoopGuardState]):
     """Step out of a loop, or end the reply where it began."""
 
     name = "loop_guard"
+    reads_logprobs = False
     gives_up_as = "repetition"
 
     copies: Annotated[int, Meta(ge=2, le=64)] = 4

@@ -27,6 +27,7 @@ class Replace(Rule[list[Swap]]):
     """Find text, rewind, and force other text."""
 
     name = "replace"
+    reads_logprobs = False
     plain_text = ("find", "text")
     example = MappingProxyType({"find": " the", "text": " a"})
 

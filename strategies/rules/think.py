@@ -34,6 +34,7 @@ class Think(Rule[ThinkState]):
     plain_text = ("nudge", "conclusion")
     example = MappingProxyType({"max_tokens": 4})
     reads_text = False
+    reads_logprobs = False
     steers_answer = False
 
     min_tokens: Natural = 0

@@ -45,12 +45,13 @@ class BestOf(Search):
     async def _draw(self, branch: Branch) -> Branch:
         await branch.extend()
         branch.selected = True
-        logprobs = [kept.logprob for kept in branch.tokens if kept.logprob is not None]
-        if self.score and branch.tokens:
+        if not branch.tokens:
+            return branch
+        if self.score:
             branch.score = await scoring.apply(self.score, branch.text)
-        elif logprobs:
+        elif logprobs := [kept.logprob for kept in branch.tokens if kept.logprob is not None]:
             branch.score = sum(logprobs) / (len(logprobs) if self.per_token else 1)
-        elif branch.tokens:
+        else:
             branch.note("no_logprobs", "A sample came without logprobs, so it could not be ranked.")
         return branch
 

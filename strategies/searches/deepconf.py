@@ -108,6 +108,10 @@ class _Watch(Rule[list[float]]):
     window: int
     ranks: int
 
+    @property
+    def needs(self) -> Needs:
+        return Needs()  # the search has the alternatives kept with each token, and this rule only stops
+
     def start(self) -> list[float]:
         return [0.0]
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import AnyRule, Rule
 from forkpoint.core.contracts.run import Run, Stop
 from forkpoint.core.sampling.tokens import Kept
@@ -86,10 +87,15 @@ class _OpeningGuard(Rule[bool]):
 
     name = "diverse"
     reads_text = False
+    reads_logprobs = False
 
     may_open: Callable[[str], bool]
     taken: tuple[str, ...]
     dropped_at: list[Kept] = field(default_factory=list)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
 
     @property
     def avoids(self) -> Sequence[str]:

@@ -92,5 +92,5 @@ def _surprisals(branch: Branch) -> Iterator[tuple[int, float]]:
         kept = branch.tokens[position]
         if kept.channel == "reasoning":
             branch.note("unsteered_reasoning", "The server sends reasoning apart, so tree cannot fork in it.")
-        if kept.origin == "sampled" and kept.logprob is not None and branch.can_fork_at(position):
+        if kept.origin == "sampled" and branch.can_fork_at(position) and kept.logprob is not None:
             yield position, -kept.logprob

@@ -87,6 +87,13 @@ async def test_rules_that_never_settle_are_stopped():
             return fp.Rewind(0)
 
     result = await toy(ABC).generate("x", strategy=[Restless(), "entropy"], max_tokens=2)
+    assert result.samples[0].finish_reason == "rejected"
+    assert "cut_short" in result.fidelity.codes
+
+    class Tireless(Restless):
+        needs = fp.Needs(prefill=True, tries=10_000)
+
+    result = await toy(ABC).generate("x", strategy=[Tireless(), "entropy"], max_tokens=2)
     assert result.samples[0].finish_reason == "budget"
     assert "step_limit" in result.fidelity.codes
 

@@ -45,7 +45,7 @@ async def test_where_no_window_can_be_had_the_excluded_token_stands_with_a_note(
     assert (result.text, set(result.fidelity.codes)) == ("a7", {"no_logprobs", "dead_end"})
 
 
-async def test_a_force_that_names_its_ranks_runs_without_a_window_until_it_reads_one():
+async def test_a_force_that_names_its_ranks_still_runs_without_a_window_and_is_noted():
     @dataclass(frozen=True)
     class Stops(fp.Rule):
         at: int
@@ -56,7 +56,7 @@ async def test_a_force_that_names_its_ranks_runs_without_a_window_until_it_reads
 
     llm = quirky(ToyModel.script(*"abc"), unlisted_positions=(1,))
     there, later = [await llm.generate("x", strategy=Stops(at)) for at in (1, 2)]
-    assert (there.text, there.fidelity.codes) == ("a", ())
+    assert (there.text, there.fidelity.codes) == ("a", ("no_logprobs",))
     assert (later.text, later.fidelity.codes) == ("ab", ("no_logprobs",))
 
 
@@ -71,9 +71,14 @@ async def test_a_force_that_names_no_needs_gets_the_whole_window_or_a_note(windo
     assert (result.text, result.fidelity.codes) == (text, codes)
 
 
-async def test_a_hook_that_never_reads_the_window_is_exact_on_a_narrow_one():
-    strategy = [Insert("x", at=1), Ban(phrases="z")]
-    assert (await toy(FIVE, window=1).generate("x", strategy=strategy, max_tokens=3)).fidelity.exact
+async def test_a_force_is_exact_on_a_narrow_window_only_if_it_declares_that_it_reads_none():
+    class InsertsWithoutLooking(Insert):
+        needs = fp.Needs(prefill=True)
+
+    llm = toy(FIVE, window=1)
+    rules = [InsertsWithoutLooking("x", at=1), Insert("x", at=1)]
+    results = [await llm.generate("x", strategy=[rule, Ban(phrases="z")], max_tokens=3) for rule in rules]
+    assert [result.fidelity.codes for result in results] == [(), ("partial_window",)]
 
 
 async def test_an_entropy_that_exclude_reads_beside_an_unlisted_draft_is_noted():
@@ -296,6 +301,8 @@ async def test_a_scorers_own_time_out_is_not_taken_for_the_deadline():
 async def test_without_prefill_a_review_that_rewinds_asks_again_and_one_that_stops_does_not(serve):
     @dataclass(frozen=True)
     class Rewinds(fp.Rule):
+        needs = fp.Needs(prefill=True)
+
         def review(self, kept, run):
             return fp.Rewind(run.position - 1) if kept.token.text == "b" else None
 
@@ -407,11 +414,13 @@ async def test_a_rule_that_reads_logprobs_gets_them_though_none_are_recorded():
 
 
 @pytest.mark.parametrize(
-    ("reading", "code"), [("entropy", "estimated_entropy"), ("tokens", "partial_window")]
+    ("reading", "ranks", "code"), [("entropy", 2, "estimated_entropy"), ("tokens", 3, "partial_window")]
 )
-async def test_a_step_that_a_rule_keeps_and_reads_later(reading, code):
+async def test_a_step_that_a_rule_keeps_and_reads_later(reading, ranks, code):
     @dataclass(frozen=True)
     class Keeps(fp.Rule):
+        needs = fp.Needs(ranks=ranks, prefill=True)
+
         def force(self, step, run):
             assert isinstance(step, fp.Step)
             run.state = step

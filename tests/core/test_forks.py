@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import forkpoint as fp
-from forkpoint.core.decoding import tool_gate
+from forkpoint.core.turn import parts
 from forkpoint.strategies import BestOf, DeepConf, Greedy, Replace, Sample, Tree
 from forkpoint.testing import END, ToyBackend, ToyModel, outcomes, text_distribution
 from tests.support.agents import CITY_FORMAT, WEATHER
@@ -24,7 +24,7 @@ class Idle(fp.Rule):
 
 @pytest.fixture(autouse=True)
 def _one_redraw(monkeypatch):
-    monkeypatch.setattr(tool_gate, "REDRAWS", 1)  # each more multiplies the outcomes
+    monkeypatch.setattr(parts, "REDRAWS", 1)  # each more multiplies the outcomes
 
 
 async def replies(model, strategy, **options):

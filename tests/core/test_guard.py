@@ -15,7 +15,11 @@ from dataclasses import replace
 import pytest
 
 import forkpoint as fp
-from forkpoint.core.decoding import audit, call_odds, decide, rule_set, tool_gate
+from forkpoint.core.decoding import audit, draw, rule_set
+from forkpoint.core.decoding.decision import Decision
+from forkpoint.core.plan import declarations
+from forkpoint.core.sampling.tokens import KeptWithoutLogprob
+from forkpoint.core.turn import handover, parts
 from forkpoint.testing import ToyModel, distance, outcomes
 from tests.support.agents import WEATHER
 from tests.support.guard_rules import RULES, SEARCHES, WIDER_RULES, sampled
@@ -28,7 +32,7 @@ WIDER_CASES = range(CASES, 2 * CASES)
 MOST_OUTCOMES = 200  # a case that has more is cut short, and still checked for what was seen
 
 
-LACKING = [{}, {}, {}, {}, {}, {"window": 0}, {"prefill": False}, {"window": 0, "prefill": False}]
+LACKING = [*[{}] * 8, {"window": 0}, {"prefill": False}, {"window": 0, "prefill": False}]
 
 
 def random_model(seed, has_tools, thinks, reasons_apart):
@@ -159,7 +163,7 @@ def mass(replies, prefix):
 
 @pytest.fixture(autouse=True)
 def _one_redraw(monkeypatch):
-    monkeypatch.setattr(tool_gate, "REDRAWS", 1)  # each more multiplies the outcomes
+    monkeypatch.setattr(parts, "REDRAWS", 1)  # each more multiplies the outcomes
 
 
 PARTS = [0, *(pytest.param(part, marks=pytest.mark.slow) for part in (1, 2, 3))]
@@ -205,13 +209,13 @@ async def test_an_edited_reply_is_the_models_own_with_the_text_replaced(seed):
 
 
 def an_end_settles_no_first_try(patch):
-    patch(tool_gate.ToolGate, "must_try_again", lambda *_: False)
+    patch(handover, "opening_may_end_reply", lambda *_: True)
 
 
 def exclude_is_skipped_without_logprobs(patch):
     exclude = rule_set.RuleSet.exclude
 
-    def skipping(rules, step, candidate=None, **_):
+    def skipping(rules, step, candidate=None):
         rules.evidence.hooks_run.add("exclude")
         return exclude(rules, step, candidate) if step.tokens else frozenset()
 
@@ -219,28 +223,40 @@ def exclude_is_skipped_without_logprobs(patch):
 
 
 def reasoning_that_comes_apart_goes_unread(patch):
-    patch(audit, "_reads_text", lambda rules: False)
+    patch(audit, "_UNSEEN_REASONING", None)
+    audit_token = audit.audit_token
+    patch(audit, "audit_token", lambda *given: list(filter(None, audit_token(*given))))
 
 
 def the_chance_of_not_calling_is_forgotten(patch):
-    patch(call_odds.NoCall, "logprob", 0.0)
+    sample = draw.Drawer._sample
+    patch(draw.Drawer, "_sample", lambda drawer, *given: sample(drawer, *given[:3]))
 
 
 def a_force_is_given_too_narrow_a_window(patch):
-    patch(fp.Rule, "ranks_read", property(lambda rule: rule.needs.ranks))
+    patch(declarations.Declaration, "window", 0)
     patch(rule_set.RuleSet, "_check_window", lambda *_: None)
 
 
 def only_the_first_inserted_token_can_be_excluded(patch):
-    take = decide._take_pending
+    take = draw.Drawer.take_pending
 
-    def unchecked(pending, step, sequence):
+    def unchecked(drawer, step):
+        sequence = drawer._sequence
         if "force" in sequence.rules.evidence.hooks_run:
-            return take(pending, step, sequence)
+            return take(drawer, step)
         sequence.rules.evidence.hooks_run.add("exclude")
-        return decide.Emit(pending.tokens[0], "inserted", step, None, 0.0)
+        return Decision(sequence.pending[0], "inserted", step, None, 0.0, "inserted")
 
-    patch(decide, "_take_pending", unchecked)
+    patch(draw.Drawer, "take_pending", unchecked)
+
+
+def a_subclass_inherits_what_its_parent_declared(patch):
+    patch(declarations, "_hooks_overridden_after", lambda *_: frozenset())
+
+
+def an_unknown_logprob_is_read_without_a_note(patch):
+    patch(KeptWithoutLogprob, "logprob", None)
 
 
 PLANTED = [
@@ -250,6 +266,8 @@ PLANTED = [
     (the_chance_of_not_calling_is_forgotten, 36),
     (a_force_is_given_too_narrow_a_window, 32),
     (only_the_first_inserted_token_can_be_excluded, 216),
+    (a_subclass_inherits_what_its_parent_declared, 400),
+    (an_unknown_logprob_is_read_without_a_note, 416),
 ]
 """Each bug, with the seed of a case that catches it."""
 

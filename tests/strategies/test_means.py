@@ -33,6 +33,11 @@ class NoPair(fp.Rule):
         return fp.Rewind(run.position - 1) if run.text.endswith(b" a b") else None
 
 
+@dataclass(frozen=True)
+class NoPairInWholeReplies(NoPair):
+    needs = fp.Needs(prefill=True, fallback="whole_reply")
+
+
 def story(text):
     """Twelve words, and a full stop."""
     if text.endswith(b"."):
@@ -41,7 +46,7 @@ def story(text):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("rule", [Ban(phrases="a b"), NoPair()])
+@pytest.mark.parametrize("rule", [Ban(phrases="a b"), NoPairInWholeReplies()])
 async def test_replies_are_whole_and_clean_streamed_or_not(serve, kind, rule):
     switches, code = KINDS[kind]
     _, llm = await serve(Simulated(ToyModel(story), **switches), dialect=FAITHFUL, strategy=rule)
@@ -56,6 +61,18 @@ async def test_replies_are_whole_and_clean_streamed_or_not(serve, kind, rule):
             assert {"redrawn", "whole_reply"} & {*result.fidelity.codes} == {code} - {None}
         rewinds += result.usage.rewinds
     assert rewinds > 0
+
+
+async def test_without_prefill_a_rule_that_declares_nothing_asks_again_unless_text_has_streamed():
+    llm = toy(table({"": {" a": 1}, " a": {" b": 0.9, " c": 0.1}}), window=0, prefill=False)
+    whole = await llm.generate("x", strategy=NoPair(), seed=0)
+    assert (whole.text, whole.fidelity.codes) == (" a c", ("whole_reply",))
+    chunks, cut = await read(llm.stream("x", strategy=NoPair(), seed=0))
+    assert (chunks, cut.samples[0].finish_reason, cut.fidelity.codes) == ([" a"], "rejected", ("cut_short",))
+
+    llm = toy(table({"": {" a b": 0.9, " c": 0.1}}), window=0, prefill=False)
+    chunks, result = await read(llm.stream("x", strategy=NoPair(), seed=0))
+    assert (chunks, result.fidelity.codes) == ([" c"], ("whole_reply",))
 
 
 async def test_with_prefill_alone_the_match_is_drawn_again():

@@ -8,6 +8,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.client import specs
+from forkpoint.core.plan.rules import plan_rules
 from forkpoint.strategies import BestOf, Cot, DeepConf, Vote
 from forkpoint.strategies.answers import find_answer
 from forkpoint.testing import END, ToyBackend, ToyModel, outcomes, text_distribution
@@ -66,7 +67,8 @@ async def test_a_sample_that_was_cut_short_has_no_vote():
 
 
 def test_base_values_amend_a_searchs_own_way_to_sample():
-    plans = [specs.parse(name, {"top_k": 5}).plan.sampling for name in ("cot", "power", "vote")]
+    strategies = [specs.parse(name, {"top_k": 5}) for name in ("cot", "power", "vote")]
+    plans = [plan_rules(each.search.rules_for(each.rules)).sampling for each in strategies]
     assert [(it.temperature, it.top_k) for it in plans] == [(0, 0), (0.25, 5), (1, 5)]
 
 

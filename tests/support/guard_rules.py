@@ -39,6 +39,11 @@ class Inserts(fp.Rule):
 
 
 @dataclass(frozen=True)
+class InsertsWithoutLooking(Inserts):
+    needs = fp.Needs(prefill=True)
+
+
+@dataclass(frozen=True)
 class StopsIfClose(fp.Rule):
     def force(self, step, run):
         return fp.Stop() if len(step.tokens) > 1 and step.probabilities[1] > 0.35 else None
@@ -101,7 +106,7 @@ RULES = [
     (NoDigits(), PlainRule(exclude=lambda raw, reply: [piece for piece in raw if piece.isdigit()])),
     (NeverEmpty(), PlainRule(exclude=lambda raw, reply: [] if reply else [END])),
     (NoFavourite(), PlainRule(exclude=lambda raw, reply: list(raw)[:1] if len(reply) == 1 else [])),
-    (Inserts(0), PlainRule(force=lambda raw, reply: None if reply else ("a", "7"))),
+    (InsertsWithoutLooking(0), PlainRule(force=lambda raw, reply: None if reply else ("a", "7"))),
     (Inserts(1), PlainRule(force=lambda raw, reply: ("a", "7") if len(reply) == 1 else None)),
     (StopsIfClose(), PlainRule(force=lambda raw, reply: "stop" if list(raw.values())[1] > 0.35 else None)),
     (StopsSoon(), PlainRule(force=lambda raw, reply: "stop" if len(reply) == 2 else None)),
@@ -180,8 +185,6 @@ MEANING = dict(RULES)
 WIDER_RULES = [
     (fp.strategies.Replace(find="b", text="a"), PlainRule(replaced=("b", "a"))),
     (TakesBackB(), PlainRule(banned="b")),
-]
-GUESSED_RULES = [
     (StopsAfterSurprise(), PlainRule(stops_after=lambda probability: 0 < probability < 0.25)),
     (SampleWithoutA(top_k=2), PlainRule(reshape=top_two_without_a)),
     (ContraryGreedy(), MEANING[Contrary()]),

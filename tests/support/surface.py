@@ -74,7 +74,7 @@ _ATTRIBUTES = {
 _ADDED_FIELDS = {
     "Limits": "media_urls total_tokens stored_responses stored_bytes",
     "make_app": "only_known_models",
-    "Needs": "fallback tries all_logits",
+    "Needs": "fallback tries all_logits window_is_optional",
     "Rewind": "exclude rest gives_up",
     "Capabilities": "media biases_tokens enforces runs_samplers",
     "ToyBackend": "prefill",

@@ -14,12 +14,13 @@ from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Need
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Fidelity
+from forkpoint.core.plan.call import Call
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.search.checks import check_backend_for, is_too_long
-from forkpoint.core.search.generate import generate, open_ledger
+from forkpoint.core.search.generate import generate
+from forkpoint.core.search.prepare import is_too_long, verified_plan
 from forkpoint.core.search.search import Independent, Strategy
 
 _SAMPLES = 16
@@ -41,7 +42,7 @@ class Choice:
 
 
 async def choose(backend: Backend, prompt: Prompt, spellings: Spellings, options: Options) -> Choice:
-    ledger = open_ledger(options, options.n or _SAMPLES)
+    ledger = Ledger.open(options, options.n or _SAMPLES)
     deadline = asyncio.timeout_at(ledger.deadline)
     try:
         async with deadline:
@@ -72,7 +73,7 @@ async def _walk(
 ) -> Walk | None:
     """None where logprobs cannot settle it."""
     await backend.capabilities_for(prompt, Needs(ranks=1, prefill=True))
-    capabilities = await check_backend_for(backend, prompt, _PLAIN, options)
+    capabilities = (await verified_plan(backend, Call(_PLAIN.search, (), prompt, options))).capabilities
     if not capabilities.ranks:
         return None
     root = await _open_at_answer(backend, prompt, capabilities, ledger)
@@ -108,16 +109,10 @@ async def _by_counting(
     n = options.n or _SAMPLES
     ledger.note("fallback", f"Logprobs could not settle the choice, so {n} samples were counted.")
     short = _SHORT_REPLY + max(len(option.encode()) for option in spellings.options)
-    counts: Counter[str | None] = Counter()
+    ledger.logprobs = False
     for max_tokens in dict.fromkeys([min(short, options.max_tokens), options.max_tokens]):
         sampling = dataclasses.replace(options, n=n, max_tokens=max_tokens, logprobs=False)
-        result = await generate(backend, prompt, _PLAIN, sampling, Rng(options.seed))
-        ledger.record(result.fidelity.notes)
-        ledger.requests += result.usage.requests
-        ledger.prompt_tokens += result.usage.prompt_tokens
-        ledger.cached_tokens += result.usage.cached_tokens
-        ledger.produced_tokens += result.usage.billed_tokens - result.usage.prompt_tokens
-        ledger.estimated |= result.usage.estimated
+        result = await generate(backend, prompt, _PLAIN, sampling, ledger, Rng(options.seed))
         found = [spellings.mentioned(sample.text) for sample in result.samples]
         counts = Counter(found)
         # A model that thinks first needs more room.

@@ -32,6 +32,7 @@ Fallback = Literal[
     "whole_reply",  # ask for the whole reply again
     "edit",  # put the rule's text in, and read on in the reply that the model is writing
     "cut",  # end the reply before the text that the rule objects to
+    "auto",  # stream the reply; then "whole_reply" if nothing has been streamed yet, and otherwise "cut"
 ]
 
 Enforces = Literal[
@@ -49,22 +50,25 @@ class Needs:
     """What a strategy asks of a backend."""
 
     ranks: int = 0
-    """How many of the likeliest tokens it reads. With fewer it runs, and says what was lost."""
+    """How many of the likeliest tokens it reads. A narrower window gets a fidelity note."""
     prefill: bool = False
+    """Whether the backend must be able to continue from given output."""
     attention: bool = False
-    """Wanted, not required: without it the signals are 0, and that is noted."""
+    """Whether it reads attention signals. Without attention they are 0, and the result gets a note."""
     fallback: Fallback | None = None
-    """For a rule that only judges text: what stands in for its rewinds where there is no prefill.
+    """For a rule that only judges text: what replaces its rewinds on a backend without prefill.
 
-    Such a rule runs on every backend. It wants `ranks` only to exclude a token after a rewind.
+    Such a rule runs on every backend. It uses `ranks` only to exclude a token after a rewind.
     """
     tries: int = 16
-    """How often text may be drawn at one place, or a reply asked for, where nothing can be excluded."""
+    """How many whole replies to ask for, or how often to draw at one position, before giving up."""
     all_logits: bool = False
-    """Whether no window will do, so that it is refused on a backend that lists only some tokens."""
+    """Whether it must be refused on a backend that lists only some tokens."""
+    window_is_optional: bool = False
+    """Whether a rule that names `ranks` should also run, with a note, on a backend without logprobs."""
 
     def __or__(self, other: Needs) -> Needs:
-        """What both require. A fallback belongs to one rule, and is not kept."""
+        """What both require. The fields that describe a single rule go back to their defaults."""
         return Needs(
             ranks=max(self.ranks, other.ranks),
             prefill=self.prefill or other.prefill,
@@ -187,7 +191,9 @@ class Cursor(ABC):
         self.prompt_ids = prompt_ids
         self.tokens: list[Token] = []
         self.channels: list[Channel] = []
-        self._path = [Node()]
+        self.node = Node()
+        """The present position in the tree of outputs."""
+        self._path = [self.node]
 
     @abstractmethod
     async def fetch(self, ask: Ask) -> Step:
@@ -218,9 +224,8 @@ class Cursor(ABC):
         """Fields that the provider has put on this turn, and wants back with it."""
         return {}
 
-    @property
-    def node(self) -> Node:
-        return self._path[-1]
+    def node_at(self, position: int) -> Node:
+        return self._path[position]
 
     async def peek(self, ask: Ask) -> Step:
         """The next step: from memory and without a draft if this position has been seen."""
@@ -256,13 +261,15 @@ class Cursor(ABC):
     def advance(self, token: Token, channel: Channel = "answer") -> None:
         self.tokens.append(token)
         self.channels.append(channel)
-        self._path.append(self.node.child(token))
+        self.node = self.node.child(token)
+        self._path.append(self.node)
 
     def rewind(self, position: int) -> None:
         """Keep the first `position` tokens."""
         del self.tokens[position:]
         del self.channels[position:]
         del self._path[position + 1 :]
+        self.node = self._path[-1]
 
     def fork(self) -> Self:
         """An independent cursor at the same position."""

@@ -1,4 +1,6 @@
-"""The books of one call: what it cost, what it may still spend, and where it fell short."""
+"""The accounts of one call: what it has cost, what it may still spend, and its fidelity notes."""
+
+from __future__ import annotations
 
 import asyncio
 import functools
@@ -7,10 +9,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from forkpoint.core.errors import BackendError, CapabilityError, unknown_name_error
-from forkpoint.core.fidelity import EXPLANATIONS, Code, Fidelity, Note
+from forkpoint.core.fidelity import NOTES, Code, Fidelity, Note
+from forkpoint.core.request.options import Options
 from forkpoint.core.results.usage import FinishReason, Usage
 
 _LOGGED = ("fallback", "no_logprobs", "unsteered_output")
+
+# The default budget for each sample. It is well above what any built-in strategy spends, and keeps a rule
+# from running up a bill without end. A default in tokens would cut the reply to a long prompt.
+_REQUESTS_PER_TOKEN = 3
+_SPARE_REQUESTS = 16
 
 
 class Halt(Exception):
@@ -27,7 +35,7 @@ class Ledger:
     strict: bool = False
     seeded: bool = False
     logprobs: bool = True
-    """Whether to pay for logprobs that only the record would hold."""
+    """Whether to ask for each token's logprob, even where no rule needs a window."""
     max_requests: int | None = None
     max_billed_tokens: int | None = None
     deadline: float | None = None
@@ -56,15 +64,29 @@ class Ledger:
     _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
     _notes: dict[tuple[Code, str], Note] = field(default_factory=dict)
 
+    @classmethod
+    def open(cls, options: Options, branches: int) -> Ledger:
+        """Start the clock and the budgets of a call that may run this many branches."""
+        default_requests = branches * (_REQUESTS_PER_TOKEN * options.max_tokens + _SPARE_REQUESTS)
+        now = asyncio.get_running_loop().time()
+        return cls(
+            strict=options.strict,
+            logprobs=options.logprobs,
+            seeded=options.seed is not None,
+            max_requests=options.max_requests or default_requests,
+            max_billed_tokens=options.max_billed_tokens,
+            deadline=None if options.deadline is None else now + options.deadline,
+        )
+
     def note(self, code: Code, message: str | None = None) -> None:
         """Say in `fidelity` that the result falls short.
 
         Raises:
             CapabilityError: If the call is strict.
         """
-        if code not in EXPLANATIONS:
-            raise unknown_name_error("fidelity code", code, EXPLANATIONS)
-        self.record([Note(code, message or EXPLANATIONS[code])])
+        if code not in NOTES:
+            raise unknown_name_error("fidelity code", code, NOTES)
+        self.record([Note(code, message) if message else NOTES[code]])
 
     def record(self, notes: Iterable[Note]) -> None:
         for note in notes:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, Generic, cast
+from typing import Any, ClassVar, Generic
 
-from forkpoint.core.contracts.backend import Fallback, Needs
+from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.distribution import Distribution, Sampling
@@ -17,6 +15,23 @@ from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.settings import Settings
 
 HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
+STEP_HOOKS = frozenset({"exclude", "force", "reshape"})
+"""The hooks that decide the next token."""
+TEXT_HOOKS = frozenset({"review", "ending"})
+"""The hooks that judge the tokens so far."""
+
+
+def default_needs(hooks: frozenset[str]) -> Needs:
+    """The needs of a rule that declares none. They cover whatever these hooks could read or do."""
+    if hooks & {"exclude", "reshape"}:
+        return Needs(ranks=ALL, prefill=True)
+    if "force" in hooks:
+        return Needs(ranks=ALL, prefill=True, window_is_optional=True)
+    if "reach" in hooks:
+        return Needs(prefill=True)
+    if hooks & TEXT_HOOKS:
+        return Needs(prefill=True, fallback="auto")  # the rule may rewind, or may only stop
+    return Needs()
 
 
 class Rule(Settings, Generic[State]):
@@ -40,18 +55,18 @@ class Rule(Settings, Generic[State]):
 
     name: ClassVar[str] = ""
     reads_text: ClassVar[bool] = True
-    """Whether its `review` or `ending` judges `run.text`, which lacks reasoning that a server sends apart."""
+    """Whether `review` or `ending` judges `run.text`, which lacks reasoning that a server sends apart."""
+    reads_logprobs: ClassVar[bool] = True
+    """Whether `review` or `ending` reads `Kept.logprob`. If so, even `logprobs=False` asks for logprobs."""
     steers_answer: ClassVar[bool] = True
-    """False if it acts on thinking alone, and so misses nothing where a schema or a call binds the answer."""
+    """False if the rule acts only on thinking, so that typed output and required calls need no note."""
     gives_up_as: ClassVar[FinishReason] = "rejected"
-    """The finish reason of a reply that is cut, since no way was found round what the rule rewinds."""
+    """The finish reason of a reply that is cut because no way was found round what the rule rewinds."""
 
     @property
     def needs(self) -> Needs:
-        """The safe guess, from the hooks in use. Naming fewer ranks makes a rule cheaper and exact."""
-        reads_window = self.uses("reshape") or self.uses("exclude")
-        steps_in = self.uses("force") or self.uses("reach") or self._may_rewind
-        return Needs(ranks=ALL if reads_window else 0, prefill=reads_window or steps_in)
+        """What the hooks read and do. The default is safe; naming fewer ranks is cheaper, and more exact."""
+        return default_needs(hooks_of(self))
 
     @property
     def native(self) -> Sampling | None:
@@ -60,28 +75,28 @@ class Rule(Settings, Generic[State]):
 
     @property
     def server_samplers(self) -> Sequence[Sampler] | None:
-        """Stages of a server's own chain that do what `reshape` does, but for any `correction`."""
+        """Stages of a server's own sampler chain that do what `reshape` does, apart from any `correction`."""
         return None
 
     @property
     def draft_hint(self) -> Sampling | None:
-        """The settings that come closest to this rule. It affects cost, never the output."""
+        """The settings that come closest to this rule. They affect the cost, and never the output."""
         return self.native
 
     def start(self) -> State | None:
-        """A fresh `run.state`. A fork gets a deep copy."""
+        """Return a fresh `run.state`. A fork gets a deep copy."""
         return None
 
     def exclude(self, step: Step, run: Run[State]) -> Collection[Token]:
-        """Tokens that must not come next. Exclusions apply before any rule forces or reshapes.
+        """Return the tokens that must not come next. Exclusions apply before any rule forces or reshapes.
 
-        A candidate that the backend did not list is put at the end of `step.tokens`. It is asked again
-        within a step if there is another candidate or a wider window, so it should change nothing.
+        A candidate that the backend did not list is put at the end of `step.tokens`. The hook is called
+        again within a step if there is another candidate or a wider window, so it should change nothing.
         """
         return ()
 
     def force(self, step: Step, run: Run[State]) -> Force | Stop | None:
-        """Settle the step without a draw. The first rule to do so wins."""
+        """Decide the step without a draw. The first rule that does so wins."""
         return None
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[State]) -> Distribution:
@@ -89,78 +104,55 @@ class Rule(Settings, Generic[State]):
         return distribution
 
     def correction(self, incoming: Callable[[], Distribution], step: Step, run: Run[State]) -> Correction:
-        """Called in place of `reshape` where `server_samplers` have drawn the draft.
+        """Correct a draft that `server_samplers` drew. This hook then runs in place of `reshape`.
 
-        `incoming` gives the distribution that `reshape` would have been given.
+        `incoming` returns the distribution that `reshape` would have been given.
         """
         return None
 
     def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | None:
-        """Look at the token just added. To rewind past that one, also override `reach`."""
+        """Judge the token that was just added. To rewind further than that token, also override `reach`."""
         return None
 
     def ending(self, run: Run[State]) -> Rewind | None:
-        """The prose is about to end, for whatever reason. If a budget ends it, a rewind only cuts it."""
+        """Judge the prose as it is about to end. If a budget is ending it, a rewind only cuts the text."""
         return None
 
     def rewound(self, position: int, own: bool, run: Run[State]) -> None:
-        """The output was cut back to `position`, by this rule if `own`."""
+        """Update `run.state` after the output was cut back to `position`. `own` says that this rule asked."""
 
     def reach(self, position: int, run: Run[State]) -> int:
-        """The earliest position it might later rewind to, were the output cut back to `position`."""
+        """Return how far back this rule may still rewind, if the output ended at `position`.
+
+        Forkpoint streams only the text before that point. A rule that checks whole lines returns the start
+        of the current line.
+        """
         return position
 
     def objects_to(self, text: str) -> bool:
-        """Whether it would not have let this text stand.
+        """Return whether the rule would have rejected this text as prose.
 
-        It is asked about the arguments of tool calls, which no rule steers. True puts a note in `fidelity`.
+        The text comes from a tool call's arguments, which no rule steers. True puts a note in `fidelity`.
         """
         return False
 
     @property
     def avoids(self) -> Sequence[str]:
-        """Texts that it would reject as a token. An API that cannot exclude tokens may bias against them."""
+        """Texts that the rule would reject as one token. An API without logprobs may bias against them."""
         return ()
 
     @property
     def native_constraint(self) -> str | Mapping[str, Any] | None:
-        """The regular expression or the JSON schema that is all it asks of an answer.
+        """The regular expression or the JSON schema that is all that the rule asks of an answer.
 
-        Where no other rule steers, a backend that can enforce this takes the rule's place.
+        Where no other rule steers, a backend that can enforce the constraint takes the rule's place.
         """
         return None
 
     @property
-    def fallback(self) -> Fallback | None:
-        """The one that its `needs` name. A rule that only reviews text has one without naming it."""
-        needs = self.needs
-        acts_on_steps = needs.ranks > 0 or any(map(self.uses, ("exclude", "force", "reshape")))
-        rewinds = needs.prefill and (self.uses("review") or self.uses("ending"))
-        return needs.fallback or ("whole_reply" if rewinds and not acts_on_steps else None)
-
-    @property
-    def ranks_read(self) -> int:
-        """The window to show it. A `force` that names no needs gets all there is, and runs on any."""
-        is_guess = type(self).needs is Rule.needs
-        return ALL if is_guess and self.uses("force") else self.needs.ranks
-
-    @property
-    def reads_logprobs(self) -> bool:
-        """Whether its methods name a kept token's `logprob`, which must then be known."""
-        return "logprob" in _names_used(cast(Any, type(self)))
-
-    @property
-    def _may_rewind(self) -> bool:
-        """Whether its methods name a rewind. A rule that only watches or stops must run without prefill.
-
-        One that hides its rewind elsewhere meets the same error later, when it first rewinds.
-        """
-        return not _names_used(cast(Any, type(self))).isdisjoint({"Rewind", "cut", "splice"})
-
-    @property
     def intervenes(self) -> bool:
-        """Whether it can overrule a draw that the backend made."""
-        return any(self.uses(hook) for hook in ("exclude", "force", "review", "ending"))
+        """Whether the rule can overrule a token that the backend drew."""
+        return not hooks_of(self).isdisjoint({"exclude", "force", *TEXT_HOOKS})
 
     @classmethod
     def uses(cls, hook: str) -> bool:
@@ -170,13 +162,6 @@ class Rule(Settings, Generic[State]):
 AnyRule = Rule[Any]
 
 
-@functools.cache
-def _names_used(rule: type[AnyRule]) -> frozenset[str]:
-    """The globals and attributes that its own methods name."""
-    own_classes = [cls for cls in rule.__mro__ if cls not in Rule.__mro__]
-    code = [
-        member.__code__ for cls in own_classes for member in vars(cls).values() if inspect.isfunction(member)
-    ]
-    for block in code:  # it grows by the comprehensions and lambdas within
-        code += [constant for constant in block.co_consts if inspect.iscode(constant)]
-    return frozenset(name for block in code for name in block.co_names)
+def hooks_of(rule: AnyRule | type[AnyRule]) -> frozenset[str]:
+    """The names of the hooks that a rule overrides."""
+    return frozenset(filter(rule.uses, HOOKS))

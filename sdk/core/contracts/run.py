@@ -78,7 +78,7 @@ class Run(Generic[State]):
         return len(self._transcript.kept)
 
     @property
-    def text(self) -> bytearray:
+    def text(self) -> bytes:
         """The output so far, as UTF-8 that may end inside a character."""
         return self._transcript.text
 
@@ -160,7 +160,7 @@ class Run(Generic[State]):
 
     def splice(self, start: int, end: int, text: str) -> Rewind:
         """Put `text` in place of what lies between two offsets."""
-        return replace(self.cut(start, then=text), rest=bytes(self.text[end:]))
+        return replace(self.cut(start, then=text), rest=self.text[end:])
 
     def label(self, name: str, value: str) -> None:
         """Record something about the token being decided, in its `labels`."""

@@ -1,116 +1,82 @@
-"""The things that a step can come to."""
+"""A token that has been decided, and the evidence of how the rules took part."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import msgspec
 
-from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.tool_gate import ToolGate
-from forkpoint.core.fidelity import Note
-from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.contracts.run import Marks
+from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Origin, Token
 
 Source = Literal[
-    "backend",  # its draft, taken as it is
-    "drawn",  # here, from the rules' target
-    "marker",  # here, with the model's own chance of beginning a tool call
-    "chosen",  # by a search or a rule
-    "inserted",  # as part of a rule's text
-    "fallback",  # from the model alone, since the rules left nothing
+    "draft",  # the backend's draft, which already follows the rules or came without a window
+    "drawn",  # drawn from the rules' distribution
+    "reserved",  # drawn with the model's own probability, which the rules may not reshape
+    "chosen",  # picked by a search or a rule
+    "inserted",  # part of a rule's text
+    "dead_end",  # drawn from the model alone, because the rules left nothing
+    # No rule is asked about a token of these three kinds.
+    "unsteered",  # text that the rules should have steered
+    "exempt",  # output that rules never steer
+    "trial",  # drawn to see how the model would begin, and usually taken back
 ]
 
-
-NOT_FETCHED = Step(withheld="partial_window")
-"""Stands for the step of a pending token, for which the backend is asked only if something reads it."""
+STEERED_CHANNELS = ("answer", "reasoning")
 
 
-class Emit(msgspec.Struct, frozen=True):
-    """Add a token."""
-
+class Decision(msgspec.Struct, frozen=True):
     token: Token
     source: Source
     step: Step
     logprob: float | None
-    """The model's raw value."""
+    """The model's raw logprob of the token."""
     draw_logprob: float | None = None
-    """ln of the product of the draws that led to it at this step, if all of them are known."""
+    """The logprob of the draws that led to the token at this step, if all of them are known."""
+    origin: Origin = "sampled"
 
 
-class Insert(msgspec.Struct, frozen=True):
-    """Have the backend tokenize this text. Each of its tokens then comes back through `decide`."""
+@dataclass(slots=True)
+class Evidence(Marks):
+    """What the rules did at the current position. It is cleared whenever the sequence moves."""
 
-    text: str
+    hooks_run: set[str] = field(default_factory=set)
+    short_windows: dict[str, Step] = field(default_factory=dict)
+    """For each hook that got fewer ranks than its rule declared, the step that it got."""
+    excluded: frozenset[Token] = frozenset()
+    excluded_in: Step | None = None
+    """The step that the `exclude` hooks were last asked about."""
+    unlisted_candidate: Token | None = None
+    """The token that the `exclude` hooks were shown beside that step's window."""
+    declined_to_force: frozenset[int] = frozenset()
+    """The ids of the rules that were asked to force before a fork with other rules, at this position."""
+    read_estimate: bool = False
+    """Whether a rule read an entropy that was estimated from a partial window."""
+    target: Target | None = None
+    """The rules' distribution over the window, if the token was drawn from it."""
+    lost_mass: float | None = None
+    """The share of the rules' distribution that lay outside the window, if that was worked out."""
 
+    def clear(self) -> None:
+        self.labels.clear()
+        self.used_rng = False
+        self.hooks_run.clear()
+        self.short_windows.clear()
+        self.excluded = frozenset()
+        self.excluded_in = None
+        self.unlisted_candidate = None
+        self.declined_to_force = frozenset()
+        self.read_estimate = False
+        self.target = None
+        self.lost_mass = None
 
-class Refetch(msgspec.Struct, frozen=True):
-    """Ask the backend about the same position again."""
-
-    ranks: int | None = None
-    """For a window this wide. None asks for a fresh draft."""
-
-
-class Redraws(msgspec.Struct, frozen=True):
-    """The failures to get past one place."""
-
-    position: int
-    failures: int
-    later: Redraws | None = None
-    """Those at a later place, from which the text was taken back to before this one."""
-
-
-class Backtrack(msgspec.Struct, frozen=True):
-    """Keep the first `position` tokens."""
-
-    position: int
-    gate: ToolGate | None
-    by: AnyRule | None = None
-    then: str = ""
-    """Text to go on with."""
-    forbid: Token | None = None
-    """A token that must not come there again."""
-    redraws: Redraws | None = None
-    """Set if the text is drawn again for want of an exclusion."""
-    gives_up: bool = False
-    """Whether the reply ends there, since `by` objects to what followed."""
-
-
-class Edit(msgspec.Struct, frozen=True):
-    """Replace the text from `position` on, and go on reading the reply that the backend is writing."""
-
-    position: int
-    gate: ToolGate | None
-    by: AnyRule
-    then: str
-    rest: bytes
-    """The model's own text, which follows `then` again."""
-
-
-class BeginCall(msgspec.Struct, frozen=True):
-    """The tokens from `position` on came as prose, and are the start of a tool call. They stay."""
-
-    position: int
-    gate: ToolGate
-
-
-class Commit(msgspec.Struct, frozen=True):
-    """Make the first `final` tokens final, and go on."""
-
-    final: int
-    gate: ToolGate | None
-
-
-class Finish(msgspec.Struct, frozen=True):
-    reason: FinishReason
-
-
-Decision = Emit | Insert | Refetch | Backtrack | Edit | BeginCall | Commit | Finish
-
-
-class Audit(msgspec.Struct, frozen=True):
-    """How a decision differs from the one that full logits would have led to."""
-
-    notes: tuple[Note, ...] = ()
-    behavior_logprob: float | None = None
+    def copy(self) -> Evidence:
+        return replace(
+            self,
+            labels=self.labels.copy(),
+            hooks_run=self.hooks_run.copy(),
+            short_windows=self.short_windows.copy(),
+        )

@@ -1,236 +1,244 @@
-"""The decode loop. It alone waits for the backend, and it takes every token through the same step."""
+"""The steps that every token goes through. This is the only file of the folder that waits for the backend."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Literal
 
-from forkpoint.core.contracts.backend import Ask, Form
+from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Halt
-from forkpoint.core.decoding.audit import audit
-from forkpoint.core.decoding.decide import decide, decide_markup, review
-from forkpoint.core.decoding.decision import (
-    NOT_FETCHED,
-    Backtrack,
-    BeginCall,
-    Decision,
-    Emit,
-    Insert,
-    Refetch,
-)
-from forkpoint.core.decoding.ending import end_prose, try_finish
-from forkpoint.core.decoding.evidence import Event
-from forkpoint.core.decoding.plan import applicable
-from forkpoint.core.decoding.sequence import Pending, SequenceState
-from forkpoint.core.decoding.tool_gate import Phase
-from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.distribution import NEUTRAL
-from forkpoint.core.sampling.step import ALL, Draft, Step
+from forkpoint.core.contracts.run import Rewind, Stop
+from forkpoint.core.decoding.decision import STEERED_CHANNELS, Decision
+from forkpoint.core.decoding.draw import Drawer
+from forkpoint.core.decoding.rewinds import REDRAW_MARGIN, carry_out
+from forkpoint.core.decoding.sequence import SequenceState
+from forkpoint.core.errors import BackendError
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever
+_STEPS_BETWEEN_YIELDS = 64  # a remembered window never waits, and must not starve the event loop
+_REDRAFTS = 2  # in the hope that the server begins a split character that the rules want
 _CHARACTER_ROOM = 8  # a server shows a character only once it is whole, so drafts run past a pause
 
-Decider = Callable[[Step, SequenceState], Decision | None]
+_NOT_FETCHED = Step(withheld="partial_window")
+"""The step of an inserted token, unless something reads its window."""
 
 
-class DecodeLoop:
-    def __init__(self, sequence: SequenceState) -> None:
+class TokenLoop:
+    """Decides one token at a time. The caller adds the token to the sequence, and then calls `review`."""
+
+    def __init__(self, sequence: SequenceState, drawer: Drawer) -> None:
         self._sequence = sequence
-        self._context = sequence.context
-        self._cursor = sequence.cursor
-        self._steps_left = _STEPS_PER_TOKEN * (sequence.context.max_tokens + 20)
-        self._unsteered_asks: dict[Form, Ask] = {}
-        self._latest_ask: Ask | None = None
+        self._shared = sequence.shared
+        self._hooks = sequence.plan.hooks
+        self._drawer = drawer
+        self._steps_left = _STEPS_PER_TOKEN * (sequence.shared.max_tokens + 20)
 
-    async def run(self, until: int) -> None:
-        """Decode until the sequence ends, or reaches that position."""
+    def ask_for_drafts(self, until: int) -> Ask:
+        """What to ask of the backend to steer the tokens up to position `until`."""
         sequence = self._sequence
         plan = sequence.plan
-        if until != ALL:
-            sequence.require_steering()
         is_corrected = bool(plan.samplers) and any(rule.uses("correction") for rule in plan.rules)
-        intervenes = is_corrected or any(rule.intervenes for rule in plan.rules)
-        ask = Ask(
-            ranks=sequence.ranks,
-            limit=min(until + _CHARACTER_ROOM, self._context.max_tokens),
+        intervenes = is_corrected or plan.intervenes
+        return Ask(
+            ranks=self._drawer.ranks,
+            limit=min(until + _CHARACTER_ROOM, self._shared.max_tokens),
             rng=sequence.rng,
             sampling=plan.sampling,
-            binding=plan.binding,
-            attention=self._wants_attention,
+            binding=plan.trusts_drafts,
+            attention=plan.needs.attention and self._shared.capabilities.attention,
             watched=len(sequence.transcript.stops) > 0 or intervenes,
             avoid=plan.avoid,
             samplers=plan.samplers,
             # A reply that a rule drops would go on being billed until the others of its request end.
-            may_share=plan.binding and not (intervenes or self._context.has_one_branch),
+            may_share=plan.trusts_drafts and not (intervenes or self._shared.has_one_branch),
         )
-        warm_ask = replace(ask, sampling=NEUTRAL)
-        is_warm = False
-        async with self._within_budget():
-            while sequence.finish_reason is None and (sequence.position < until or not self._can_pause):
-                is_warm = sequence.position < sequence.warm_until or (is_warm and self._is_server_parsing)
-                await self._step(warm_ask if is_warm else ask, decide)
 
-    async def next_window(self, ranks: int) -> Step | None:
-        """Go on to the next step that the rules leave to a draw. None if the sequence ends first."""
+    def ask_for_window(self, ranks: int) -> Ask:
+        """What to ask of the backend to see the next window, without a draft."""
         sequence = self._sequence
-        sequence.require_steering()
-        ranks = max(ranks, sequence.plan.ranks)
-        async with self._within_budget():
-            while sequence.finish_reason is None:
-                ask = Ask(ranks, sequence.position + 1, sequence.rng, attention=self._wants_attention)
-                undecided = await self._step(ask, decide_markup)
-                if undecided is not None:
-                    return undecided
-        return None
+        attention = sequence.plan.needs.attention and self._shared.capabilities.attention
+        return Ask(max(ranks, sequence.plan.ranks), sequence.position + 1, sequence.rng, attention=attention)
 
-    def choose(self, token: Token, step: Step) -> None:
-        """Take a search's token, or draw one if it is excluded. What needs a request waits for `run`."""
-        self._sequence.pending = Pending((token,), "chosen")
-        decision = decide(step, self._sequence)
-        if not isinstance(decision, Refetch):
-            self._apply(decision)
-
-    def halt(self, reason: FinishReason) -> None:
-        """Nothing more can be drawn, so what a rule objects to is only cut off."""
-        self._sequence.is_halted = True
-        while self._sequence.finish_reason is None:
-            self._apply(try_finish(reason, self._sequence.gate, self._sequence))
-
-    async def _step(self, ask: Ask, decider: Decider) -> Step | None:
-        """Settle one position, and return None. If the decider leaves it open, return its step instead."""
+    async def before_draw(self, ask: Ask) -> Decision | Stop | Step:
+        """Take an inserted or a forced token if there is one. Otherwise return the step to draw from."""
         sequence = self._sequence
         self._steps_left -= 1
-        if self._steps_left < 0:
-            sequence.rules.evidence.events.add(Event.OUT_OF_STEPS)
-            raise Halt("budget")
-        if self._steps_left % 64 == 0:
-            await asyncio.sleep(0)  # remembered windows never wait, and must not starve the event loop
+        if self._steps_left % _STEPS_BETWEEN_YIELDS == 0:
+            await self._yield_or_halt()
+
+        step = _NOT_FETCHED
         if sequence.pending_text:
             await self._tokenize_pending()
-        if sequence.gate and sequence.is_in(Phase.PROSE_ENDING) and not sequence.pending:
-            self._apply(end_prose(sequence.gate, sequence))
-            return None
-
-        try:
-            step = await self._peek(ask)
-        except Halt as halt:
-            if halt.reason != "length" or not sequence.is_in(Phase.FIRST_TRY):
-                raise
-            self._apply(try_finish("length", sequence.gate, sequence))  # the second try has that room too
-            return None
-
-        decision = decider(step, sequence)
-        while isinstance(decision, (Insert, Refetch)):
-            if isinstance(decision, Insert):
-                self._apply(decision)
-                await self._tokenize_pending()
-            else:
-                step = await self._refetch(decision, step, ask)
-            decision = decider(step, sequence)
-        if decision is None:
-            return step
-        self._apply(decision)
-        return None
-
-    def _apply(self, decision: Decision) -> None:
-        """Audit a decision and apply it. A new token is then reviewed, which is a decision too."""
-        sequence = self._sequence
-        sequence.apply(decision, audit(decision, sequence))
-        if isinstance(decision, (Emit, BeginCall)):
-            self._apply(review(sequence))
-        elif isinstance(decision, Backtrack) and decision.gives_up and decision.by:
-            self.halt(decision.by.gives_up_as)
-
-    async def _peek(self, ask: Ask) -> Step:
-        sequence = self._sequence
         if sequence.pending:
-            # It needs no draft, and so no request. A window that has been seen here will do.
-            remembered = None if sequence.is_edited else self._cursor.node.step
-            return remembered.without_draft() if remembered else NOT_FETCHED
-        if sequence.put_back:
-            return Step(draft=Draft(sequence.put_back))
-        if sequence.gate is None or sequence.is_steered:
-            self._latest_ask = ask
-            return await self._cursor.peek(ask)
-        # A call that the server has begun to parse goes on in the draft that it began in.
-        if self._latest_ask is None or not (sequence.is_in(Phase.CALL) and self._is_in_parsed_call):
-            self._latest_ask = self._unsteered_ask(sequence.gate.form)
-        return await self._cursor.fetch(self._latest_ask)
+            remembered = sequence.cursor.node.step
+            step = await self._window_to_insert(remembered.without_draft() if remembered else step, ask)
+            if inserted := self._drawer.take_pending(step):
+                return inserted
 
-    async def _refetch(self, refetch: Refetch, step: Step, ask: Ask) -> Step:
-        gate = self._sequence.gate
-        if gate and not gate.is_steered and not self._sequence.pending:
-            return await self._cursor.fetch(self._unsteered_ask(gate.form))
-        self._cursor.forget()
-        if refetch.ranks is None:
-            return await self._cursor.peek(ask)
-        wider = await self._cursor.peek(
-            replace(ask, ranks=refetch.ranks, sampling=None, binding=False, samplers=())
-        )
-        # The draft is kept: to draw anew only after some drafts would favour the others.
-        return wider.with_draft(step.draft) if wider.tokens else step
+        if step is _NOT_FETCHED:
+            step = await sequence.cursor.peek(ask)
+            if not step.tokens and step.draft is None:
+                step = await self._instead_of_empty(step, ask)
+        if "force" not in self._hooks or step.channel not in STEERED_CHANNELS:
+            return step
+
+        sequence.excluded(step)  # the docs promise that `exclude` runs before `force`
+        action = sequence.rules.force(step)
+        if action is None or isinstance(action, Stop):
+            return action or step
+        if isinstance(action.what, Token):
+            return self._drawer.take_chosen(action.what, step) or step
+        sequence.pending_text = action.what
+        await self._tokenize_pending()
+        if not sequence.pending:
+            return step
+        step = await self._window_to_insert(step, ask)
+        return self._drawer.take_pending(step) or step
+
+    async def draw(self, step: Step, ask: Ask) -> Decision | None:
+        """Draw the token under the rules. None if they left nothing, and the token before was taken back."""
+        drawer = self._drawer
+        if step.draft is None and self._lacks_only_a_draft(step, ask):
+            step = await self._new_draft(ask)
+        may_widen = True
+        for redrafts in range(_REDRAFTS + 2):
+            decision = drawer.accept_draft(step)
+            if decision is None and may_widen and (ranks := drawer.missing_ranks(step)):
+                may_widen = False
+                step = await self._widen(step, ranks, ask)
+                decision = drawer.accept_draft(step)
+
+            outcome = decision or drawer.draw(step, may_redraft=redrafts < _REDRAFTS)
+            if isinstance(outcome, Decision):
+                return outcome
+            if outcome == "dead_end":
+                if self._back_out():
+                    return None
+                if decision := drawer.draw_without_rules(step):
+                    return decision
+            step = await self._new_draft(ask)
+        raise _no_token_error()
+
+    def choose(self, token: Token, step: Step) -> Decision | None:
+        """Take a search's token, or draw one if it is excluded. None if that draw needs a request."""
+        self._sequence.pending = ()
+        if chosen := self._drawer.take_chosen(token, step):
+            return chosen
+        self._shared.ledger.note("overruled")
+        outcome = None if self._drawer.missing_ranks(step) else self._drawer.draw(step, may_redraft=True)
+        return outcome if isinstance(outcome, Decision) else None
+
+    async def fetch_unsteered(self, ask: Ask) -> Step:
+        """The backend's next step, for output that the rules have no say in."""
+        self._steps_left -= 1
+        if self._steps_left % _STEPS_BETWEEN_YIELDS == 0:
+            await self._yield_or_halt()
+        return await self._sequence.cursor.fetch(ask)
+
+    def review(self) -> Literal["kept", "rewound", "stopped"]:
+        """Show the newest token to the rules, and carry out the first objection."""
+        if "review" not in self._hooks:
+            return "kept"
+        sequence = self._sequence
+        objection = sequence.rules.review(sequence.transcript.kept[-1])
+        sequence.mark_reviewed()
+        if objection is None:
+            return "kept"
+        if isinstance(objection.action, Rewind):
+            carry_out(objection.action, objection.by, sequence)
+            return "rewound"
+        return "stopped"
+
+    def review_ending(self) -> Literal["kept", "rewound"]:
+        """Ask the rules whether the text may end here, and carry out the first objection."""
+        objection = self._sequence.rules.ending()
+        if objection is None:
+            return "kept"
+        by, rewind = objection
+        carry_out(rewind, by, self._sequence)
+        return "rewound"
+
+    def reach(self) -> int:
+        """The earliest position that a rule may still rewind to."""
+        sequence = self._sequence
+        position = sequence.rules.reach(sequence.position)
+        if sequence.plan.redraws_earlier_tokens:
+            return sequence.rules.reach(max(sequence.transcript.final, position - REDRAW_MARGIN))
+        return position
+
+    async def _yield_or_halt(self) -> None:
+        if self._steps_left <= 0:
+            self._shared.ledger.note("step_limit")
+            raise Halt("budget")
+        await asyncio.sleep(0)
 
     async def _tokenize_pending(self) -> None:
         """Text waits while a character is unfinished."""
         sequence = self._sequence
-        if sequence.transcript.is_inside_character(sequence.position):
-            return
-        tokens = await self._cursor.tokenize(sequence.pending_text)
-        sequence.pending_text = ""
-        sequence.pending = Pending(tuple(tokens), "inserted") if tokens else None
+        if not sequence.transcript.is_inside_character(sequence.position):
+            sequence.pending = tuple(await sequence.cursor.tokenize(sequence.pending_text))
+            sequence.pending_text = ""
 
-    def _unsteered_ask(self, form: Form) -> Ask:
-        """A draft goes on only under the very ask that began it, so each form's is kept."""
-        if form not in self._unsteered_asks:
-            context = self._context
-            self._unsteered_asks[form] = Ask(
-                ranks=context.recorded_ranks,
-                limit=context.max_tokens,
-                rng=self._sequence.rng,
-                sampling=applicable(context.unsteered, context.capabilities),
-                binding=True,
-                form=form,
-                may_share=not (context.has_one_branch or self._sequence.is_in(Phase.FIRST_TRY)),
-            )
-        return self._unsteered_asks[form]
-
-    @property
-    def _can_pause(self) -> bool:
-        """Whether `run` may stop short of the end. Otherwise it goes on past `until`.
-
-        A server cannot resume what it parses itself, and inserted text is not broken off.
-        """
+    async def _window_to_insert(self, step: Step, ask: Ask) -> Step:
+        """An inserted token needs no request. Its window is fetched only if it is cheap or will be read."""
         sequence = self._sequence
-        return sequence.pending is None and (sequence.gate is None or sequence.is_in(Phase.PROSE))
+        capabilities = self._shared.capabilities
+        transcript = sequence.transcript
+        # Only a backend of token ids can begin a request inside a character.
+        is_stranded = (
+            transcript.is_inside_character(sequence.position) and not transcript.kept[-1].token.resumable
+        )
+        if is_stranded or not (capabilities.ranks and capabilities.resumes):
+            return step
+        if capabilities.ranks == ALL:
+            is_unlisted = step.unlisted_mass > 0 and sequence.pending[0] not in step.tokens
+            return await self._widen(step, ALL, ask) if is_unlisted else step
+        if step is _NOT_FETCHED and ("exclude" in self._hooks or self._shared.search_ranks):
+            return await self._widen(step, max(self._drawer.ranks, 1), ask)
+        return step
 
-    @property
-    def _is_server_parsing(self) -> bool:
-        """Whether the draft is in reasoning or a call that the server sends apart, and cannot resume."""
-        return not self._cursor.is_raw and self._cursor.channels[-1:] not in ([], ["answer"])
+    async def _instead_of_empty(self, step: Step, ask: Ask) -> Step:
+        """A backend that never drafts gives an empty step when it is asked for no ranks."""
+        if self._shared.capabilities.ranks:
+            step = await self._widen(step, self._sequence.plan.target_ranks, ask)
+        return step if step.tokens else await self._new_draft(ask)
 
-    @property
-    def _is_in_parsed_call(self) -> bool:
-        return self._is_server_parsing and self._cursor.channels[-1] == "tool"
+    def _lacks_only_a_draft(self, step: Step, ask: Ask) -> bool:
+        """Whether the window came from memory, where the backend's own draw would do."""
+        sequence = self._sequence
+        return ask.binding and sequence.cursor.remembered(step) and not sequence.excluded(step)
 
-    @property
-    def _wants_attention(self) -> bool:
-        return self._sequence.plan.needs.attention and self._context.capabilities.attention
+    async def _new_draft(self, ask: Ask) -> Step:
+        self._sequence.cursor.forget()
+        step = await self._sequence.cursor.peek(ask)
+        if not step.tokens and step.draft is None:
+            raise _no_token_error()
+        return step
 
-    @asynccontextmanager
-    async def _within_budget(self) -> AsyncIterator[None]:
-        """Turn a spent budget into a finish reason, and hold no stream once the work is done."""
-        deadline = asyncio.timeout_at(self._context.ledger.deadline)
-        try:
-            async with deadline:
-                yield
-        except Halt as halt:
-            self.halt(halt.reason)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            self.halt("deadline")
-        finally:
-            await self._cursor.release()
+    async def _widen(self, step: Step, ranks: int, ask: Ask) -> Step:
+        cursor = self._sequence.cursor
+        cursor.forget()
+        wider = await cursor.peek(replace(ask, ranks=ranks, sampling=None, binding=False, samplers=()))
+        if not wider.tokens:
+            return step
+        # The draft is kept, because drawing anew only after some drafts would favour the others.
+        return wider if wider.draft is step.draft else wider.with_draft(step.draft)
+
+    def _back_out(self) -> bool:
+        """Take back the token that led to a dead end. False if that token is final, or had no alternative."""
+        sequence = self._sequence
+        position = sequence.position - 1
+        if position < sequence.transcript.final or position == sequence.dead_end_position:
+            return False
+        sequence.take_back_and_forbid(position)
+        return True
+
+
+def _no_token_error() -> BackendError:
+    return BackendError(
+        "The backend gave no token that can come next. Its cursor's `fetch` must return a `Step` with "
+        "likely `tokens` and their `logprobs`, or with a `draft`."
+    )

@@ -1,96 +1,153 @@
-"""How a rule's rewind is carried out, by the best means that the backend has. See `Means` in plan."""
+"""Carrying out a rule's rewind, by the best method that the backend has. See `RewindMethod` in the plan."""
 
 from __future__ import annotations
 
-from forkpoint.core.contracts.rule import AnyRule
+import math
+from dataclasses import replace
+from typing import NoReturn
+
+from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.contracts.run import Rewind
-from forkpoint.core.decoding.decision import Backtrack, Edit, Redraws
-from forkpoint.core.decoding.evidence import Event
-from forkpoint.core.decoding.plan import means_for
-from forkpoint.core.decoding.sequence import REDRAW_MARGIN, SequenceState
+from forkpoint.core.decoding.editing import EditedCursor
+from forkpoint.core.decoding.sequence import Rejections, SequenceState
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.plan.declarations import Declaration
+from forkpoint.core.plan.rules import rewind_method
 
-_PATIENCE = 4  # times the tries, for a rule that asked only for a new draw and may mean to reject most
+REDRAW_MARGIN = 8
+"""How many tokens before a rule's rewind may be drawn again too, and so are held back from the stream."""
 
-
-def carry_out(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack | Edit:
-    """The decision that stands for a rule's rewind."""
-    _check_open(rewind, rule, sequence)
-    means = means_for(rule, sequence.context.capabilities)
-    if rewind.gives_up and not sequence.is_halted:
-        return _giving_up(rewind, rule, sequence)
-    if means == "edit" and not sequence.is_halted:
-        return Edit(rewind.position, sequence.gate_at(rewind.position), rule, rewind.then, rewind.rest)
-    if sequence.is_halted or (means == "token" and not rewind.exclude):
-        return _as_asked(rewind, rule, sequence)
-    if means == "token":
-        return _excluding(rewind, rule, sequence)
-    if means == "text":
-        return _redrawing(rewind, rule, sequence)
-    return _giving_up(rewind, rule, sequence)  # under whole_reply, only this attempt ends
+_PATIENCE = 4  # times the tries, for a rule that asked only for a new draw and may mean to reject most draws
+_GREEDY_REPEATS = 3  # a rule with state may want to see the same text more than once
+_NEGLIGIBLE = 1e-6  # as the probability of all the alternatives to a token
 
 
-def _check_open(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> None:
+def carry_out(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
+    """Take back what the rule objects to, and see to it that other text can come.
+
+    Raises:
+        Halt: If no way round the text is left. The sequence then ends before that text.
+    """
+    _check_open(rewind, by, sequence)
+    method = rewind_method(by, sequence.shared.capabilities)
+    if sequence.is_halted:
+        sequence.take_back(rewind.position, by.rule)
+    elif rewind.gives_up or method in ("whole_reply", "cut", "auto"):
+        _give_up(rewind, by, sequence)
+    elif method == "edit":
+        sequence.shared.ledger.note("edited_text")
+        sequence.cursor = EditedCursor.after_edit(sequence.cursor, rewind.position, rewind.rest)
+        sequence.take_back(rewind.position, by.rule, rewind.then)
+    elif method == "resume" and rewind.exclude:
+        _exclude(rewind, by, sequence)
+    else:
+        _draw_again(rewind, by, sequence)
+
+
+def _check_open(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
     final = sequence.transcript.final
     if not final <= rewind.position < sequence.position:
         raise ConfigError(
-            f"{rule.title()} rewound to position {rewind.position}, but only {final} to "
+            f"{by.rule.title()} rewound to position {rewind.position}, but only {final} to "
             f"{sequence.position - 1} are open. Its `reach` must say how far back it may go."
         )
 
 
-def _as_asked(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
-    return Backtrack(rewind.position, sequence.gate_at(rewind.position), by=rule, then=rewind.then)
+def _give_up(rewind: Rewind, by: Declaration, sequence: SequenceState) -> NoReturn:
+    sequence.take_back(rewind.position, by.rule)
+    sequence.given_up_by = by
+    if not sequence.is_attempt:
+        sequence.shared.ledger.note("cut_short")
+    raise Halt(by.rule.gives_up_as)
 
 
-def _excluding(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
-    """Where a token stands that is already excluded, there was no other. A later one breaks the text too."""
+def _exclude(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
+    """A token that stands though it is excluded had no alternative. A later token breaks the text too."""
     for position in range(rewind.position, sequence.position):
-        token = sequence.transcript.kept[position].token
-        if token not in sequence.rules.forbidden_at(position):
-            return Backtrack(position, sequence.gate_at(position), by=rule, then=rewind.then, forbid=token)
-    return _giving_up(rewind, rule, sequence)
+        if sequence.transcript.kept[position].token not in sequence.rules.forbidden_at(position):
+            sequence.take_back_and_forbid(position, by.rule, rewind.then)
+            return
+    _give_up(rewind, by, sequence)
 
 
-def _redrawing(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
-    # A rule that excludes nothing has all that it needs. It is only helped on, which strict would not have.
-    if rewind.then or (sequence.context.ledger.strict and not rewind.exclude):
-        return _as_asked(rewind, rule, sequence)
-
-    redraws = _count_failure(rewind.position, sequence.redraws)
+def _draw_again(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
+    """Rejection sampling, which is exact. It gets help, and a note, only if the text keeps coming."""
+    rejections = _count_rejection(rewind.position, sequence)
     patience = 1 if rewind.exclude else _PATIENCE
-    if redraws.failures >= patience * rule.needs.tries:
-        return _giving_up(rewind, rule, sequence)
+    if len(rejections.texts) >= patience * by.needs.tries:
+        _give_up(rewind, by, sequence)
 
-    position = _further_back(rewind.position, _distance(redraws.failures // patience), sequence)
-    if rewind.exclude or position < rewind.position:
-        sequence.rules.evidence.events.add(Event.REDRAWN)
-    return Backtrack(position, sequence.gate_at(position), by=rule, redraws=redraws)
+    position = rewind.position
+    must_stay_exact = sequence.shared.ledger.strict and not rewind.exclude
+    if rewind.then or must_stay_exact:
+        sequence.take_back(position, by.rule, rewind.then)
+        return
+
+    repeats = rejections.texts.count(sequence.cursor.node)
+    is_stuck = repeats >= (_GREEDY_REPEATS if sequence.plan.is_greedy else by.needs.tries)
+    if sequence.shared.capabilities.ranks:
+        if (is_stuck or rejections.diverted_at) and not _divert(position, sequence):
+            _give_up(rewind, by, sequence)
+    elif is_stuck or by.fallback:
+        position = _further_back(position, len(rejections.texts) // patience, sequence)
+        if rewind.exclude or position < rewind.position:
+            sequence.shared.ledger.note("redrawn")
+        if sequence.plan.is_greedy:
+            sequence.sample_until = max(rewind.position + REDRAW_MARGIN, sequence.position)
+    sequence.take_back(position, by.rule)
 
 
-def _count_failure(position: int, counted: Redraws | None) -> Redraws:
-    """Each place has its own count, which ends when the text gets past it."""
-    while counted and counted.position < position:
-        counted = counted.later
-    if counted and counted.position == position:
-        return Redraws(position, counted.failures + 1, counted.later)
-    return Redraws(position, 1, counted)
+def _count_rejection(position: int, sequence: SequenceState) -> Rejections:
+    """Each position has its own count. Those of later positions end, because their text is taken back."""
+    final = sequence.transcript.final
+    counts = {start: each for start, each in sequence.rejections.items() if final <= start <= position}
+    earlier = counts.get(position, Rejections())
+    counts[position] = replace(earlier, texts=(*earlier.texts, sequence.cursor.node))
+    sequence.rejections = counts
+    return counts[position]
 
 
-def _distance(failures: int) -> int:
-    """How many more tokens to take back: 0, 0, 1, 1, 2, 2, 4, 4, and 8 from then on."""
-    doublings = (failures - 3) // 2
-    return 0 if doublings < 0 else min(1 << doublings, REDRAW_MARGIN)
+def _divert(start: int, sequence: SequenceState) -> bool:
+    """Exclude one token of the rejected text from that text's path. False if no token had an alternative.
 
-
-def _further_back(position: int, distance: int, sequence: SequenceState) -> int:
-    """Not into final text, nor into reasoning that the server keeps apart."""
+    The token that the model was least sure of goes first. Positions then take turns, so that one doubtful
+    token cannot use up the tries while the fault lies elsewhere.
+    """
     transcript = sequence.transcript
+    rejections = sequence.rejections[start]
+    options = []
+    for position in range(start, sequence.position):
+        kept = transcript.kept[position]
+        excluded = sequence.diversions.get(sequence.cursor.node_at(position), {})
+        logprob = kept.recorded_logprob
+        left = 1 - sum(excluded.values())
+        probability = left / 2 if logprob is None else math.exp(logprob)
+        is_free = kept.origin == "sampled" and not transcript.is_inside_character(position)
+        if is_free and kept.token not in excluded and left - probability > _NEGLIGIBLE:
+            options.append(
+                (rejections.diverted_at.count(position), probability / left, position, probability)
+            )
+    if not options:
+        return False
+
+    *_, position, probability = min(options)
+    sequence.shared.ledger.note("repeated_text")
+    node = sequence.cursor.node_at(position)
+    token = transcript.kept[position].token
+    sequence.diversions[node] = {**sequence.diversions.get(node, {}), token: probability}
+    sequence.rejections[start] = replace(rejections, diverted_at=(*rejections.diverted_at, position))
+    return True
+
+
+def _further_back(position: int, failures: int, sequence: SequenceState) -> int:
+    """Where to draw again from. Failure by failure, that is 0, 0, 1, 1, 2, 2, 4, 4 and then 8 tokens earlier.
+
+    It is never in final text, nor in reasoning that the server sends apart.
+    """
+    transcript = sequence.transcript
+    doublings = (failures - 3) // 2
+    distance = 0 if doublings < 0 else min(1 << doublings, REDRAW_MARGIN)
     earliest = max(transcript.final, position - distance)
     while position > earliest and transcript.kept[position - 1].channel == "answer":
         position -= 1
     return transcript.character_start(position)
-
-
-def _giving_up(rewind: Rewind, rule: AnyRule, sequence: SequenceState) -> Backtrack:
-    return Backtrack(rewind.position, sequence.gate_at(rewind.position), by=rule, gives_up=True)

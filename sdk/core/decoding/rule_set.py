@@ -5,118 +5,118 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import HOOKS, AnyRule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
-from forkpoint.core.decoding.evidence import Event, Evidence, WatchedStep, WindowMissing
+from forkpoint.core.decoding.decision import Evidence
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.sampling.distribution import Distribution
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Correction
-from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Step
+from forkpoint.core.sampling.step import ESTIMATED_RANKS, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
 
-_READS_NO_WINDOW = (WindowMissing, IndexError)
-"""How a hook fails at a step without logprobs. It is then left out there, which is noted."""
+_EMPTY_WINDOW_ERRORS = (IndexError, ValueError)
+"""How a hook fails at a step without logprobs. The hook is then left out at that step, with a note."""
 
 
-class Verdict(NamedTuple):
-    rule: AnyRule
+class _NoWindow(Exception):
+    """A correction has asked for the distribution at a step without logprobs."""
+
+
+class Objection(NamedTuple):
+    by: Declaration
     action: Rewind | Stop
 
 
 class _Member(NamedTuple):
     rule: AnyRule
     run: Run[Any]
-    ranks: int
-    """The window that it needs."""
+    declaration: Declaration
 
 
 _Forbidden = Callable[[], Collection[Token]]
 
 
 class RuleSet:
-    """Runs each hook of all the rules, and records in `evidence` which ran, and on what.
+    """Runs each hook of all the rules, and records in `evidence` which hooks ran, and on what window.
 
     Exclusions apply first, reshaping goes in list order, and the first rule to force or rewind wins.
     """
 
     def __init__(
         self,
-        rules: Sequence[AnyRule],
+        declarations: Sequence[Declaration],
         rng: Rng,
         transcript: Transcript,
         ledger: Ledger,
         parent: RuleSet | None = None,
     ) -> None:
-        self._rules = rules
+        self._declarations = declarations
         self._transcript = transcript
+        self._ledger = ledger
         self._forbidden: dict[int, tuple[_Forbidden, ...]] = parent._forbidden.copy() if parent else {}
-        self.evidence: Evidence = parent._evidence_for(rules) if parent else Evidence()
+        self.evidence: Evidence = parent._evidence_for(declarations) if parent else Evidence()
         self._last_shown: Step | None = parent._last_shown if parent else None
-        """The latest step that a hook was given, and that a rule may have kept."""
+        """The latest step that a hook was given, which a rule may have kept to read later."""
 
         inherited = parent._members.copy() if parent else []
         self._members: list[_Member] = []
-        for rule in rules:
-            run = Run(_state_for(rule, inherited), rng, transcript, ledger, self.evidence)
-            self._members.append(_Member(rule, run, rule.needs.ranks))
-        self._using = {hook: [member for member in self._members if member.rule.uses(hook)] for hook in HOOKS}
+        for each in declarations:
+            run = Run(_state_for(each.rule, inherited), rng, transcript, ledger, self.evidence)
+            self._members.append(_Member(each.rule, run, each))
+        self._using = {
+            hook: [member for member in self._members if hook in member.declaration.hooks] for hook in HOOKS
+        }
 
-    def _evidence_for(self, rules: Sequence[AnyRule]) -> Evidence:
+    def _evidence_for(self, declarations: Sequence[Declaration]) -> Evidence:
         """A fork in the midst of a step must not ask the same rule again, which would toss its coin twice."""
         evidence = self.evidence.copy()
-        if rules is not self._rules:
+        if declarations is not self._declarations:
             if "force" in evidence.hooks_run:
-                evidence.declined_to_force = frozenset(map(id, self._rules))
+                evidence.declined_to_force = frozenset(id(member.rule) for member in self._members)
             evidence.hooks_run -= {"exclude", "force"}
             evidence.excluded = frozenset()
         return evidence
 
-    def exclude(
-        self, step: Step, candidate: Token | None = None, can_fetch: bool = False
-    ) -> frozenset[Token]:
+    def exclude(self, step: Step, candidate: Token | None = None) -> frozenset[Token]:
         """The tokens that must not come next.
 
-        The rules are shown the candidate, which by default is the draft, whether it is listed or not. They
+        The rules are shown the candidate, which by default is the draft, even if the window lacks it. They
         are asked again within a step only if there is something new to show them.
-
-        Raises:
-            WindowMissing: If a rule reads a window that is empty, and the caller `can_fetch` one.
         """
+        evidence = self.evidence
         if self._using["exclude"]:
             unlisted = _unlisted(step, candidate)
-            asked = self.evidence.excluded_in if "exclude" in self.evidence.hooks_run else None
+            asked = evidence.excluded_in if "exclude" in evidence.hooks_run else None
             is_new_window = asked is None or asked.tokens is not step.tokens
-            if is_new_window or unlisted not in (None, self.evidence.unlisted_candidate):
-                self._ask_to_exclude(step, unlisted, can_fetch)
+            if is_new_window or unlisted not in (None, evidence.unlisted_candidate):
+                self._ask_to_exclude(step, unlisted)
         position = len(self._transcript.kept)
         if position in self._forbidden:
-            return self.evidence.excluded | self.forbidden_at(position)
-        return self.evidence.excluded
+            return evidence.excluded | self.forbidden_at(position)
+        return evidence.excluded
 
-    def _ask_to_exclude(self, step: Step, unlisted: Token | None, can_fetch: bool) -> None:
+    def _ask_to_exclude(self, step: Step, unlisted: Token | None) -> None:
         evidence = self.evidence
         evidence.short_windows.pop("exclude", None)
-        evidence.events.discard(Event.READ_PARTIAL_WINDOW)
         if evidence.excluded_in is not None and evidence.used_rng:
-            evidence.short_windows["exclude"] = evidence.excluded_in  # its coin is about to be tossed again
+            # A hook has used run.rng. Calling it twice biases the result, so mark the step inexact.
+            evidence.short_windows["exclude"] = evidence.excluded_in
         evidence.excluded_in = step
-        evidence.hooks_run.discard("exclude")
 
+        shown = step if unlisted is None else step.with_candidate(unlisted)
         excluded = set()
-        for rule, run, ranks in self._using["exclude"]:
-            shown = step
-            if step.unlisted_mass or unlisted:
-                on_read = functools.partial(self._read_to_exclude, step, ranks or ALL)
-                shown = cast(Step, WatchedStep(step, on_read, unlisted, is_required=can_fetch))
+        for rule, run, declaration in self._using["exclude"]:
+            self._check_window("exclude", step, declaration.window)
             try:
                 tokens = list(rule.exclude(shown, run))
-            except _READS_NO_WINDOW:
-                if can_fetch or step.tokens or "exclude" not in evidence.short_windows:
+            except _EMPTY_WINDOW_ERRORS:
+                if step.tokens:
                     raise
                 continue
             for token in tokens:
@@ -125,16 +125,11 @@ class RuleSet:
                 excluded.add(token)
         evidence.excluded = frozenset(excluded)
         evidence.unlisted_candidate = unlisted
-        self._record("exclude", step)
-
-    def _read_to_exclude(self, step: Step, ranks: int) -> None:
-        if step.unlisted_mass:
-            self.evidence.events.add(Event.READ_PARTIAL_WINDOW)
-            self._check_window("exclude", step, ranks)
+        self._record("exclude", shown)
 
     def force(self, step: Step) -> Force | Stop | None:
         """What the first rule that wants to settles the step with. The rules are asked once a step."""
-        if not self._using["force"] or "force" in self.evidence.hooks_run:
+        if "force" in self.evidence.hooks_run:
             return None
         action = None
         for member in self._using["force"]:
@@ -149,17 +144,13 @@ class RuleSet:
         return action or None
 
     def _ask_to_force(self, member: _Member, step: Step) -> Force | Stop | None:
-        rule, run, ranks = member
-        if not step.unlisted_mass or (ranks and step.tokens):
-            self._check_window("force", step, ranks)
-            return rule.force(step, run)
-        # Either the rule did not ask for a window or there is none. That matters only if it looks.
-        on_read = functools.partial(self._check_window, "force", step, ALL)
+        self._check_window("force", step, member.declaration.needs.ranks)
         try:
-            return rule.force(cast(Step, WatchedStep(step, on_read, is_required=ranks > 0)), run)
-        except _READS_NO_WINDOW:
-            if step.tokens or "force" not in self.evidence.short_windows:
+            return member.rule.force(step, member.run)
+        except _EMPTY_WINDOW_ERRORS:
+            if step.tokens:
                 raise
+            self.evidence.short_windows["force"] = step
             return None
 
     def reshape(self, distribution: Distribution, step: Step, count: int | None = None) -> Distribution:
@@ -186,7 +177,7 @@ class RuleSet:
         for index, (rule, run, _) in enumerate(reshaping):
             try:
                 correction = rule.correction(functools.partial(self._incoming, step, index), step, run)
-            except WindowMissing:
+            except _NoWindow:
                 return None
             if correction is not None:
                 # It holds for the rule's own result, which a later rule would change.
@@ -195,36 +186,34 @@ class RuleSet:
 
     def _incoming(self, step: Step, count: int) -> Distribution:
         """What the first `count` rules that reshape make of the step, for a correction to read."""
-        self._check_window(
-            "correction", step, max([1, *(each.ranks for each in self._using["reshape"][:count])])
-        )
+        ranks = [member.declaration.needs.ranks for member in self._using["reshape"][:count]]
+        self._check_window("correction", step, max([1, *ranks]))
         if not step.tokens:
-            raise WindowMissing
-        return self.reshape(
-            step.distribution(ESTIMATED_RANKS) if count else step.with_lumped_tail(), step, count
-        )
+            raise _NoWindow
+        distribution = step.distribution(ESTIMATED_RANKS) if count else step.with_lumped_tail()
+        return self.reshape(distribution, step, count)
 
-    def review(self, kept: Kept) -> Verdict | None:
-        """The first objection to the newest token. Every rule sees it, whichever of them acts."""
-        verdict = None
-        for rule, run, _ in self._using["review"]:
+    def review(self, kept: Kept) -> Objection | None:
+        """The first objection to the newest token. Every rule sees the token, whichever rule acts."""
+        objection = None
+        for rule, run, declaration in self._using["review"]:
             action = rule.review(kept, run)
             if action and not isinstance(action, Rewind | Stop):
                 raise _wrong_return(rule, "review", "Rewind(...), Stop() or None", action)
-            if action and (not verdict or _splices_sooner(action, verdict.action)):
-                verdict = Verdict(rule, action)
-        self._record("review", self._last_shown)
-        return verdict
+            if action and (not objection or _splices_sooner(action, objection.action)):
+                objection = Objection(declaration, action)
+        self._check_kept_step()
+        return objection
 
-    def ending(self) -> Verdict | None:
+    def ending(self) -> tuple[Declaration, Rewind] | None:
         """The first objection to the prose ending here."""
-        for rule, run, _ in self._using["ending"]:
+        for rule, run, declaration in self._using["ending"]:
             rewind = rule.ending(run)
-            self._record("ending", self._last_shown)
+            self._check_kept_step()
             if rewind and not isinstance(rewind, Rewind):
                 raise _wrong_return(rule, "ending", "Rewind(...) or None", rewind)
             if rewind:
-                return Verdict(rule, rewind)
+                return declaration, rewind
         return None
 
     def rewound(self, position: int, by: AnyRule | None) -> None:
@@ -261,15 +250,22 @@ class RuleSet:
         if step.lacks(ranks):
             self.evidence.short_windows[hook] = step
 
-    def _record(self, hook: str, step: Step | None) -> None:
+    def _check_kept_step(self) -> None:
+        """A rule may have kept a step, and read its entropy only after the token."""
+        if self._last_shown and self._last_shown.estimated:
+            self._ledger.note("estimated_entropy")
+            self._last_shown = None
+
+    def _record(self, hook: str, step: Step) -> None:
         self.evidence.hooks_run.add(hook)
-        self._last_shown = step
-        if step and step.estimated:
-            self.evidence.events.add(Event.READ_ESTIMATE)
+        self._last_shown = None if step.estimated else step
+        if step.estimated and not self.evidence.read_estimate:
+            self.evidence.read_estimate = True
+            self._ledger.note("estimated_entropy")
 
 
 def _splices_sooner(action: Rewind | Stop, first: Rewind | Stop) -> bool:
-    """Of two splices in one token the earlier goes first. The later would put its match back as inserted."""
+    """Of two splices in one token, the earlier goes first. The later one would insert the other's match."""
     if not (isinstance(action, Rewind) and isinstance(first, Rewind) and first.then):
         return False
     return len(action.rest) > len(first.rest)

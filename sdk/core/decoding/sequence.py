@@ -1,55 +1,41 @@
-"""One sequence being generated. Only `apply` adds a token to it or takes one back, and it never waits."""
+"""One sequence being generated. Nothing here waits."""
 
 from __future__ import annotations
 
-import copy
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-import msgspec
+import numpy as np
 
-from forkpoint.core.contracts.backend import Cursor
+from forkpoint.core.contracts.backend import Cursor, Node
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.context import GenerationContext
-from forkpoint.core.decoding.decision import (
-    Audit,
-    Backtrack,
-    BeginCall,
-    Commit,
-    Decision,
-    Edit,
-    Emit,
-    Finish,
-    Insert,
-    Redraws,
-    Source,
-)
-from forkpoint.core.decoding.openers import MARKER_RANKS
-from forkpoint.core.decoding.plan import Plan
+from forkpoint.core.decoding import audit
+from forkpoint.core.decoding.context import SharedState
+from forkpoint.core.decoding.decision import Decision
 from forkpoint.core.decoding.rule_set import RuleSet
-from forkpoint.core.decoding.target import traced_target
-from forkpoint.core.decoding.tool_gate import Phase, ToolGate
-from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.fidelity import Note
+from forkpoint.core.plan.declarations import Declaration
+from forkpoint.core.plan.rules import RulePlan
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.rng import Rng
+from forkpoint.core.sampling.rng import Floats, Rng
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept, Origin, Token
-from forkpoint.core.text.detokenizer import Detokenizer
+from forkpoint.core.sampling.tokens import Kept, KeptWithoutLogprob, Token
 from forkpoint.core.text.transcript import Transcript
 
-REDRAW_MARGIN = 8
-"""How many tokens before a rule's rewind may be drawn again too, and so are held back from the stream."""
-
-_ORIGINS: dict[Source, Origin] = {"chosen": "chosen", "inserted": "inserted"}
+_NOT_GREEDY = Note(
+    "ignored_setting", "Greedy text would only come again, so a redraw was made at temperature 1."
+)
 
 
 @dataclass(frozen=True, slots=True)
-class Pending:
-    """Tokens that a rule or a search wants next. Each must still pass the exclusions."""
+class Rejections:
+    """The texts that rules have taken back from one position."""
 
-    tokens: tuple[Token, ...]
-    source: Literal["chosen", "inserted"]
+    texts: tuple[Node, ...] = ()
+    """Each text, as the cursor's node at its end. The same text always ends at the same node."""
+    diverted_at: tuple[int, ...] = ()
+    """The positions at which a token was excluded, so that other text would come."""
 
 
 class SequenceState:
@@ -57,275 +43,214 @@ class SequenceState:
 
     def __init__(
         self,
-        context: GenerationContext,
+        shared: SharedState,
         cursor: Cursor,
         transcript: Transcript,
-        plan: Plan,
+        plan: RulePlan,
         rng: Rng,
-        gate: ToolGate | None,
         parent_rules: RuleSet | None = None,
     ) -> None:
-        self.context = context
+        self.shared = shared
         self.cursor = cursor
         self.transcript = transcript
         self.plan = plan
         self.rng = rng
-        self.gate = gate
-        """None where the reply can only be prose."""
-        self._first_gate = gate
-        self.rules = RuleSet(plan.rules, rng, transcript, context.ledger, parent_rules)
-        self.pending_text = ""
-        """What a rule has inserted, until it is tokenized."""
-        self.pending: Pending | None = None
-        self.fallback_position: int | None = None
-        """Where the latest token stands that was drawn without the rules, at a dead end."""
-        self.call_parser: ToolCallParser | None = None
-        """Set once a call has begun in the model's own markup."""
-        self.redraws: Redraws | None = None
-        self.warm_until = 0
-        """Greedy text would only come again, so a redraw is sampled up to this position."""
-        self.is_edited = False
-        """Whether the transcript has text that the cursor has not, which then only reads on."""
-        self.put_back: Token | None = None
-        """The model's text that an edit took back with what it replaced, and that comes next."""
-        self.is_halted = False
-        """Whether nothing more is drawn, so that a rewind only cuts."""
-        self.given_up_by: AnyRule | None = None
-        self.finish_reason: FinishReason | None = None
+        self.rules = RuleSet(plan.declarations, rng, transcript, shared.ledger, parent_rules)
+        self.trace: Trace | None = shared.trace
+        self.position = len(transcript.kept)
         self.rewinds = 0
-        self.trace: Trace | None = context.trace
-        self._detokenizer: Detokenizer | None = None
+        self.was_rewound_by_rule = False
+        self.finish_reason: FinishReason | None = None
+        self.on_final_text: Callable[[], None] | None = None
+        """Called whenever more of the text may have become final."""
 
-    @property
-    def position(self) -> int:
-        return len(self.transcript.kept)
+        self.pending_text = ""
+        """Text that is to be inserted, until it is tokenized."""
+        self.pending: tuple[Token, ...] = ()
+        """Tokens that are to be inserted. Each must still pass the exclusions."""
 
-    @property
-    def is_steered(self) -> bool:
-        """Whether the rules have a say in the next token."""
-        return self.gate is None or self.gate.is_steered
+        # What `rewinds` remembers, so that a rule does not meet the same text for ever.
+        self.rejections: dict[int, Rejections] = {}
+        self.diversions: dict[Node, dict[Token, float]] = {}
+        """After the text that leads to a node, these tokens are excluded. Each has its probability."""
+        self.sample_until = 0
+        """Up to this position, a greedy sequence is sampled at temperature 1."""
+        self.dead_end_position: int | None = None
+        """The position of the latest token that was drawn without the rules, because they left nothing."""
 
-    @property
-    def keeps_call_odds(self) -> bool:
-        """Whether the rules reshape in a way that must be kept from the chance of a tool call."""
-        return self.gate is not None and self.gate.openers.in_prose and self.plan.native is None
+        self.is_halted = False
+        """True once nothing more can be drawn, so that a rewind only cuts the text."""
+        self.given_up_by: Declaration | None = None
+        """The rule whose objection ended the sequence."""
+        self.is_attempt = False
+        """True if the whole reply may be asked for again, so that giving up is no loss yet."""
+        self._unreviewed: int | None = None
+        """The position of the first steered token that the rules have not reviewed."""
 
-    @property
-    def ranks(self) -> int:
-        """The window to ask for at a steered step: the widest that the rules, the gate or the record read."""
-        for_rules = self.plan.ranks if self.context.capabilities.ranks else 0
-        for_markers = MARKER_RANKS if self.keeps_call_odds else 0
-        return max(for_rules, for_markers, self.context.recorded_ranks)
+    def excluded(self, step: Step, candidate: Token | None = None) -> frozenset[Token]:
+        """The tokens that must not come next. See `RuleSet.exclude`."""
+        excluded = self.rules.exclude(step, candidate)
+        if self.diversions:
+            return excluded.union(self.diversions.get(self.cursor.node, ()))
+        return excluded
 
-    def is_in(self, phase: Phase) -> bool:
-        return self.gate is not None and self.gate.phase is phase
-
-    def is_call_markup(self, step: Step) -> bool:
-        """Whether the backend's draft at this step is part of a call that is parsed here."""
-        return self.cursor.is_raw and step.channel != "tool" and self.is_in(Phase.CALL) and not self.pending
-
-    def gate_at(self, position: int) -> ToolGate | None:
-        """The tool gate as it would be after a rewind to `position`."""
-        return self.gate.rewound(self.transcript, position) if self.gate else None
-
-    def reach(self) -> int:
-        """The earliest position that a rule's rewind might take it back to."""
-        position = self.rules.reach(self.position)
-        if "text" not in self.plan.means:
-            return position
-        return self.rules.reach(max(self.transcript.final, position - REDRAW_MARGIN))
-
-    def require_steering(self) -> None:
-        """A reply beside tools was to be taken as it comes, but a search now pauses it or gives it rules."""
-        if self.gate and self.gate.phase is Phase.PLAIN and self.position == 0:
-            self.gate = replace(self.gate, phase=Phase.FIRST_TRY)
-
-    def apply(self, decision: Decision, audit: Audit) -> None:
-        """Carry out a decision. Its notes come first, so that `strict` raises before a token is kept."""
-        ledger = self.context.ledger
+    def add(self, decision: Decision) -> None:
+        """Keep a token. Its notes come first, so that `strict` raises before an inexact token is kept."""
+        step = decision.step
         evidence = self.rules.evidence
-        if audit.notes:
-            ledger.record(audit.notes)
-        if evidence.lost_mass is not None:
-            ledger.steered_steps += 1
-            ledger.lost_mass += evidence.lost_mass
+        notes = audit.audit_token(decision, evidence, self.plan, self.shared)
+        is_steered = decision.source in audit.REQUIRED_HOOKS
+        if decision.source == "drawn":
+            notes += self.cursor.drawn_notes
+        if is_steered and self.position < self.sample_until:
+            notes.append(_NOT_GREEDY)
+        if notes or evidence.short_windows or evidence.lost_mass is not None:
+            self._record(notes)
 
-        if isinstance(decision, Emit):
-            self._emit(decision, audit)
-        elif isinstance(decision, Commit):
-            self._commit(decision)
-        elif isinstance(decision, Backtrack):
-            self._backtrack(decision)
-        elif isinstance(decision, Edit):
-            self._edit(decision)
-        elif isinstance(decision, BeginCall):
-            self._begin_call(decision)
-        elif isinstance(decision, Finish):
-            self._finish(decision.reason)
-        elif isinstance(decision, Insert):
-            self.pending_text = decision.text
-            return  # the step goes on, and so does its evidence
+        kept = self._to_kept(decision)
+        if step.draft is None or decision.token != step.draft.token:
+            self.shared.ledger.produced_tokens += 1  # the backend has already counted its drafts
+        if self.trace:
+            self.trace.add(
+                kept, self.transcript.text[-3:], self.position, step, self._traced_target(decision)
+            )
+        if decision.source == "dead_end":
+            self.dead_end_position = self.position
+        if is_steered and self._unreviewed is None and "review" in self.plan.hooks:
+            self._unreviewed = self.position
+        self.cursor.advance(kept.token, kept.channel)
+        self.transcript.append(kept)
+        self.position += 1
+        self.pending = self.pending[1:]
         evidence.clear()
 
-    def fork(self, plan: Plan, at: int | None) -> SequenceState:
+    def mark_reviewed(self) -> None:
+        if self._unreviewed == self.position - 1:
+            self._unreviewed = None
+
+    def commit(self, position: int) -> None:
+        """Make the tokens before `position` final."""
+        transcript = self.transcript
+        if self._unreviewed is not None and self._unreviewed < position:
+            self.shared.ledger.note("unsteered_output")
+        was_final = transcript.final
+        transcript.commit(position)
+        if self.shared.has_one_branch:
+            self.cursor.forget_between(was_final, transcript.final)
+        if self.on_final_text:
+            self.on_final_text()
+
+    def take_back(self, position: int, by: AnyRule | None = None, then: str = "") -> None:
+        """Keep the first `position` tokens, and insert the text `then` next."""
+        self._record([])
+        self.pending = ()
+        self.pending_text = then
+        if position == self.position:
+            return
+        self.cursor.rewind(position)
+        self._truncate(position, by)
+        self.was_rewound_by_rule = self.was_rewound_by_rule or by is not None
+        self.rewinds += 1
+        self.shared.ledger.rewinds += 1
+        if self.trace:
+            self.trace.rewind(position)
+
+    def take_back_and_forbid(self, position: int, by: AnyRule | None = None, then: str = "") -> None:
+        """As `take_back`. The token that stood at `position` must not come there again."""
+        token = self.transcript.kept[position].token
+        self.take_back(position, by, then)
+        self.rules.forbid(position, lambda: [token])
+
+    def relabel(self, position: int, tokens: Sequence[Kept]) -> None:
+        """Move the tokens from `position` on to another channel. The backend's open draft goes on."""
+        self.pending = ()
+        self._truncate(position, by=None)
+        for kept in tokens:
+            self.transcript.append(kept)
+        self.position += len(tokens)
+        self.cursor.channels[position:] = [kept.channel for kept in tokens]
+
+    def finish(self, reason: FinishReason) -> None:
+        self._record([])
+        self.rules.evidence.clear()
+        self.finish_reason = reason
+        if self.on_final_text:
+            self.on_final_text()
+
+    def fork(self, plan: RulePlan, at: int | None) -> SequenceState:
         """An independent sequence with the same tokens, or with the first `at` of them."""
         cursor = self.cursor.fork()
-        transcript = self.transcript.fork()
-        fork = SequenceState(self.context, cursor, transcript, plan, self.rng.split(), self.gate, self.rules)
-        fork._first_gate = self._first_gate
+        fork = SequenceState(self.shared, cursor, self.transcript.fork(), plan, self.rng.split(), self.rules)
         fork.rewinds = self.rewinds
         if at is None:
             fork.finish_reason = self.finish_reason
             fork.pending_text = self.pending_text
             fork.pending = self.pending
-            fork.call_parser = copy.copy(self.call_parser)
-            fork.redraws = self.redraws
-            fork.warm_until = self.warm_until
+            fork.rejections = self.rejections.copy()
+            fork.diversions = self.diversions.copy()
+            fork.sample_until = self.sample_until
         else:
             cursor.rewind(at)
-            transcript.restart_at(at)
-            if self.gate:
-                fork.gate = self.gate.forked(transcript) if at else self._first_gate
-            fork.rules.rewound(at, by=None)
-            fork.rules.evidence.clear()
-        if plan is not self.plan:
-            fork.require_steering()
+            fork.transcript.final = at  # nobody has read the fork, so even final text can go
+            fork._truncate(at, by=None)
         fork.trace = self.trace.fork(fork.position) if self.trace else None
         return fork
 
-    def publish(self, index: int) -> None:
-        """Stream its final text from now on, as sample `index`."""
-        if self.trace:
-            self.trace.sample = index
-        if self._detokenizer is None:
-            self._detokenizer = Detokenizer(index, with_tokens=self.context.top_logprobs > 0)
-        self._stream()
-
-    def hand_over(self, successor: SequenceState) -> None:
-        """Have a fork of this sequence go on with its stream, and stand for its sample."""
-        successor._detokenizer = self._detokenizer
-        if self.trace and successor.trace:
-            successor.trace.sample = self.trace.sample
-            self.trace.sample = None
-        successor._stream()
-
-    def _emit(self, emit: Emit, audit: Audit) -> None:
-        step = emit.step
-        evidence = self.rules.evidence
-        ranks = self.context.kept_ranks
-        top = tuple(zip(step.tokens[:ranks], step.logprobs[:ranks].tolist(), strict=True)) if ranks else ()
-        kept = Kept(
-            token=emit.token,
-            origin=self._origin_of(emit),
-            logprob=emit.logprob,
-            behavior_logprob=audit.behavior_logprob,
-            channel=step.channel,
-            labels=evidence.labels.copy() or None,
-            top_logprobs=top,
-            tool_calls=step.tool_calls,
-        )
-        if self.gate and self.is_call_markup(step):
-            kept = self._as_call(kept)
-        if step.draft is None or emit.token != step.draft.token:
-            self.context.ledger.produced_tokens += 1  # a draft was booked by its backend
-        if self.trace:
-            target = traced_target(emit, evidence, self.plan)
-            self.trace.add(kept, bytes(self.transcript.text[-3:]), self.position, step, target)
-        if emit.source == "fallback":
-            self.fallback_position = self.position
-        if emit.token is self.put_back:
-            self.put_back = None
-        elif not (self.is_edited and emit.source == "inserted"):
-            self.cursor.advance(kept.token, kept.channel)
-        self.transcript.append(kept)
-
-        if self.pending:
-            was_overruled = emit.token != self.pending.tokens[0]
-            rest = () if was_overruled else self.pending.tokens[1:]
-            self.pending = replace(self.pending, tokens=rest) if rest else None
-
-    def _origin_of(self, emit: Emit) -> Origin:
-        draft = emit.step.draft
-        if not (emit.source == "backend" and draft and draft.is_forced):
-            return _ORIGINS.get(emit.source, "sampled")
-        # The grammar only repeats the marker with which the model itself chose to call.
-        was_free = (
-            self.context.reply.choice == "auto" and self.gate and self.gate.repeats_marker(self.transcript)
-        )
-        return "sampled" if was_free else "forced"
-
-    def _as_call(self, kept: Kept) -> Kept:
-        if self.call_parser is None:
-            assert self.cursor.format.calls is not None
-            self.call_parser = ToolCallParser(self.cursor.format.calls, self.context.reply.parameters)
-        parts = self.call_parser.feed(kept.token.bytes)
-        return msgspec.structs.replace(kept, channel="tool", tool_calls=tuple(parts))
-
-    def _begin_call(self, call: BeginCall) -> None:
-        """The cursor stays where it is, so that an open draft goes on."""
-        marker = self.transcript.kept[call.position :]
-        self.gate = call.gate
-        self.pending = None
-        self.transcript.truncate(call.position)
-        self.rules.rewound(call.position, by=None)
-        for kept in marker:
-            self.transcript.append(self._as_call(kept))
-        self.cursor.channels[call.position :] = ["tool"] * len(marker)
-
-    def _commit(self, commit: Commit) -> None:
-        was_final = self.transcript.final
-        self.gate = commit.gate
-        self.transcript.commit(commit.final)
-        if self.context.has_one_branch:
-            self.cursor.forget_between(was_final, self.transcript.final)
-        self._stream()
-
-    def _backtrack(self, backtrack: Backtrack) -> None:
-        position = backtrack.position
-        self.gate = backtrack.gate
-        self.pending_text = backtrack.then
-        self.pending = None
-        self.call_parser = None
-        if position == self.position:  # a first try that was cut off before its first token
-            return
-        self.put_back = None
-        self.cursor.rewind(position)
-        self._take_back(position, backtrack.by)
-        if backtrack.forbid:
-            culprit = backtrack.forbid
-            self.rules.forbid(position, lambda: [culprit])
-        if backtrack.redraws:
-            self.redraws = backtrack.redraws
-            self.warm_until = backtrack.redraws.position + REDRAW_MARGIN if self.plan.is_greedy else 0
-        if backtrack.gives_up:
-            self.given_up_by = backtrack.by
-
-    def _edit(self, edit: Edit) -> None:
-        """The cursor stays where it is, so that the open reply goes on."""
-        rest = edit.rest + (self.put_back.bytes if self.put_back else b"")
-        self.put_back = Token(rest) if rest else None
-        self.is_edited = True
-        self.gate = edit.gate
-        self.pending_text = edit.then
-        self.pending = None
-        self._take_back(edit.position, edit.by)
-
-    def _take_back(self, position: int, by: AnyRule | None) -> None:
-        if self.fallback_position is not None and self.fallback_position >= position:
-            self.fallback_position = None
+    def _truncate(self, position: int, by: AnyRule | None) -> None:
+        if self.dead_end_position is not None and self.dead_end_position >= position:
+            self.dead_end_position = None
+        if self._unreviewed is not None and self._unreviewed >= position:
+            self._unreviewed = None
         self.transcript.truncate(position)
-        self.rewinds += 1
-        self.context.ledger.rewinds += 1
+        self.position = position
         self.rules.rewound(position, by)
-        if self.trace:
-            self.trace.rewind(position)
+        self.rules.evidence.clear()
 
-    def _finish(self, reason: FinishReason) -> None:
-        has_called = any(kept.tool_calls for kept in self.transcript.kept)
-        self.finish_reason = "tool_calls" if reason == "stop" and has_called else reason
-        self._stream()
+    def _record(self, notes: list[Note]) -> None:
+        """Record these notes, and what the evidence shows the rules to have lacked at this position."""
+        ledger = self.shared.ledger
+        evidence = self.rules.evidence
+        if notes or evidence.short_windows or evidence.lost_mass:
+            ledger.record(audit.audit_windows(evidence, self.plan) + notes)
+        if evidence.lost_mass is not None:
+            ledger.steered_steps += 1
+            ledger.lost_mass += evidence.lost_mass
 
-    def _stream(self) -> None:
-        if self._detokenizer and self.context.emit:
-            for chunk in self._detokenizer.read(self.transcript, self.finish_reason is not None):
-                self.context.emit(chunk)
+    def _to_kept(self, decision: Decision) -> Kept:
+        step = decision.step
+        evidence = self.rules.evidence
+        ranks = self.shared.kept_ranks
+        top = tuple(zip(step.tokens[:ranks], step.logprobs[:ranks].tolist(), strict=True)) if ranks else ()
+        fields = (
+            decision.token,
+            decision.origin,
+            decision.logprob,
+            audit.behavior_logprob(decision, evidence),
+            step.channel,
+            evidence.labels.copy() or None,
+            top,
+            step.tool_calls,
+        )
+        if decision.logprob is not None or not step.unlisted_mass:
+            return Kept(*fields)
+        ledger = self.shared.ledger
+        note = audit.short_window_note(step)
+        return KeptWithoutLogprob(*fields, on_read=lambda: ledger.record([note]))
+
+    def _traced_target(self, decision: Decision) -> Floats | None:
+        """The distribution over the window that the token was drawn from, if that is known."""
+        step = decision.step
+        plan = self.plan
+        target = self.rules.evidence.target
+        if decision.source == "drawn":
+            return None if target is None else np.asarray(target)
+        if decision.source in ("reserved", "chosen", "inserted", "dead_end") or not (
+            step.tokens and step.draft
+        ):
+            return None
+        sampling = step.draft.sampling or (
+            plan.sampling if plan.trusts_drafts and not plan.samplers else None
+        )
+        if sampling is None or sampling.has_penalty:
+            return None
+        return audit.plain_target(step, sampling)

@@ -90,7 +90,8 @@ def _alternatives(kept: Kept, step: Step, target: Floats | None) -> list[Alterna
         for rank in sorted(ranks)
     ]
     if not is_listed:
-        listed.append(Alternative(kept.token, _exp(kept.logprob), _exp(kept.behavior_logprob), taken=True))
+        model = _exp(kept.recorded_logprob)
+        listed.append(Alternative(kept.token, model, _exp(kept.behavior_logprob), taken=True))
     return listed
 
 

@@ -148,6 +148,20 @@ class Step:
             draft = draft._replace(rank=self.tokens.index(draft.token) if is_listed else None)
         return replace(self, draft=draft, moments=None if self.estimated else self.moments)
 
+    def with_candidate(self, token: Token) -> Step:
+        """This step with an unlisted token at the end of its window, so that a rule can exclude the token."""
+        if self.draft and self.draft.token == token and self.draft.logprob is not None:
+            logprob = self.draft.logprob
+        else:
+            logprob = self.logprobs[-1] if self.tokens else 0.0  # the most that it can be
+        longer = replace(self, tokens=[*self.tokens, token], logprobs=np.append(self.logprobs, logprob))
+        # The added logprob may be a guess, so an entropy must not look more certain for it.
+        longer.unlisted_mass = self.unlisted_mass
+        longer.estimated = self.estimated
+        if not self.unlisted_mass:
+            longer.moments = (self.entropy, self.varentropy)
+        return longer
+
     def without_draft(self) -> Step:
         return self.with_draft(None)
 

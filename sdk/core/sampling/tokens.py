@@ -1,7 +1,7 @@
 """Tokens, as a backend offers them and as a generation keeps them."""
 
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -48,6 +48,25 @@ class Kept(msgspec.Struct, frozen=True, gc=False):
     labels: Mapping[str, str] | None = None
     top_logprobs: tuple[tuple[Token, float], ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def recorded_logprob(self) -> float | None:
+        """`logprob` for a result or a trace, where None speaks for itself and needs no note."""
+        return self.logprob
+
+
+class KeptWithoutLogprob(Kept, frozen=True, gc=True):
+    """A token whose logprob the backend withheld. A rule or a search that reads it gets None, and a note."""
+
+    on_read: Callable[[], None] = lambda: None
+
+    @property  # type: ignore[misc]  # the property takes the place of the field
+    def logprob(self) -> None:
+        self.on_read()
+
+    @property
+    def recorded_logprob(self) -> None:
+        return None
 
 
 def ids_of(tokens: Iterable[Token]) -> list[int]:

@@ -1,4 +1,4 @@
-"""A sequence, as a search sees it."""
+"""One line of generation, as a search sees it."""
 
 from __future__ import annotations
 
@@ -9,35 +9,36 @@ from typing import Any
 
 from forkpoint.core.contracts.backend import Capabilities
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.attempts import Attempts
-from forkpoint.core.decoding.audit import audit_peek, audit_plan
-from forkpoint.core.decoding.loop import DecodeLoop
-from forkpoint.core.decoding.plan import Plan
-from forkpoint.core.decoding.sequence import SequenceState
-from forkpoint.core.errors import ForkpointError
+from forkpoint.core.decoding.audit import short_window_note
+from forkpoint.core.errors import ConfigError, ForkpointError
 from forkpoint.core.fidelity import Code
-from forkpoint.core.results.sample import Sample
+from forkpoint.core.plan.rules import plan_rules
+from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
-from forkpoint.core.text.detokenizer import read_sample
+from forkpoint.core.search.attempts import Attempts
+from forkpoint.core.text.detokenizer import Detokenizer, read_sample
+from forkpoint.core.turn.turn import Turn
 
 
 @dataclass(slots=True)
 class BranchRegistry:
-    """What the result of one call may need of its branches."""
+    """What the stream and the result of one call need to know of its branches."""
 
     n: int
+    emit: Callable[[Chunk], None] | None
+    """Takes each chunk, if the call streams."""
     published: dict[int, Branch] = field(default_factory=dict)
-    """By the index of their sample."""
+    """The branch that stands for each sample, by the sample's index."""
     furthest: list[Branch] = field(default_factory=list)
-    """The n that have come furthest. The others are not held, since a search may make thousands."""
+    """The n branches that have come furthest. The others are not held, since a search may make thousands."""
     traced: list[tuple[Branch, Trace]] = field(default_factory=list)
     peeked: list[Step] = field(default_factory=list)
     """Partial windows that the search has been handed."""
     cut_off: dict[Branch, FinishReason] = field(default_factory=dict)
-    """Those that a budget or the deadline has ended."""
+    """The branches that a budget or the deadline has ended."""
 
     def record_progress(self, branch: Branch) -> None:
         if branch.finish_reason and branch.was_cut_off:
@@ -48,10 +49,14 @@ class BranchRegistry:
             self.furthest.remove(min(reversed(self.furthest), key=_progress))
 
     def best_so_far(self) -> list[Branch]:
-        """For a search that did not finish: those that it has streamed, or else the furthest."""
+        """The branches to return for a search that did not finish: the published ones, or the furthest."""
         if self.published:
             return [self.published[index] for index in sorted(self.published)]
         return sorted(self.furthest, key=_progress, reverse=True)
+
+    def streamed_samples(self) -> list[int]:
+        """The indices of the samples that the caller has seen some of."""
+        return [index for index, branch in self.published.items() if branch._streams[index].has_sent]
 
 
 class Branch:
@@ -70,25 +75,25 @@ class Branch:
         1
     """
 
-    def __init__(
-        self, sequence: SequenceState, registry: BranchRegistry, parent: Branch | None = None
-    ) -> None:
-        self._sequence = sequence
-        self._context = sequence.context
-        self._loop = DecodeLoop(sequence)
+    def __init__(self, turn: Turn, registry: BranchRegistry, parent: Branch | None = None) -> None:
+        sequence = turn.sequence
         self._registry = registry
+        self._shared = sequence.shared
+        self._streams: dict[int, Detokenizer] = {}
+        """A stream for each sample that this branch is published as."""
+        self._follow(turn)
         self.rules = sequence.plan.rules
         self.rng = sequence.rng
         self.parent = parent
         self.fork_position = sequence.position
-        if sequence.trace:
-            registry.traced.append((self, sequence.trace))
+        if sequence.plan.reads_logprobs:
+            self._shared.ledger.logprobs = True
 
         # For a search to set.
         self.answer: str | None = parent.answer if parent else None
         self.score: float | None = parent.score if parent else None
         self.selected: bool = parent.selected if parent else False
-        """Whether it, or its start, was picked by looking at what had been written."""
+        """Whether this branch, or its start, was picked by looking at what had been written."""
 
     @property
     def tokens(self) -> Sequence[Kept]:
@@ -96,7 +101,7 @@ class Branch:
 
     @property
     def text(self) -> str:
-        """The answer so far. Until it ends, that is without what may be the start of a stop string."""
+        """The answer so far. Until the branch ends, this leaves out what may begin a stop string."""
         if self.finish_reason:
             return self.sample().text
         text, _ = self._sequence.transcript.answer_with(b"")
@@ -108,24 +113,24 @@ class Branch:
 
     @property
     def was_cut_off(self) -> bool:
-        """Whether a budget or the deadline ended it."""
+        """Whether a budget or the deadline ended the branch."""
         return self.finish_reason in ("budget", "deadline")
 
     @property
     def capabilities(self) -> Capabilities:
-        return self._context.capabilities
+        return self._shared.capabilities
 
     @property
     def details(self) -> dict[str, Any]:
         """The result's `details`, which all branches share. Put only JSON data there."""
-        return self._context.details
+        return self._shared.details
 
     def note(self, code: Code, message: str | None = None) -> None:
         """Say in `fidelity` that the search fell short."""
-        self._context.ledger.note(code, message)
+        self._shared.ledger.note(code, message)
 
     def sample(self) -> Sample:
-        """What it has written so far."""
+        """What the branch has written so far."""
         sequence = self._sequence
         sample = read_sample(sequence.transcript, self.finish_reason or "error", sequence.rewinds)
         attachments = sequence.cursor.attachments
@@ -143,71 +148,70 @@ class Branch:
 
         Raises:
             CapabilityError: If the backend cannot run `rules`.
+            ConfigError: If `at` is not between 0 and the number of tokens.
         """
+        if at is not None and not 0 <= at <= len(self.tokens):
+            raise ConfigError(
+                f"fork: at = {at} is not allowed. Give a position from 0 to {len(self.tokens)}."
+            )
         plan = self._sequence.plan
         if rules is not None and rules is not plan.rules:
-            plan = Plan.fit(rules, self.capabilities)
-            self._context.ledger.record(audit_plan(plan, self.capabilities))
-        fork = Branch(self._sequence.fork(plan, at), self._registry, self)
+            plan = plan_rules(rules, self.capabilities)
+            self._shared.ledger.record(plan.notes)
+        fork = Branch(self._turn.fork(plan, at), self._registry, self)
         if at is not None:
             fork.selected = True
         return fork
 
     def can_fork_at(self, position: int) -> bool:
-        """Whether a backend can take up the output there: in prose, and in no character or call's marker."""
+        """Whether a backend can go on from that position.
+
+        The position must lie in prose, and not inside a character or the marker of a tool call.
+        """
         transcript = self._sequence.transcript
-        gate = self._sequence.gate
-        if gate and gate.openers.start_before(transcript, position) < position:
+        if not 0 < position <= len(self.tokens):
+            return position == 0
+        if self._turn.shape.openers.start_before(transcript, position) < position:
             return False
-        is_prose = self.tokens[position - 1].channel == self.tokens[position].channel == "answer"
-        return is_prose and not transcript.is_inside_character(position)
+        is_prose = all(kept.channel == "answer" for kept in self.tokens[position - 1 : position + 1])
+        has_ended = self.tokens[position - 1].token.is_end
+        return is_prose and not has_ended and not transcript.is_inside_character(position)
 
     async def extend(self, tokens: int | None = None) -> Branch:
         """Decode until the branch ends, or has grown by `tokens`. Returns the branch."""
+        may_start_again = self._sequence.plan.rewind_methods & {"whole_reply", "auto"}
         try:
-            if tokens is None and "whole_reply" in self._sequence.plan.means and not self.finish_reason:
+            if tokens is None and may_start_again and not self.finish_reason:
                 await self._finish_by_attempts()
             else:
-                await self._loop.run(until=ALL if tokens is None else len(self.tokens) + tokens)
+                await self._turn.write(until=ALL if tokens is None else len(self.tokens) + tokens)
         finally:
             self._registry.record_progress(self)
         return self
 
-    async def _finish_by_attempts(self) -> None:
-        attempts = Attempts(self._sequence)
-        try:
-            await attempts.run()
-        finally:  # an error's `partial` has the best one too
-            best = attempts.best
-            self._sequence.hand_over(best)
-            self._sequence = best
-            self._loop = DecodeLoop(best)
-            if best.trace:
-                self._registry.traced.append((self, best.trace))
-
     async def peek(self, ranks: int) -> Step | None:
         """The next window that the rules leave to a draw. None if the branch ends first.
 
-        If it has fewer than `ranks` tokens, or an entropy is read from a partial one, `fidelity` says so.
+        If the window has fewer than `ranks` tokens, or an entropy is read from it, `fidelity` says so.
         """
         try:
-            step = await self._loop.next_window(ranks)
+            step = await self._turn.write(peek_ranks=ranks)
         finally:
             self._registry.record_progress(self)
         if step is not None and step.unlisted_mass:
-            self._context.ledger.record(audit_peek(step, ranks))
             self._registry.peeked.append(step)
+            if step.lacks(ranks):
+                self._shared.ledger.record([short_window_note(step)])
         return step
 
     def excluded(self, step: Step) -> Collection[Token]:
         """The tokens of `step` not to choose: those that the rules exclude, or that begin a tool call."""
-        sequence = self._sequence
-        markers = sequence.gate.openers.towards_call(sequence.transcript, step) if sequence.gate else ()
-        return set(sequence.rules.exclude(step).union(markers))
+        markers = self._turn.shape.openers.towards_call(self._sequence.transcript, step)
+        return set(self._sequence.excluded(step).union(markers))
 
     def choose(self, token: Token, step: Step) -> None:
         """Take one of the candidates of `step`. If it is excluded, another is drawn, with a note."""
-        self._loop.choose(token, step)
+        self._turn.choose(token, step)
         self._registry.record_progress(self)
 
     def forbid(self, position: int, tokens: Callable[[], Collection[Token]]) -> None:
@@ -215,25 +219,93 @@ class Branch:
         self._sequence.rules.forbid(position, tokens)
 
     def publish(self, index: int) -> None:
-        """Declare this branch to be sample `index`, so that its final text streams from now on."""
-        if self._registry.published.get(index) is not self:
-            self._registry.published[index] = self
-            self._sequence.publish(index)
+        """Make this branch sample `index`, so that its final text streams from now on.
+
+        A search may later publish another branch under the same index. The stream then goes on from where
+        it was, so that branch must be a fork that has all of the streamed tokens.
+
+        Raises:
+            ConfigError: If text has been streamed for this sample that this branch does not begin with.
+        """
+        previous = self._registry.published.get(index)
+        if previous is self:
+            return
+        stream = Detokenizer(index, with_tokens=self._shared.top_logprobs > 0)
+        if previous:
+            if previous._streams[index].has_sent:
+                self._require_continues(previous, index)
+                stream = previous._streams[index]
+            del previous._streams[index]
+            if previous._sequence.trace:
+                previous._sequence.trace.sample = None
+        self._registry.published[index] = self
+        self._streams[index] = stream
+        if self._sequence.trace:
+            self._sequence.trace.sample = index
+        self._stream()
 
     def discard(self) -> None:
         """Keep this branch out of what an error or the deadline returns, though it may look finished."""
         if self in self._registry.furthest:
             self._registry.furthest.remove(self)
 
+    def _follow(self, turn: Turn) -> None:
+        self._turn = turn
+        self._sequence = turn.sequence
+        if self._registry.emit:
+            turn.sequence.on_final_text = self._stream
+        if turn.sequence.trace:
+            self._registry.traced.append((self, turn.sequence.trace))
+
+    def _stream(self) -> None:
+        sequence = self._sequence
+        emit = self._registry.emit
+        may_be_dropped = sequence.is_attempt and (
+            sequence.given_up_by or "whole_reply" in sequence.plan.rewind_methods
+        )
+        if emit and not may_be_dropped:
+            for stream in self._streams.values():
+                for chunk in stream.read(sequence.transcript, sequence.finish_reason is not None):
+                    emit(chunk)
+
+    def _require_continues(self, previous: Branch, index: int) -> None:
+        streamed = previous._streams[index].position
+        is_final = self.finish_reason is not None or self._sequence.transcript.final >= streamed
+        if previous.finish_reason:
+            is_final = self.finish_reason is not None and len(self.tokens) == streamed
+        if not (is_final and self.tokens[:streamed] == previous.tokens[:streamed]):
+            raise ConfigError(
+                f"Text has been streamed as sample {index}, and the branch that now stands for that sample "
+                "does not go on from it. Publish a branch only once the search has accepted its text."
+            )
+
+    async def _finish_by_attempts(self) -> None:
+        first = self._turn
+        streams_at_once = "whole_reply" not in self._sequence.plan.rewind_methods
+        attempts = Attempts(first)
+        try:
+            await attempts.run(lambda: streams_at_once and any(it.has_sent for it in self._streams.values()))
+        finally:  # an error's `partial` has the best attempt too
+            best = attempts.best
+            if best is not first:
+                if first.sequence.trace and best.sequence.trace:
+                    best.sequence.trace.sample = first.sequence.trace.sample
+                    first.sequence.trace.sample = None
+                for index, stream in self._streams.items():
+                    if not stream.has_sent:
+                        self._streams[index] = Detokenizer(index, with_tokens=self._shared.top_logprobs > 0)
+                self._follow(best)
+            self._stream()
+
     def _end_at_error(self) -> None:
         """Cut off what the rules were holding back and object to, as at any other end."""
         with suppress(ForkpointError):  # the first error is the one to report
-            self._loop.halt("error")
+            self._turn.halt("error")
 
     def _end_at_deadline(self) -> None:
-        """For a search that the deadline has interrupted. Even a whole reply is not yet its result."""
-        self._loop.halt("deadline")
-        if self not in self._registry.published.values():
+        """End a branch whose search the deadline has interrupted. Even a whole reply is not yet a result."""
+        self._turn.halt("deadline")
+        if not self._streams:
             self._sequence.finish_reason = "deadline"
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.decoding.plan import Plan, UnsupportedStrategyError
+from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Settings
 
@@ -91,25 +91,15 @@ class Strategy:
     rules: Sequence[AnyRule]
 
     @property
-    def plan(self) -> Plan:
-        return Plan.ideal(self.search.rules_for(self.rules))
-
-    @property
     def needs(self) -> Needs:
-        return self.plan.needs | self.search.needs
-
-    @property
-    def only_samples(self) -> bool:
-        """Whether it leaves every token to the backend, and reads none on the way."""
-        acts = any(rule.intervenes for rule in self.rules)
-        return self.plan.binding and not acts and self.search.needs == Needs()
+        return plan_rules(self.search.rules_for(self.rules)).needs | self.search.needs
 
     def runs_on(self, capabilities: Capabilities) -> bool:
-        """Whether it does its work there, by whatever means."""
+        """Whether the strategy can run on such a backend, exactly or by a fallback."""
         search_runs = self.search.runs_on(capabilities)
         has_own_fallback = type(self.search).fall_back is not Search.fall_back
         try:
-            Plan.fit(self.search.rules_for(self.rules) if search_runs else self.rules, capabilities)
+            plan_rules(self.search.rules_for(self.rules) if search_runs else self.rules, capabilities)
         except UnsupportedStrategyError:
             return False
         return search_runs or has_own_fallback

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from forkpoint.core.formats.thinking import State, ThinkingFormat
 from forkpoint.core.sampling.tokens import Channel
-from forkpoint.core.text.stops import Text, held_back
+from forkpoint.core.text.stops import held_back
 
 _LEADING_WHITESPACE = 16  # bytes; after more, no thinking opens
 
@@ -54,7 +54,7 @@ class Channels:
         twin.sections = self.sections.copy()
         return twin
 
-    def scan(self, text: Text, new_from: int) -> None:
+    def scan(self, text: bytes, new_from: int) -> None:
         """Take in what has been added to `text`."""
         while self._markers[self.sections[-1].state]:
             section = self._opening(text) if self.state == "start" else self._next_section(text, new_from)
@@ -66,7 +66,7 @@ class Channels:
         while self.sections[-1].found_at > length:
             self.sections.pop()
 
-    def spans(self, text: Text, end: int, finished: bool) -> list[Span]:
+    def spans(self, text: bytes, end: int, finished: bool) -> list[Span]:
         """The channels of `text[:end]`: first reasoning and last answer, though either may be empty.
 
         Unless the text is `finished`, what may yet become a marker is in neither.
@@ -102,7 +102,7 @@ class Channels:
         spans.reverse()
         return spans
 
-    def content_start(self, section: Section, text: Text, stop: int) -> int:
+    def content_start(self, section: Section, text: bytes, stop: int) -> int:
         """Past the newlines that belong to a marker, or the space that a tokenizer puts before a text."""
         start = min(section.start, stop)
         if section.start == 0:
@@ -111,7 +111,7 @@ class Channels:
             start += 1
         return start
 
-    def _opening(self, text: Text) -> Section | None:
+    def _opening(self, text: bytes) -> Section | None:
         """The section that a reply begins with, once that is certain."""
         written = text.lstrip()
         blank = len(text) - len(written)
@@ -123,7 +123,7 @@ class Channels:
             return None
         return Section("answer", found_at=len(text))
 
-    def _next_section(self, text: Text, new_from: int) -> Section | None:
+    def _next_section(self, text: bytes, new_from: int) -> Section | None:
         """The one after the first marker that the new text completes."""
         current = self.sections[-1]
         found = []

@@ -4,6 +4,8 @@ Bytes that never make a character, such as one cut short by `max_tokens`, are le
 The tokens keep them.
 """
 
+from __future__ import annotations
+
 import codecs
 from collections.abc import Iterator, Sequence
 
@@ -22,16 +24,17 @@ class Detokenizer:
         self._index = index
         self._tokens = TokenReader() if with_tokens else None
         self._apart_decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-        self._position = 0
+        self.position = 0
+        """How many tokens have been read."""
+        self.has_sent = False
         self._offset = 0
         self._ids_sent = 0
-        self._has_begun = False
 
     def read(self, transcript: Transcript, finished: bool) -> list[Chunk]:
         """What has become final since the last reading."""
         final = len(transcript.kept) if finished else transcript.final
-        newly_final = transcript.kept[self._position : final]
-        self._position = final
+        newly_final = transcript.kept[self.position : final]
+        self.position = final
         chunks = []
         for kept in newly_final:
             text = self._apart_decoder.decode(kept.token.bytes) if kept.channel == "reasoning" else ""
@@ -47,7 +50,9 @@ class Detokenizer:
                 )
         answer = self._new_text(transcript, spans[-1].offsets)
         # At the end, tokens can come without text: the last may have been shown up to a stop string.
-        tokens = self._whole_tokens(transcript, spans, finished) if answer or finished else ()
+        tokens: tuple[SampleToken, ...] = ()
+        if self._tokens and (answer or finished):
+            tokens = self._whole_tokens(self._tokens, transcript, spans, finished)
         if answer or tokens:
             chunks.append(Chunk(self._index, answer, tokens=tokens))
 
@@ -56,13 +61,14 @@ class Detokenizer:
                 chunks.append(Chunk(self._index, tool_calls=kept.tool_calls))
         if chunks and transcript.prompt_ids is not None:
             chunks[0] = self._with_ids(chunks[0], transcript)
+        if chunks:
+            self.has_sent = True
         return chunks
 
     def _with_ids(self, chunk: Chunk, transcript: Transcript) -> Chunk:
-        ids = tuple(ids_of(kept.token for kept in transcript.kept[self._ids_sent : self._position]))
-        prompt_ids = None if self._has_begun else transcript.prompt_ids
-        self._ids_sent = self._position
-        self._has_begun = True
+        ids = tuple(ids_of(kept.token for kept in transcript.kept[self._ids_sent : self.position]))
+        prompt_ids = None if self.has_sent else transcript.prompt_ids
+        self._ids_sent = self.position
         return Chunk(
             chunk.index, chunk.text, chunk.reasoning, chunk.tool_calls, chunk.tokens, ids, prompt_ids
         )
@@ -77,13 +83,11 @@ class Detokenizer:
         return text
 
     def _whole_tokens(
-        self, transcript: Transcript, spans: Sequence[Span], finished: bool
+        self, reader: TokenReader, transcript: Transcript, spans: Sequence[Span], finished: bool
     ) -> tuple[SampleToken, ...]:
-        if self._tokens is None:
-            return ()
         shown = transcript.position_of(spans[-1].offsets.stop)
-        until = self._position if finished else min(self._position, shown)
-        tokens = [token for token in self._tokens.read(transcript, spans, until) if token.channel == "answer"]
+        until = self.position if finished else min(self.position, shown)
+        tokens = [token for token in reader.read(transcript, spans, until) if token.channel == "answer"]
         return tuple(answer_tokens(tokens) if finished else tokens)
 
 
@@ -101,7 +105,7 @@ class TokenReader:
         for position in range(self._position, until):
             kept = transcript.kept[position]
             channel = kept.channel
-            shown: bytes | bytearray = kept.token.bytes
+            shown: bytes = kept.token.bytes
             if channel == "answer":
                 start = offsets[position]
                 end = offsets[position + 1]
@@ -114,7 +118,7 @@ class TokenReader:
                 text=self._decode(channel, shown),
                 bytes=kept.token.bytes,
                 id=kept.token.id,
-                logprob=kept.logprob,
+                logprob=kept.recorded_logprob,
                 behavior_logprob=kept.behavior_logprob,
                 origin=kept.origin,
                 channel=channel,
@@ -122,7 +126,7 @@ class TokenReader:
                 top_logprobs=kept.top_logprobs,
             )
 
-    def _decode(self, channel: Channel, data: bytes | bytearray) -> str:
+    def _decode(self, channel: Channel, data: bytes) -> str:
         data = self._unfinished.pop(channel, b"") + data
         text, length = codecs.utf_8_decode(data, "ignore", False)
         if length < len(data):

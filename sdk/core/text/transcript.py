@@ -32,7 +32,7 @@ class Transcript:
         """`state` is the one that the prompt leaves. `drops_space` hides a space that opens the text."""
         self.format = format
         self.kept: list[Kept] = []
-        self.text = bytearray()
+        self.text = b""
         """The bytes of the answer channel, with any inline thinking, markers and stop text."""
         self.offsets = [0]
         """Where in `text` each position lies."""
@@ -76,7 +76,7 @@ class Transcript:
 
     def truncate(self, position: int) -> None:
         del self.kept[position:]
-        del self.text[self.offsets[position] :]
+        self.text = self.text[: self.offsets[position]]
         del self.offsets[position + 1 :]
         del self._open_stops[position + 1 :]
         self.stopped_at = None
@@ -88,16 +88,10 @@ class Transcript:
     def fork(self) -> Transcript:
         twin = copy.copy(self)
         twin.kept = self.kept.copy()
-        twin.text = self.text.copy()
         twin.offsets = self.offsets.copy()
         twin._open_stops = self._open_stops.copy()
         twin._channels = self._channels.fork()
         return twin
-
-    def restart_at(self, position: int) -> None:
-        """Cut back even into final text, and make all that is left final. For a fork that nobody has read."""
-        self.truncate(position)
-        self.final = position
 
     def position_of(self, offset: int) -> int:
         """The position of the token that holds this byte of `text`."""
@@ -111,7 +105,7 @@ class Transcript:
 
     def is_inside_character(self, position: int) -> bool:
         offset = self.offsets[position]
-        last_bytes = bytes(self.text[max(0, offset - 3) : offset])
+        last_bytes = self.text[max(0, offset - 3) : offset]
         return self._follows_partial_character(position) or ends_inside_character(last_bytes)
 
     def start_of(self, markers: Sequence[bytes], position: int) -> int:
@@ -143,7 +137,7 @@ class Transcript:
         return [span.offsets for span in self._channels.spans(self.text, len(self.text), finished=True)]
 
     @property
-    def headers(self) -> list[bytearray]:
+    def headers(self) -> list[bytes]:
         """Those of the messages in `text` that have begun."""
         pairs = itertools.pairwise(self._channels.sections)
         return [

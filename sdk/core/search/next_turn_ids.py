@@ -1,7 +1,7 @@
 """The prompt of an episode's next turn: the ids so far, and then the template's ids for what has been added.
 
 No family is named here. The backend renders the conversation with a placeholder in the model's last turn,
-and what follows the placeholder is the *seam*: the turn's closing, the new messages and the next opening.
+and what follows the placeholder is the *bridge*: the turn's closing, the new messages and the next opening.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from forkpoint.core.results.sample import Sample
 from forkpoint.core.search.search import together
 
 _PLACEHOLDER = f"Q{uuid.uuid4().hex}Q"  # which no message holds by chance
-_ANCHOR = "Q"  # the seam is tokenized after it, since a tokenizer may add BOS or a space before a text
+_ANCHOR = "Q"  # the bridge is tokenized after it, since a tokenizer may add BOS or a space before a text
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class EarlierTurn:
     prompt: Prompt
     """With the tools that its ids list."""
     result: Result
@@ -45,14 +45,14 @@ class Turn:
         return (*self.result.prompt_ids, *sampled)
 
 
-def with_earlier_tools(prompt: Prompt, earlier: Turn) -> Prompt:
+def with_earlier_tools(prompt: Prompt, earlier: EarlierTurn) -> Prompt:
     """A turn that may not call leaves the tools where the model has already seen them."""
     listed = earlier.prompt.format
     is_only_barred = prompt.format.choice == "none" and prompt.format.tools == listed.tools
     return replace(prompt, format=listed) if is_only_barred else prompt
 
 
-async def continued(backend: Backend, prompt: Prompt, earlier: Turn) -> Prompt:
+async def continued(backend: Backend, prompt: Prompt, earlier: EarlierTurn) -> Prompt:
     """The prompt with ids that go on from the earlier turn's. As it is, where the template would not."""
     so_far = earlier.ids
     before = list(earlier.prompt.messages or ())
@@ -65,19 +65,19 @@ async def continued(backend: Backend, prompt: Prompt, earlier: Turn) -> Prompt:
     then, now = await _rendered(backend, replace(earlier.prompt, prefill=""), marked)
     if backend.model != earlier.result.model or not _keeps_history(then, now, earlier.sample.reasoning):
         return prompt
-    text = _seam_text(now.prompt_text or "", now.format, has_calls=bool(earlier.sample.tool_calls))
-    seam = await _seam_ids(backend, text, now) if text else None
-    if not (text and seam):
+    text = _bridge_text(now.prompt_text or "", now.format, has_calls=bool(earlier.sample.tool_calls))
+    bridge = await _bridge_ids(backend, text, now) if text else None
+    if not (text and bridge):
         return prompt
     has_ended = bool(earlier.sample.tokens) and not earlier.sample.tokens[-1].bytes
-    if has_ended and (so_far[-1] == seam[0] or _opens_with_closer(text, then, before)):
-        seam = seam[1:]  # the model has closed its turn itself
-    return replace(prompt, rendered_ids=so_far + seam)
+    if has_ended and (so_far[-1] == bridge[0] or _opens_with_closer(text, then, before)):
+        bridge = bridge[1:]  # the model has closed its turn itself
+    return replace(prompt, rendered_ids=so_far + bridge)
 
 
-def _opens_with_closer(seam: str, then: Cursor, messages: Sequence[Message]) -> bool:
+def _opens_with_closer(bridge: str, then: Cursor, messages: Sequence[Message]) -> bool:
     """Whether its first token only ends a turn, as it does a user's. In some families it opens the next."""
-    tag = TAG.match(seam)
+    tag = TAG.match(bridge)
     asked = (message["content"].strip() for message in messages if message["role"] == "user")
     return tag is not None and any(text + tag[0] in (then.prompt_text or "") for text in asked)
 
@@ -125,9 +125,9 @@ def _keeps_history(then: Cursor, now: Cursor, reasoning: str) -> bool:
     return bool(placeholder) and shown.startswith(history) and plain(reasoning) in shown[len(history) :]
 
 
-def _seam_text(text: str, format: ModelFormat, has_calls: bool) -> str | None:
+def _bridge_text(text: str, format: ModelFormat, has_calls: bool) -> str | None:
     """What follows the model's own part of its turn."""
-    turn, _, seam = text[text.find(_PLACEHOLDER) :].rpartition(_PLACEHOLDER)
+    turn, _, bridge = text[text.find(_PLACEHOLDER) :].rpartition(_PLACEHOLDER)
     if any(end in turn for end in format.end_tokens):
         return None  # the template has given each call a turn of its own, with its result between them
     if has_calls:
@@ -136,20 +136,20 @@ def _seam_text(text: str, format: ModelFormat, has_calls: bool) -> str | None:
             return None
         after_value = calls.arguments.write({"key": _PLACEHOLDER}).partition(_PLACEHOLDER)[2]
         closings = (
-            re.match(markup_pattern(after_value + after), seam) for after in calls.spellings(calls.after)
+            re.match(markup_pattern(after_value + after), bridge) for after in calls.spellings(calls.after)
         )
         ends = [closing.end() for closing in closings if closing]
         if not ends:
             return None
-        seam = seam[max(ends) :]
-    return seam.lstrip() if seam.lstrip().startswith(format.end_tokens) else seam
+        bridge = bridge[max(ends) :]
+    return bridge.lstrip() if bridge.lstrip().startswith(format.end_tokens) else bridge
 
 
-async def _seam_ids(backend: Backend, text: str, whole: Cursor) -> tuple[int, ...] | None:
+async def _bridge_ids(backend: Backend, text: str, whole: Cursor) -> tuple[int, ...] | None:
     """None unless they are the very ids that the whole conversation ends with."""
     anchor, anchored = await _rendered(backend, Prompt(raw=_ANCHOR), Prompt(raw=_ANCHOR + text))
     start = anchor.prompt_ids or ()
     ids = anchored.prompt_ids or ()
-    seam = ids[len(start) :]
-    is_same = ids[: len(start)] == start and (whole.prompt_ids or ())[-len(seam) :] == seam
-    return seam if is_same else None
+    bridge = ids[len(start) :]
+    is_same = ids[: len(start)] == start and (whole.prompt_ids or ())[-len(bridge) :] == bridge
+    return bridge if is_same else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
-from forkpoint.core.text.stops import Text, find_stop, partial_match_length
+from forkpoint.core.text.stops import find_stop, partial_match_length
 from forkpoint.core.text.transcript import Transcript
 
 MARKER_RANKS = 64
@@ -22,9 +22,11 @@ _LONGEST_JSON_OPENING = 256  # bytes, with whatever whitespace a model puts in
 
 @dataclass(frozen=True, slots=True)
 class Openers:
+    """The markers with which a model may open a tool call."""
+
     tags: tuple[bytes, ...] = ()
     bare_json: tuple[bytes, ...] = ()
-    """Compared without whitespace. These open a call only at the start of the answer."""
+    """Markers that open a call only at the start of the answer. They are compared without whitespace."""
     in_headers: bool = False
     """Whether a call is named in the header of a message, and so never opens within prose."""
 
@@ -37,15 +39,15 @@ class Openers:
     def in_prose(self) -> bool:
         return len(self.tags + self.bare_json) > 0 and not self.in_headers
 
-    def may_begin(self, text: Text) -> bool:
-        """Whether `text` could still grow into one."""
+    def may_begin(self, text: bytes) -> bool:
+        """Whether `text` could still grow into a marker."""
         written = text.lstrip()
         if not written or any(tag.startswith(written) for tag in self.tags):
             return True
         return self._may_begin_json(text)
 
     def completed(self, transcript: Transcript) -> int | None:
-        """The offset of one that the newest token has completed, outside thinking."""
+        """The offset of a marker that the newest token has completed, outside thinking."""
         text = transcript.text
         new_from = transcript.offsets[-2]
         if self.in_headers:
@@ -63,7 +65,7 @@ class Openers:
         return find_stop(transcript.text, self.tags, 0, transcript.offsets[-2])
 
     def start_before(self, transcript: Transcript, position: int) -> int:
-        """The earliest position from which the text up to `position` could still grow into one."""
+        """The earliest position from which the text up to `position` could still grow into a marker."""
         start = transcript.answer_start
         end = transcript.offsets[position]
         if self.bare_json and 0 < end - start < _LONGEST_JSON_OPENING:
@@ -96,7 +98,7 @@ class Openers:
                     _add_if_on_the_way(markers, token, _squeezed(token.bytes), rest)
         return markers
 
-    def _may_begin_json(self, text: Text) -> bool:
+    def _may_begin_json(self, text: bytes) -> bool:
         written = _squeezed(text) if len(text) < _LONGEST_JSON_OPENING else None
         return written is not None and any(opener.startswith(written) for opener in self.bare_json)
 
@@ -106,7 +108,7 @@ def towards_thinking(transcript: Transcript, step: Step) -> Markers:
     if not transcript.format.thinks or transcript.state != "start":
         return {}
     opener = transcript.format.thinking.opener.encode()
-    written = bytes(transcript.text.lstrip())
+    written = transcript.text.lstrip()
     markers: Markers = {}
     if opener.startswith(written):
         for token in step.tokens[:MARKER_RANKS]:
@@ -115,11 +117,21 @@ def towards_thinking(transcript: Transcript, step: Step) -> Markers:
     return {token: False for token in markers if token.resumable}  # none of them completes a call's marker
 
 
+def may_open_thinking(transcript: Transcript, step: Step) -> bool:
+    """Whether the likeliest token is part of the marker that opens thinking, or the newline after it."""
+    if not step.tokens:
+        return False
+    likeliest = step.tokens[0]
+    has_just_opened = transcript.is_thinking and transcript.follows_marker and not transcript.sections[0]
+    is_newline = likeliest.bytes.startswith(b"\n") and likeliest.bytes.isspace()
+    return (has_just_opened and is_newline) or likeliest in towards_thinking(transcript, step)
+
+
 def _add_if_on_the_way(markers: Markers, token: Token, data: bytes, rest: bytes) -> None:
     """`data` is what the token would add to a marker that still lacks `rest`."""
     if data and data[: len(rest)] == rest[: len(data)]:
         markers[token] = markers.get(token, False) or len(data) >= len(rest)
 
 
-def _squeezed(text: Text) -> bytes:
+def _squeezed(text: bytes) -> bytes:
     return b"".join(text.split())

@@ -1,0 +1,104 @@
+"""What a rule has declared about its hooks.
+
+A declaration, such as `needs` or `native`, describes the hooks of the class that made it. A subclass that
+overrides a hook and does not declare again gets the defaults for that hook.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from forkpoint.core.contracts.backend import Fallback, Needs
+from forkpoint.core.contracts.rule import (
+    HOOKS,
+    STEP_HOOKS,
+    TEXT_HOOKS,
+    AnyRule,
+    Rule,
+    default_needs,
+    hooks_of,
+)
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.samplers import Sampler
+from forkpoint.core.sampling.step import ALL
+
+
+@dataclass(frozen=True, slots=True)
+class Declaration:
+    """The properties of a rule that can be trusted. `Rule` documents each of them."""
+
+    rule: AnyRule
+    hooks: frozenset[str]
+    needs: Needs
+    native: Sampling | None
+    server_samplers: Sequence[Sampler] | None
+    native_constraint: str | Mapping[str, Any] | None
+    steers_answer: bool
+    reads_text: bool
+    reads_logprobs: bool
+
+    @property
+    def required(self) -> Needs:
+        """The part of `needs` that the rule cannot run without."""
+        return Needs(prefill=self.needs.prefill) if self.needs.window_is_optional else self.needs
+
+    @property
+    def window(self) -> int:
+        """How many ranks the rule's `exclude` and `force` hooks read."""
+        if "exclude" in self.hooks:
+            return self.needs.ranks or ALL  # the hook picks from the window, so it cannot read none
+        return self.needs.ranks if "force" in self.hooks else 0
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """What replaces the rule's rewinds on a backend without prefill. None if nothing can."""
+        if self.needs.fallback:
+            return self.needs.fallback
+        only_judges_text = self.hooks & TEXT_HOOKS and not (self.hooks & STEP_HOOKS or self.needs.ranks)
+        return "whole_reply" if only_judges_text and self.needs.prefill else None
+
+
+def declaration_of(rule: AnyRule) -> Declaration:
+    def undeclared(name: str) -> frozenset[str]:
+        return _hooks_overridden_after(cast(Any, type(rule)), name)
+
+    hooks = hooks_of(rule)
+    judges_text = bool(hooks & TEXT_HOOKS)
+    return Declaration(
+        rule=rule,
+        hooks=hooks,
+        needs=_with_defaults(rule.needs, undeclared("needs")),
+        native=None if "reshape" in undeclared("native") else rule.native,
+        server_samplers=None if "reshape" in undeclared("server_samplers") else rule.server_samplers,
+        native_constraint=None if undeclared("native_constraint") else rule.native_constraint,
+        steers_answer=rule.steers_answer or bool(undeclared("steers_answer")),
+        reads_text=judges_text and (rule.reads_text or bool(undeclared("reads_text"))),
+        reads_logprobs=judges_text and (rule.reads_logprobs or bool(undeclared("reads_logprobs"))),
+    )
+
+
+@functools.cache
+def _hooks_overridden_after(rule_class: type[AnyRule], name: str) -> frozenset[str]:
+    """The hooks that subclasses have overridden since a rule last declared the attribute `name`."""
+    overridden: set[str] = set()
+    for base in rule_class.__mro__:
+        if name in vars(base):
+            # A base class without hooks of its own makes the declaration for its subclasses.
+            return frozenset(overridden if issubclass(base, Rule) and hooks_of(base) else ())
+        overridden |= vars(base).keys() & set(HOOKS)
+    return frozenset()
+
+
+def _with_defaults(declared: Needs, undeclared_hooks: frozenset[str]) -> Needs:
+    if not undeclared_hooks:
+        return declared
+    defaults = default_needs(undeclared_hooks)
+    if undeclared_hooks & STEP_HOOKS:
+        is_optional = defaults.window_is_optional and (declared.window_is_optional or not declared.ranks)
+        return replace(declared | defaults, tries=declared.tries, window_is_optional=is_optional)
+    if declared.prefill:
+        return declared
+    return replace(declared, prefill=defaults.prefill, fallback=defaults.fallback)

@@ -1,0 +1,166 @@
+"""Writing the tokens that no rule steers: an opening, a plain reply, tool calls and typed output."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import msgspec
+
+from forkpoint.core.contracts.backend import Ask, Form
+from forkpoint.core.decoding.decision import Decision, Source
+from forkpoint.core.decoding.loop import TokenLoop
+from forkpoint.core.decoding.sequence import SequenceState
+from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.plan.rules import unsupported_settings, without_settings
+from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.step import ALL
+from forkpoint.core.sampling.tokens import Origin
+from forkpoint.core.turn.parts import Handover, ReplyShape
+
+_REASONED_FIRST = "The server reasoned before it chose whether to call a tool, and that is not steered."
+_UNREAD_CALL = "Part of what the model wrote with a tool call could not be read, and was left out."
+
+
+class UnsteeredWriter:
+    def __init__(self, sequence: SequenceState, loop: TokenLoop, shape: ReplyShape) -> None:
+        self._sequence = sequence
+        self._loop = loop
+        self._shape = shape
+        self._asks: dict[Form, Ask] = {}
+        """A backend goes on with a draft only under the very ask that began it, so each form's is kept."""
+
+    async def add_opening_token(self) -> None:
+        sequence = self._sequence
+        decision = await self._draft(self.ask_for("any", may_share=False), "trial")
+        # Reasoning sways the choice to call, even in an opening that is taken back.
+        if decision.step.channel == "reasoning" and self._shape.answer_form == "prose":
+            sequence.shared.ledger.note("unsteered_reasoning", _REASONED_FIRST)
+        sequence.add(decision)
+
+    async def add_plain_token(self) -> None:
+        self._sequence.add(await self._draft(self.ask_for("any"), "unsteered"))
+
+    async def write_typed_output(self, handover: Handover) -> FinishReason:
+        sequence = self._sequence
+        while (reason := end_reason(sequence)) is None:
+            decision = await self._draft(self.ask_for("typed"), "unsteered")
+            if self._is_retry(handover):
+                decision = msgspec.structs.replace(decision, draw_logprob=None)
+            sequence.add(decision)
+            sequence.commit(sequence.position)
+        return reason
+
+    async def write_calls(self, handover: Handover, open_ask: Ask | None) -> FinishReason:
+        """`open_ask` is the ask of the draft in which the calls began."""
+        sequence = self._sequence
+        ask = self.ask_for(handover.form)
+        if handover.form == "any" and not self._shape.is_raw:
+            ask = open_ask or ask  # a server cannot resume a call that it parses itself
+        parser = self._parser_after(handover.start)
+        while (reason := end_reason(sequence)) is None:
+            decision = await self._draft(ask, "unsteered")
+            if decision.step.channel == "tool":
+                parser = None  # the server parses this call itself
+            sequence.add(self._as_call(decision, handover, parser))
+            if parser is None or parser.names:  # until then, it may turn out to be no call that can be read
+                sequence.commit(sequence.position)
+        if parser is None or reason != "stop":
+            return reason
+
+        if handover.form == "any" and not parser.names:
+            sequence.take_back(handover.start)
+            return await self.write_calls(Handover("call", handover.start, retried_bytes=ALL), None)
+        # Some servers take a grammar, and then ignore it.
+        if handover.form == "call" and self._shape.reply.parameters.keys().isdisjoint(parser.names):
+            raise CapabilityError(
+                "The server ignored the grammar of the tool call, and did not make the required call. "
+                "Set dialect={'route': 'chat'}, so that its own chat route makes the call."
+            )
+        if parser.unread:
+            sequence.shared.ledger.note("unknown_format", _UNREAD_CALL)
+        return reason
+
+    def move_into_call(self, start: int) -> None:
+        """The tokens from `start` on came as prose, and have turned out to be the start of a call."""
+        parser = self._new_parser()
+        marker = self._sequence.transcript.kept[start:]
+        if parser and marker:
+            as_call = [
+                msgspec.structs.replace(kept, channel="tool", tool_calls=tuple(parser.feed(kept.token.bytes)))
+                for kept in marker
+            ]
+            self._sequence.relabel(start, as_call)
+
+    def ask_for(self, form: Form, may_share: bool = True) -> Ask:
+        if form not in self._asks:
+            shared = self._sequence.shared
+            unsupported = unsupported_settings(shared.unsteered, shared.capabilities)
+            self._asks[form] = Ask(
+                ranks=shared.recorded_ranks,
+                limit=shared.max_tokens,
+                rng=self._sequence.rng,
+                sampling=without_settings(shared.unsteered, unsupported),
+                binding=True,
+                form=form,
+                may_share=may_share and not shared.has_one_branch,
+            )
+        return self._asks[form]
+
+    async def _draft(self, ask: Ask, source: Source) -> Decision:
+        step = await self._loop.fetch_unsteered(ask)
+        draft = step.draft
+        if draft is None:
+            raise BackendError(
+                "The backend takes tools or a response_format, but drafted no token for them. Its cursor's "
+                "`fetch` must set `Step.draft` when `ask.form` is not 'prose'."
+            )
+        if ask.form in ("call", "typed"):
+            draw_logprob = draft.behavior_logprob  # the window shows nothing of the grammar
+        else:
+            draw_logprob = verify.draft_logprob(step, draft)
+        if step.channel == "tool":
+            source = "exempt"
+        origin: Origin = "forced" if draft.is_forced else "sampled"
+        return Decision(draft.token, source, step, draft.logprob, draw_logprob, origin)
+
+    def _as_call(self, decision: Decision, handover: Handover, parser: ToolCallParser | None) -> Decision:
+        if parser:
+            parts = tuple(parser.feed(decision.token.bytes))
+            step = replace(decision.step, channel="tool", tool_calls=parts)
+            decision = msgspec.structs.replace(decision, source="exempt", step=step)
+        if not self._is_retry(handover):
+            return decision
+        # The grammar only repeats the marker with which the model itself chose to call.
+        is_own_choice = self._shape.reply.choice == "auto" and (
+            handover.retried_bytes < ALL or self._sequence.position == handover.start
+        )
+        origin = "sampled" if is_own_choice else decision.origin
+        return msgspec.structs.replace(decision, draw_logprob=None, origin=origin)
+
+    def _is_retry(self, handover: Handover) -> bool:
+        """Whether the next token repeats text that was taken back, so that its probability is not known."""
+        if handover.retried_bytes == ALL:
+            return True
+        written = self._sequence.transcript.kept[handover.start : handover.start + handover.retried_bytes]
+        return sum(len(kept.token.bytes) for kept in written) < handover.retried_bytes
+
+    def _new_parser(self) -> ToolCallParser | None:
+        """None where the server parses calls itself."""
+        calls = self._sequence.transcript.format.calls
+        return ToolCallParser(calls, self._shape.reply.parameters) if calls and self._shape.is_raw else None
+
+    def _parser_after(self, start: int) -> ToolCallParser | None:
+        parser = self._new_parser()
+        if parser:
+            parser.feed(b"".join(kept.token.bytes for kept in self._sequence.transcript.kept[start:]))
+        return parser
+
+
+def end_reason(sequence: SequenceState) -> FinishReason | None:
+    """Why the reply ends after its newest token, if it does."""
+    transcript = sequence.transcript
+    if transcript.stopped_at is not None or (sequence.position and transcript.kept[-1].token.kind == "end"):
+        return "stop"
+    return "length" if sequence.position >= sequence.shared.max_tokens else None

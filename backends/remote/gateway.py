@@ -20,10 +20,10 @@ from forkpoint.core.results.sample import Chunk
 
 _EVENT = msgspec.json.Decoder(Event)
 _REFUSALS = (400, 404, 405, 413)  # by its guard, or by a proxy that passes on only OpenAI's routes
-_PER_CALL = ("messages", "raw", "token_ids", "prefill", "seed")
+_PER_CALL = ("messages", "raw", "token_ids", "prefill", "seed", "deadline")
 _MOST_REMEMBERED = 1024
 _LONGEST_RESULT = 1 << 30  # bytes; it has every token of every sample
-_GRACE = 5.0  # seconds after a deadline, for the gateway to send what it has
+_GRACE = 1.0  # seconds after a deadline, for the gateway to send what it has
 
 
 @dataclass(slots=True)

@@ -28,7 +28,7 @@ from forkpoint.core.contracts.backend import Backend, Capabilities, Needs
 from forkpoint.core.errors import BackendError, Closed, ConfigError, unknown_name_error
 from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.request.options import Options
-from forkpoint.core.request.prompt import Message, Prompt
+from forkpoint.core.request.prompt import Message
 from forkpoint.core.results.result import Result
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.search.generate import generate, open_ledger
@@ -354,15 +354,19 @@ class Client:
         strategy = specs.parse(parts, options.base_values)
 
         async def run(emit: Emit | None) -> Result:
-            result = None if is_turn else await delegated(self.backend, prompt, parts, options, emit)
+            ledger = open_ledger(strategy, options)
+            result = None if is_turn else await delegated(self.backend, prompt, parts, options, ledger, emit)
             if result:
                 return result
             try:
                 rng = Rng(options.seed)
-                ledger = open_ledger(strategy, options)
                 return await generate(self.backend, prompt, strategy, options, ledger, rng, emit, earlier)
             except UnsupportedStrategyError as error:
-                runnable = await self._runnable_instead(strategy, prompt, error.capabilities)
+                known = error.capabilities  # it may hold claims that the refused strategy did not check
+                with suppress(BackendError, TimeoutError):
+                    async with asyncio.timeout_at(ledger.deadline):
+                        known = await self.backend.capabilities_for(prompt, Needs(ranks=1, prefill=True))
+                runnable = _runnable_instead(strategy, known)
                 error.args = (f"{error} These strategies do run here: {', '.join(runnable)}.",)
                 raise
 
@@ -379,16 +383,6 @@ class Client:
 
         return lambda emit: self._start(functools.partial(run_traced, emit))
 
-    async def _runnable_instead(self, refused: Strategy, prompt: Prompt, known: Capabilities) -> list[str]:
-        """The strategies to recommend. `known` may hold claims that the refused one did not check."""
-        with suppress(BackendError):
-            known = await self.backend.capabilities_for(prompt, Needs(ranks=1, prefill=True))
-        return [
-            name
-            for name, strategy in specs.with_defaults()
-            if name != refused.search.name and strategy.runs_on(known) and not _is_in_vain(strategy, known)
-        ]
-
 
 async def _finished(task: asyncio.Task[T]) -> T:
     try:
@@ -400,6 +394,12 @@ async def _finished(task: asyncio.Task[T]) -> T:
         raise
 
 
-def _is_in_vain(strategy: Strategy, capabilities: Capabilities) -> bool:
-    """As `greedy` is on a model that takes no temperature."""
-    return "temperature" in plan_rules(strategy.rules, capabilities).ignored_settings
+def _runnable_instead(refused: Strategy, capabilities: Capabilities) -> list[str]:
+    """The strategies to recommend. `greedy` is not one of them on a model that takes no temperature."""
+    return [
+        name
+        for name, strategy in specs.with_defaults()
+        if name != refused.search.name
+        and strategy.runs_on(capabilities)
+        and "temperature" not in plan_rules(strategy.rules, capabilities).ignored_settings
+    ]

@@ -12,6 +12,7 @@ import msgspec
 from forkpoint.client import specs
 from forkpoint.client.stream import Emit
 from forkpoint.core.contracts.backend import Backend
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.request.options import BASE_VALUES, Options
 from forkpoint.core.request.prompt import PARTS, Prompt
 from forkpoint.core.results.result import Result
@@ -21,21 +22,29 @@ _AS_THEY_ARE = (
     *BASE_VALUES,
     *("max_tokens", "seed", "logprobs", "top_logprobs", "raw", "token_ids", "chat_template_kwargs"),
     *("max_prompt_tokens", "truncate_prompt", "tools", "tool_choice", "parallel_tool_calls"),
-    *("max_requests", "max_billed_tokens", "deadline"),
+    *("max_requests", "max_billed_tokens"),
 )
+_LEAST_DEADLINE = 0.001  # seconds; a deadline must be positive
 
 
 async def delegated(
-    backend: Backend, prompt: Prompt, parts: Sequence[specs.Part], options: Options, emit: Emit | None
+    backend: Backend,
+    prompt: Prompt,
+    parts: Sequence[specs.Part],
+    options: Options,
+    ledger: Ledger,
+    emit: Emit | None,
 ) -> Result | None:
-    """The backend's result, or None if the call is to be run here."""
+    """The backend's result, or None if the call is to be run here. The backend gets the time that is left."""
     try:
-        async with asyncio.timeout(options.deadline):
+        async with asyncio.timeout_at(ledger.deadline):
             if not await backend.runs_calls():
                 return None
     except TimeoutError:
         raise timed_out(backend, "was ready") from None
     call = _as_data(prompt, parts, options)
+    if call and ledger.deadline is not None:
+        call["deadline"] = max(ledger.deadline - asyncio.get_running_loop().time(), _LEAST_DEADLINE)
     result = None if call is None else await backend.delegate(call, emit)
     return replace(result, weights=backend.weights_name) if result and backend.weights_name else result
 

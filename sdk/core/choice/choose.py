@@ -83,6 +83,9 @@ async def _walk(
     if not walk.has_logprobs:
         return None
     await walk.score_unseen(backend)
+    if walk.is_out_of_budget and walk.coverage:
+        ledger.note("partial_window", "The budget ran out before every option had been followed.")
+        return walk
     # Options that part only after their first token cannot be told apart without prefill.
     unclaimed = max((walk.doubt[option] for option in walk.unseen), default=0.0)
     return walk if walk.coverage and unclaimed <= _MOST_DOUBT * walk.coverage else None
@@ -110,9 +113,16 @@ async def _by_counting(
     ledger.note("fallback", f"Logprobs could not settle the choice, so {n} samples were counted.")
     short = _SHORT_REPLY + max(len(option.encode()) for option in spellings.options)
     ledger.logprobs = False
+    counts: Counter[str | None] = Counter()
     for max_tokens in dict.fromkeys([min(short, options.max_tokens), options.max_tokens]):
         sampling = dataclasses.replace(options, n=n, max_tokens=max_tokens, logprobs=False)
         result = await generate(backend, prompt, _PLAIN, sampling, ledger, Rng(options.seed))
+        if all(sample.finish_reason == "budget" and not sample.text for sample in result.samples):
+            if counts:
+                break
+            raise CapabilityError(
+                "The budget ran out before a choice was made. Allow more requests or tokens."
+            )
         found = [spellings.mentioned(sample.text) for sample in result.samples]
         counts = Counter(found)
         # A model that thinks first needs more room.

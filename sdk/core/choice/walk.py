@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -68,6 +69,7 @@ class Walk:
         self.doubt = dict.fromkeys(spellings.options, 0.0)
         """How far each option's mass may be off, for what was not listed or not followed."""
         self.has_logprobs = True
+        self.is_out_of_budget = False
 
     @property
     def coverage(self) -> float:
@@ -97,24 +99,37 @@ class Walk:
         return []
 
     async def score_unseen(self, backend: Backend) -> None:
-        """Where the backend can score, in the tokens that its tokenizer gives them."""
+        """Score the options that no listed token spells, if the backend can, within the budget."""
         prompt_ids = self._root.prompt_ids
         if prompt_ids is None:
             return
 
         async def score(option: str, text: str) -> None:
-            ids = ids_of(await self._root.tokenize(text))
-            logprobs = await backend.score([*prompt_ids, *ids])
-            self._ledger.requests += 1
-            self._ledger.prompt_tokens += len(prompt_ids) + len(ids)
-            self.mass[option] += math.exp(sum(logprobs[-len(ids) :]))
+            ids = [*prompt_ids, *ids_of(await self._root.tokenize(text))]
+            try:
+                booked = len(ids) + await self._ledger.open_request(len(ids), 1)
+            except Halt:
+                self.is_out_of_budget = True
+                return
+            billed = 0
+            try:
+                logprobs = await backend.score(ids)
+                billed = len(ids)
+            finally:
+                self._ledger.close_request(booked, billed, cached_tokens=0, drafted=0)
+            self.mass[option] += math.exp(sum(logprobs[len(prompt_ids) - len(ids) :]))
+            scored.append(option)
 
+        scored: list[str] = []
+        unseen = self.unseen
+        requests = self._ledger.requests
         try:
-            await together(
-                score(option, space + option.strip()) for option in self.unseen for space in ("", " ")
-            )
+            await together(score(option, space + option.strip()) for option in unseen for space in ("", " "))
         except CapabilityError:
-            return
+            self._ledger.requests = requests  # the backend cannot score, and has sent none of them
+        for option, spellings in Counter(scored).items():
+            if spellings < 2:
+                self.mass[option] = 0.0  # the budget ran out between its two spellings
 
     async def _window_after(self, path: _Path) -> Step | None:
         cursor = self._root.fork()
@@ -122,7 +137,8 @@ class Walk:
             cursor.advance(token)
         try:
             step = await cursor.peek(Ask(self._capabilities.ranks, cursor.position + 1, Rng(0)))
-        except Halt:
+        except Halt as halt:
+            self.is_out_of_budget = self.is_out_of_budget or halt.reason == "budget"
             return None
         finally:
             await cursor.release()

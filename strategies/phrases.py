@@ -3,14 +3,17 @@
 import bisect
 import functools
 import re
+import time
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from forkpoint.core.errors import ConfigError
 from forkpoint.strategies.folding import QUOTES, Folded, for_patterns, for_phrases
 from forkpoint.strategies.gaps import GappedPhrases
 
 _PATTERN_CONTEXT = 256  # bytes of final text that a regular expression can look back on
+_PATTERN_SECONDS = 0.25  # for one search; it runs on the event loop, where no deadline can interrupt it
 _CODE_POINT = re.compile(r"\\[uUxN]")
 _LOOKAHEAD = re.compile(r"\(\?[=!]")
 
@@ -33,21 +36,45 @@ class Pattern:
         except regex.error as error:
             raise ConfigError(f"The pattern {source!r:.200} is not a regular expression: {error}.") from None
 
-    def matches(self, text: str, start: int, ended: bool) -> Iterator[tuple[int, int]]:
-        for match in self._regex.finditer(text, start, overlapped=True):
-            # One that reaches the end of the text may lean on that, through \b or $.
-            is_decided = ended or (match.end() < len(text) and not self._looks_past(text, match.start()))
-            if match.start() < match.end() and is_decided:
-                yield match.span()
+    def matches(self, text: str, start: int, ended: bool) -> list[tuple[int, int]]:
+        spans = []
+        with self._time_limit() as seconds_left:
+            for match in list(self._regex.finditer(text, start, overlapped=True, timeout=seconds_left())):
+                # A match that reaches the end of the text may lean on that end, through \b or $.
+                is_decided = ended or (
+                    match.end() < len(text) and not self._looks_past(text, match.start(), seconds_left)
+                )
+                if match.start() < match.end() and is_decided:
+                    spans.append(match.span())
+        return spans
 
-    def is_open_at(self, text: str, index: int) -> bool:
-        return bool(self._regex.fullmatch(text, index, partial=True)) or self._looks_past(text, index)
+    def first_open(self, text: str, indices: range) -> int | None:
+        """The first of the indices at which a match may have begun that is not decided yet."""
+        with self._time_limit() as seconds_left:
+            for index in indices:
+                may_grow = self._regex.fullmatch(text, index, partial=True, timeout=seconds_left())
+                if may_grow or self._looks_past(text, index, seconds_left):
+                    return index
+        return None
 
-    def _looks_past(self, text: str, index: int) -> bool:
+    def _looks_past(self, text: str, index: int, seconds_left: Callable[[], float]) -> bool:
         """Whether a lookahead from there has seen the end of the text, which more text will move."""
         ends = (len(text), len(text) - 1)  # \b sees the end without asking for a character
         paths = self._paths
-        return paths is not None and any(paths.match(text, index, end, partial=True) for end in ends)
+        return paths is not None and any(
+            paths.match(text, index, end, partial=True, timeout=seconds_left()) for end in ends
+        )
+
+    @contextmanager
+    def _time_limit(self) -> Iterator[Callable[[], float]]:
+        give_up = time.thread_time() + _PATTERN_SECONDS
+        try:
+            yield lambda: max(0.0, give_up - time.thread_time())
+        except TimeoutError:
+            raise ConfigError(
+                f"The pattern {self._regex.pattern!r:.200} took over {_PATTERN_SECONDS} s on the reply. "
+                "Rewrite it so that no text can match in many ways, as it can under (a|aa)+ or (a+)+."
+            ) from None
 
 
 class Matcher:
@@ -96,8 +123,8 @@ class Matcher:
             indices = range(
                 bisect.bisect_left(view.origins, start), bisect.bisect_left(view.origins, earliest)
             )
-            open_at = (view.origins[index] for index in indices if pattern.is_open_at(view.text, index))
-            earliest = next(open_at, earliest)
+            index = pattern.first_open(view.text, indices)
+            earliest = earliest if index is None else view.origins[index]
         return earliest
 
     def _phrase_matches(self, text: str, ended: bool) -> Iterator[range | None]:

@@ -213,3 +213,10 @@ async def test_a_pattern_that_stays_open_is_caught_however_late(ending):
         toy(insistent(*pieces)).stream("x", strategy=[Ban(patterns="start.*stop"), "greedy"])
     )
     assert "".join(chunks) == result.text == "Go!"
+
+
+@pytest.mark.parametrize("pattern", ["(a|aa)+b", "(?=(a|aa)+b)a"])
+async def test_a_pattern_that_would_run_for_ever_is_refused(pattern):
+    llm = toy(ToyModel.script("a" * 60, ".", " b"))
+    with pytest.raises(fp.ConfigError, match=r"a\|aa.* took over"):
+        await llm.generate("x", strategy=Ban(patterns=pattern))

@@ -13,17 +13,22 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Natural, Text
+from forkpoint.core.text.stops import find_stop
+
+_PARAGRAPH_BREAKS = 3  # put in place of stray markers, which needs no logprobs; later ones are excluded
 
 
 @dataclass(slots=True)
 class ThinkState:
     is_open: bool = False
-    """As it was before the token under review."""
+    """Whether the model was thinking before the token under review."""
     was_seen: bool = False
     ended_at: int | None = None
-    """The position at which it last ended the thinking."""
+    """The position at which this rule last ended the thinking."""
     nudges: list[int] = field(default_factory=list)
-    """Their positions."""
+    """The position of each nudge."""
+    stray_markers: int = 0
+    """How often the model has written a marker in its answer, after this rule had ended the thinking."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +80,8 @@ class Think(Rule[ThinkState]):
 
     def review(self, kept: Kept, run: Run[ThinkState]) -> Rewind | None:
         state = run.state
+        if self._has_cut_thinking_short(run) and not state.is_open:
+            return self._take_back_marker(run)
         has_ended = state.is_open and (kept.token.is_end or not run.is_thinking)
         self._look(run)
         if not has_ended or len(state.nudges) == self.max_nudges:
@@ -100,12 +107,33 @@ class Think(Rule[ThinkState]):
 
     def rewound(self, position: int, own: bool, run: Run[ThinkState]) -> None:
         self._look(run)
+        if run.state.ended_at is not None and position <= run.state.ended_at:
+            run.state.ended_at = None
         last_kept = position if own else position - 1  # its own rewind has just put a nudge there
         run.state.nudges = [nudge for nudge in run.state.nudges if nudge <= last_kept]
 
     def reach(self, position: int, run: Run[ThinkState]) -> int:
-        start = run.start_of(run.format.thinking.closer, position)
+        thinking = run.format.thinking
+        start = run.start_of(thinking.closer, position)
+        if self._has_cut_thinking_short(run):
+            return min(start, run.start_of(thinking.opener, position))
         return start if start < self.min_tokens else position
+
+    def _has_cut_thinking_short(self, run: Run[ThinkState]) -> bool:
+        """A format with headers is left out, because its markers are in order after any message."""
+        return run.state.ended_at is not None and not (run.is_thinking or run.format.thinking.has_headers)
+
+    def _take_back_marker(self, run: Run[ThinkState]) -> Rewind | None:
+        """A model that was stopped in mid-thought may close the block again, or open another."""
+        thinking = run.format.thinking
+        start = max(run.sections[-1].start, run.offset_of(run.final))
+        offset = find_stop(run.text, [thinking.closer.encode(), thinking.opener.encode()], start)
+        if offset is None or run.tokens[-1].origin == "inserted":
+            return None
+        run.state.stray_markers += 1
+        if run.state.stray_markers <= _PARAGRAPH_BREAKS:
+            return run.cut(offset, then="\n\n")
+        return Rewind(run.cut(offset).position, exclude=True)
 
     def _look(self, run: Run[ThinkState]) -> None:
         run.state.is_open = run.is_thinking

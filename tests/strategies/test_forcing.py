@@ -109,3 +109,30 @@ async def test_think_says_when_it_had_nothing_to_work_on(serve):
     assert (result.text, result.fidelity.codes) == ("Hi", ("ignored_setting",))
     with pytest.raises(fp.ConfigError, match="needs a budget"):
         Think()
+
+
+@pytest.mark.parametrize("window", [fp.ALL, 0])
+@pytest.mark.parametrize("marker", [["</think>"], ["</", "think", ">"], [".</think>"], ["<think>"]])
+async def test_a_marker_after_think_has_closed_the_block_does_not_reach_the_answer(marker, window):
+    closed = "<think>a</think>\n\n done"
+    rows = {closed + "".join(marker[:index]): {piece: 1} for index, piece in enumerate(marker)}
+    rows |= {"": {"<think>": 1}, "<think>": {"a": 1}, "<think>a": {"b": 1}, closed[:-5]: {" done": 1}}
+    rows |= {f"{closed}\n\n": {"Yes.": 1}, f"{closed}.\n\n": {"Yes.": 1}}
+    chunks, result = await read(toy(table(rows), window=window).stream("x", strategy=Think(max_tokens=2)))
+    assert "".join(chunks) == result.text
+    assert result.text.replace("done.", "done") == " done\n\nYes."
+
+
+async def test_a_model_that_insists_on_the_marker_has_it_excluded():
+    def model(text):
+        if b"</think>" not in text:
+            return {"a": 1}
+        return {END: 1} if text.endswith(b"Yes.") else {"</think>": 0.9, "Yes.": 0.1}
+
+    strategy = [Think(max_tokens=2), "greedy"]
+    assert (await toy(ToyModel(model)).generate("x", strategy=strategy, prefill="<think>")).text == "Yes."
+
+
+async def test_a_model_that_has_closed_its_own_block_may_quote_the_marker():
+    llm = toy(ToyModel.script("<think>", "</think>", "Write ", "</think>"))
+    assert (await llm.generate("x", strategy=Think(max_tokens=9))).text == "Write </think>"

@@ -27,7 +27,7 @@ def read_vocabulary(tokenizer: Any, size: int, end_tokens: Collection[str], mark
         if piece in end_tokens:
             return Token(b"", id, "end")
         if piece is None or (id in added and added[id].special and piece not in markup):
-            return Token(b"", id, "special")
+            return Token(b"", id, "special", name=piece or "")
         is_tag = id in added and TAG.fullmatch(piece)
         return Token(piece.encode() if is_tag else to_bytes(piece), id)
 

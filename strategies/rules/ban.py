@@ -99,6 +99,8 @@ class Ban(Rule[BanState]):
         return BanState()
 
     def review(self, kept: Kept, run: Run[BanState]) -> Rewind | None:
+        if kept.token.name and kept.token.name in self._phrases:  # a special token, which has no text
+            return Rewind(run.position - 1, exclude=True)
         # An open pattern can hold any amount of text back. All of it is searched again only once it has
         # grown by a share of its length, so that the cost a token stays the same.
         state = run.state

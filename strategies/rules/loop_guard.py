@@ -16,6 +16,8 @@ from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Natural
 from forkpoint.strategies.repeats import Loop, Repeats
 
+_SPECIAL_TOKENS = 12  # in a row; as many as the copies of a word that make a loop
+
 
 @dataclass(slots=True)
 class LoopGuardState:
@@ -44,6 +46,8 @@ class LoopGuard(Rule[LoopGuardState]):
         return LoopGuardState(Repeats(self.copies))
 
     def review(self, kept: Kept, run: Run[LoopGuardState]) -> Rewind | None:
+        if kept.token.kind == "special" and _ends_in_special_tokens(run):
+            return Rewind(run.position - 1, exclude=True, gives_up=run.state.escapes >= self.max_escapes)
         return self._rewind(run.state.repeats.find(run.text), run)
 
     def ending(self, run: Run[LoopGuardState]) -> Rewind | None:
@@ -63,6 +67,12 @@ class LoopGuard(Rule[LoopGuardState]):
         if loop is None or run.final == run.position:
             return None
         return Rewind(_position_of(loop, run), exclude=True, gives_up=run.state.escapes >= self.max_escapes)
+
+
+def _ends_in_special_tokens(run: Run[LoopGuardState]) -> bool:
+    """Special tokens have no text, so a loop of them shows only in the tokens."""
+    last = run.tokens[-_SPECIAL_TOKENS:]
+    return len(last) == _SPECIAL_TOKENS and all(kept.token.kind == "special" for kept in last)
 
 
 def _position_of(loop: Loop, run: Run[LoopGuardState]) -> int:

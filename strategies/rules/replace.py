@@ -45,10 +45,16 @@ class Replace(Rule[list[Swap]]):
 
     def review(self, kept: Kept, run: Run[list[Swap]]) -> Rewind | None:
         swaps = run.state
-        offset = None if len(swaps) == self.count else self._next_match(run)
-        if offset is None:
+        if len(swaps) == self.count:
             return None
-        rewind = run.splice(offset, offset + len(self.find.encode()), self.text)
+        if kept.token.name == self.find:  # a special token, which has no text
+            offset = len(run.text)
+            rewind = Rewind(run.position - 1, then=self.text)
+        elif (match := self._next_match(run)) is not None:
+            offset = match
+            rewind = run.splice(offset, offset + len(self.find.encode()), self.text)
+        else:
+            return None
         swaps.append(Swap(rewind.position, offset + len(self.text.encode())))
         return rewind
 

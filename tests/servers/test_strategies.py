@@ -85,3 +85,10 @@ async def test_ban_through_the_server(llama_url):
         for forbidden in ({"file": "phrases.txt"}, {"patterns": ["a+"]}):
             with pytest.raises(openai.BadRequestError, match="cannot set"):
                 await ask(**forbidden)
+
+
+@pytest.mark.parametrize("stop", ["<|im_start|>", "x<|im_start|>blue"])
+async def test_a_stop_string_that_names_a_special_token(llm, stop):
+    raw = "red fox<|im_start|>blue owl\n" * 5 + "red"
+    (sample,) = (await llm.generate(raw=raw, strategy="greedy", max_tokens=12, stop=stop)).samples
+    assert (sample.text, sample.finish_reason) == (" fo" if stop[0] == "x" else " fox", "stop")

@@ -58,7 +58,7 @@ def read_token(text: str, names: TokenNames, given: bytes | None = None, id: int
     if text in names.end_tokens:
         return Token(b"", id, "end")
     if _SPECIAL.fullmatch(text) and text.encode() not in OPENERS and text not in names.markup:
-        return Token(b"", id, "special", resumable=id is not None)
+        return Token(b"", id, "special", resumable=id is not None, name=text)
     data = given or text.encode(errors="replace")
     if (escaped := _ESCAPED.fullmatch(text)) and is_whole(data):
         unescaped = codecs.decode(escaped[1].encode(), "unicode_escape").encode("latin-1")

@@ -100,7 +100,6 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
         self._bos: int | None = None
         """The id that the server puts before a text, if any."""
         self._tokens: dict[int, Token] = {}
-        self._silent_names: dict[int, str] = {}
         self._frames = Frames()
         self._partial_tokens = Once(self._fetch_partial_tokens)
 
@@ -241,17 +240,17 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
                     if hidden > 0:
                         yield await self._spell(drafted, hidden, exchange)
                         continue
-                    step = self._step(drafted, exchange)
-                    if self._tokens[drafted.id].kind == "special":
-                        await self._check_silent(drafted.id, exchange.ledger)
-                    yield [step]
+                    token = self._tokens.get(drafted.id) or self._learn(drafted)
+                    if token.kind == "special":
+                        await self._name_special(drafted.id, exchange.ledger)
+                    yield [self._step(drafted, exchange)]
 
-    async def _check_silent(self, id: int, ledger: Ledger) -> None:
-        """A control token that the template never showed may still mark thinking or a call."""
-        if id not in self._silent_names:
-            self._silent_names[id] = await self._detokenize([id])
-        name = self._silent_names[id]
-        if SUSPECT_TOKEN.search(name):
+    async def _name_special(self, id: int, ledger: Ledger) -> None:
+        """The stream shows no text for a special token, but a stop string may name it."""
+        if not self._tokens[id].name:
+            self._tokens[id] = Token(b"", id, "special", name=await self._detokenize([id]))
+        name = self._tokens[id].name
+        if SUSPECT_TOKEN.search(name):  # the template never showed it, yet it may mark thinking or a call
             ledger.note("unknown_format", unread_marker_message(name))
 
     def _step(self, drafted: _Drafted, exchange: Exchange, token: Token | None = None) -> Step:

@@ -128,4 +128,4 @@ class MlxRoute(CompletionsRoute):
         """Without its id, since output goes back as text. For the same reason it must be whole text."""
         token = self._tokens[id] if id < len(self._tokens) else Token(b"", kind="special")
         is_resumable = token.kind != "special" and is_whole(token.bytes)
-        return Token(token.bytes, None, token.kind, is_resumable)
+        return Token(token.bytes, None, token.kind, is_resumable, token.name)

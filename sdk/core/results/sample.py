@@ -42,6 +42,8 @@ class SampleToken:
     channel: Channel
     labels: Mapping[str, str]
     top_logprobs: tuple[tuple[Token, float], ...]
+    is_end: bool = False
+    """Whether this is the model's end-of-text token. Other special tokens have no bytes either."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,8 @@ class Token(msgspec.Struct, frozen=True, gc=False):
     kind: Literal["text", "special", "end"] = "text"
     resumable: bool = True
     """False if the backend can go on from this token only when it drafted the token itself."""
+    name: str = ""
+    """How a special token is spelled, such as "<|im_start|>". No reply shows the name."""
 
     @property
     def text(self) -> str:

@@ -69,7 +69,7 @@ async def continued(backend: Backend, prompt: Prompt, earlier: EarlierTurn) -> P
     bridge = await _bridge_ids(backend, text, now) if text else None
     if not (text and bridge):
         return prompt
-    has_ended = bool(earlier.sample.tokens) and not earlier.sample.tokens[-1].bytes
+    has_ended = bool(earlier.sample.tokens) and earlier.sample.tokens[-1].is_end
     if has_ended and (so_far[-1] == bridge[0] or _opens_with_closer(text, then, before)):
         bridge = bridge[1:]  # the model has closed its turn itself
     return replace(prompt, rendered_ids=so_far + bridge)

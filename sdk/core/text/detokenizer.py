@@ -124,6 +124,7 @@ class TokenReader:
                 channel=channel,
                 labels=kept.labels or {},
                 top_logprobs=kept.top_logprobs,
+                is_end=kept.token.kind == "end",
             )
 
     def _decode(self, channel: Channel, data: bytes) -> str:

@@ -44,6 +44,8 @@ class Transcript:
         self.prompt_text = prompt_text
         self.prefill = prefill
         self.stops = sorted(stop.encode() for stop in stops)
+        self.special_stops = [stop for stop in self.stops if TAG.search(stop.decode())]
+        """The stop strings that may name a special token, which has no bytes in `text`."""
         self._open_stops = [0]
         """For each position, where in `text` a stop string may have begun. Kept only if there are stops."""
         self._first_state = state
@@ -66,6 +68,10 @@ class Transcript:
                 self.stopped_at = (
                     self._find_stop(0) if has_just_begun else self._find_stop(new_from, open_from)
                 )
+            if self.special_stops and self.stopped_at is None and self.state in ("start", "answer"):
+                spelled, offsets = self._spelled_end(len(self.kept))
+                index = find_stop(spelled, self.special_stops, 0)
+                self.stopped_at = None if index is None else offsets[index]
 
     def commit(self, position: int) -> None:
         """Make what lies before `position` final."""
@@ -187,14 +193,18 @@ class Transcript:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
             # No stop string counts in thinking, so none was looked for while that might have been opening.
-            stop = self._find_stop(0) if self.state == "start" else self.stopped_at
+            is_unsearched = self.state == "start" and self.stopped_at is None
+            stop = self._find_stop(0) if is_unsearched else self.stopped_at
             return self._channels.spans(self.text, len(self.text) if stop is None else stop, finished=True)
         spans = self._channels.spans(self.text, self.offsets[self.final], finished=False)
         if self.stops:
             answer = spans[-1].offsets
             open_from = max(answer.start, self._open_stops[self.position_of(answer.stop)])
             end = open_stop_start(self.text, self.stops, open_from, answer.stop)
-            spans[-1] = Span("answer", range(answer.start, end))
+            if self.special_stops:
+                spelled, offsets = self._spelled_end(self.final)
+                end = min(end, offsets[open_stop_start(spelled, self.special_stops, 0, len(spelled))])
+            spans[-1] = Span("answer", range(answer.start, max(answer.start, end)))
         return spans
 
     def text_of(self, spans: Sequence[Span], channel: Channel) -> bytes:
@@ -208,6 +218,25 @@ class Transcript:
 
     def _find_stop(self, new_from: int, open_from: int = 0) -> int | None:
         return find_stop(self.text, self.stops, max(self.answer_start, open_from), new_from)
+
+    def _spelled_end(self, position: int) -> tuple[bytes, list[int]]:
+        """The last tokens of the answer before `position`, with each special token that a stop string names.
+
+        The list gives the offset in `text` of each byte, and of the end.
+        """
+        spelled = b""
+        offsets: list[int] = []
+        first = max(0, position - max(map(len, self.special_stops)))
+        for index in range(first, position):
+            start, end = max(self.offsets[index], self.answer_start), self.offsets[index + 1]
+            name = self.kept[index].token.name.encode()
+            if name and start == end and any(name in stop for stop in self.special_stops):
+                spelled += name
+                offsets += [start] * len(name)
+            else:
+                spelled += self.text[start:end]
+                offsets += range(start, end)
+        return spelled, [*offsets, self.offsets[position]]
 
     def _follows_partial_character(self, position: int) -> bool:
         """Whether the token before it is part of a character whose bytes are not known yet."""

@@ -303,6 +303,13 @@ class Turn:
         unread = [token for token in transcript.format.unread_tokens if token.encode() in transcript.text]
         if unread:
             ledger.note("unknown_format", unread_marker_message(unread[0]))
+        shows_only_text = any(
+            kept.token.id is None and kept.recorded_logprob is None for kept in transcript.kept[:-1]
+        )
+        if shows_only_text and any(b"<|" in stop for stop in transcript.special_stops):
+            ledger.note(
+                "unknown_format", "The server may have hidden a special token that a stop string names."
+            )
         recipient = transcript.format.thinking.recipient.encode()
         if recipient and any(recipient in header for header in transcript.headers):
             ledger.note(

@@ -31,7 +31,7 @@ _UNLISTED_FIELDS = {"modalities", "continue_final_message", "add_generation_prom
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [README, *MANUAL]
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
 SOURCES = sorted(
     path for folder in ("sdk", "backends", "strategies") for path in (ROOT / folder).rglob("*.py")
 )

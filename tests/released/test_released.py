@@ -1,6 +1,6 @@
 """What users wrote and stored with a release keeps working.
 
-The samples beside this file are never edited; a new format gets a new one. `surface.txt` only grows.
+The samples beside this file are never edited; a new format gets a new one.
 """
 
 import json
@@ -23,10 +23,37 @@ HERE = Path(__file__).parent
 OUTPUT = HERE / "batch-output-1.jsonl"
 
 
-def test_the_public_surface():
-    pinned, now = set((HERE / "surface.txt").read_text().splitlines()), set(surface.lines())
+SURFACE = (HERE / "surface.txt").read_text().splitlines()
+PYTHON_NAMES = [line for line in SURFACE if line.startswith("forkpoint.")]
+
+
+def test_each_public_name_can_be_used_as_it_was():
+    assert [line for line in PYTHON_NAMES if not surface.holds(line)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "forkpoint.Branch.spawn",
+        "forkpoint.Branch.fork(at=..., rules=...)",
+        "forkpoint.Branch.peek(ranks)",
+        "forkpoint.Branch.choose(token)",
+        "forkpoint.connect(target=..., *, url=...)",
+    ],
+)
+def test_a_broken_name_is_found_out(line):
+    assert not surface.holds(line)
+
+
+def test_only_what_the_manual_shows_is_public():
+    members = {line.partition("(")[0].rpartition(".")[2] for line in PYTHON_NAMES}
+    assert members - surface.shown_words() == set()
+
+
+def test_settings_flags_and_fields():
+    pinned, now = set(SURFACE) - set(PYTHON_NAMES), set(surface.listed_lines())
     assert pinned - now == set(), "These are released, and must stay."
-    assert now - pinned == set(), "If these are meant to be public, add them to surface.txt."
+    assert now - pinned == set(), "Document these, and add them to surface.txt."
 
 
 def test_an_option_has_one_name_everywhere():

@@ -1,17 +1,20 @@
-"""All that a program can lean on, a line for each name.
+"""Checks for tests/released/surface.txt, which has a line for each name that a program can rely on.
 
-python -m tests.support.surface > tests/released/surface.txt
+The Python names in that file are kept by hand. `listed_lines` gives the rest, which the manual shows in full.
 """
 
 import dataclasses
-import importlib
 import inspect
 import json
+import pkgutil
+import re
+from pathlib import Path
 from typing import get_args
 
 import typer
 
-from forkpoint import ForkpointError, cli
+from forkpoint import cli
+from forkpoint.backends import Backend
 from forkpoint.backends.local.settings import LocalSettings
 from forkpoint.backends.remote.dialects import DIALECTS, Dialect
 from forkpoint.backends.remote.settings import RemoteSettings
@@ -23,80 +26,61 @@ from forkpoint.core.results.usage import FinishReason
 from forkpoint.openai_api.request import ChatRequest
 from forkpoint.report.scores import Scores
 
-PACKAGES = [
-    "forkpoint",
-    "forkpoint.backends",
-    "forkpoint.backends.local",
-    "forkpoint.backends.remote",
-    "forkpoint.backends.tinker",
-    "forkpoint.batch",
-    "forkpoint.openai_api",
-    "forkpoint.report",
-    "forkpoint.testing",
-    "forkpoint.trl",
-]
-
-# Users are handed these, and never build one.
-_HANDED_OUT = """Client BlockingClient Stream BlockingStream Result Sample SampleToken Chunk ToolCall Outcome
-Usage Fidelity Note Experience Run Kept Rng Branch Ask Ledger Prompt Page Choice Episode BlockingEpisode"""
-
-# Shared between the package's own modules, and so without an underscore.
-_INTERNAL = {
-    "Rule": "changed fields intervenes parse ranks_read reads_logprobs title",
-    "Search": "changed fields parse reads_logprobs title",
-    "Limits": "changed example fields name parse plain_text require title",
-    "Result": "has_logprobs",
-    "ContextLengthError": "over",
-    "Rng": "split",
-    "Step": "estimated lacks with_draft with_lumped_tail",
-    "Sampling": "changed has_penalty",
-    "Cursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_raw
-    min_window node remembered""",
-    "DraftCursor": """attachments binds_calls can_reuse drawn_notes forget forget_between format ids is_live
-    is_raw min_window node remembered""",
-    "Prompt": "format involves_tools tools_in_messages",
-    "Ledger": """billed_tokens cached_tokens deadline estimated fidelity last_fault lost_mass
-    max_billed_tokens max_requests model outages produced_tokens prompt_length prompt_tokens record
-    requests rewinds seeded steered_steps strict unseen_tokens usage""",
-}
-
-# Set in __init__, where no class shows them.
-_ATTRIBUTES = {
-    "Client": "backend",
-    "Branch": "answer fork_position parent rng rules score selected",
-    "Cursor": "channels prompt_ids prompt_text tokens",
-    "DraftCursor": "channels ledger prompt_ids prompt_text tokens",
-    "Halt": "reason",
-    "BackendError": "status",
-}
-
-# Optional fields that follow a constructor's first release. Each has its own line, and the old one stays.
-_ADDED_FIELDS = {
-    "Limits": "media_urls total_tokens stored_responses stored_bytes",
-    "make_app": "only_known_models",
-    "Needs": "fallback tries all_logits window_is_optional",
-    "Rewind": "exclude rest gives_up",
-    "Capabilities": "media biases_tokens enforces runs_samplers",
-    "ToyBackend": "prefill",
-    "Draft": "is_forced",
-    "Sampling": "presence_penalty frequency_penalty",
-    "batch": "column",
-    "to_trinity": "behavior_logprobs",
-}
+ROOT = Path(__file__).parents[2]
+_FOR_DEVELOPERS = ("development.md", "compatibility.md", "benchmarks.md")
+_EXAMPLES_TO_FOLLOW = ("sdk/testing/toy.py", "strategies/rules/replace.py", "strategies/rules/truncation.py")
 
 
-def lines():
-    for package in PACKAGES:
-        module = importlib.import_module(package)
-        for name in sorted(module.__all__):
-            yield from _object(f"{package}.{name}", getattr(module, name))
+def shown_words():
+    """Every word in the code of the manual, and in the source files that it gives as examples."""
+    pages = [ROOT / "README.md", *(it for it in ROOT.glob("docs/*.md") if it.name not in _FOR_DEVELOPERS)]
+    code = [span for page in pages for span in re.findall(r"(?s)```.*?```|`[^`\n]+`", page.read_text())]
+    examples = [*ROOT.glob("examples/**/*.py"), *map(ROOT.joinpath, _EXAMPLES_TO_FOLLOW)]
+    code += [example.read_text() for example in examples]
+    return set(re.findall(r"\w+", " ".join([*code, Backend.__doc__])))
+
+
+def holds(line):
+    """Whether the name exists, and can still be called in the way that the line says."""
+    path, _, signature = line.partition("(")
+    owner_path, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(owner_path)
+    if not hasattr(owner, name):  # a field, or an attribute that __init__ sets
+        source = "".join(inspect.getsource(it) for it in owner.__mro__ if "forkpoint" in it.__module__)
+        return re.search(rf"(?m)^    {name}:|self\.{name}\b.* = ", source) is not None
+    if not signature:
+        return True
+
+    function = getattr(owner, name)
+    listed, _, kind = signature.rpartition(")")
+    promised = listed.split(", ") if listed else []
+    actual = str(inspect.Signature(_bare_parameters(function)))[1:-1].replace("Ellipsis", "...").split(", ")
+    positional = promised[: promised.index("*")] if "*" in promised else promised
+    added = {parameter for parameter in actual if parameter and parameter not in promised}
+    return (
+        inspect.iscoroutinefunction(function) == (kind == " async")
+        and actual[: len(positional)] == positional
+        and set(promised) <= set(actual)
+        and all(parameter.endswith("=...") or parameter.startswith("*") for parameter in added)
+    )
+
+
+def _bare_parameters(function):
+    return [
+        it.replace(annotation=it.empty, default=it.empty if it.default is it.empty else ...)
+        for it in inspect.signature(function).parameters.values()
+        if it.name != "self"
+    ]
+
+
+def listed_lines():
     for name in specs.names():
         part = specs.lookup(name)
         yield f"strategy {name}: forkpoint.strategies.{part.__name__}"
         for setting, field in part.fields().items():
             default = "" if field.default is dataclasses.MISSING else f" = {json.dumps(field.default)}"
             yield f"strategy {name}.{setting}{default}"
-    yield from ("forkpoint.__version__", "command --version")
+    yield "command --version"
     for command in cli.COMMANDS:
         yield from (f"command {command} {flag}" for flag in flags(command))
     tables = {
@@ -123,39 +107,3 @@ def flags(command):
     for parameter in typer.main.get_command(cli.build_app(command)).commands[command].params:
         names = [*parameter.opts, *parameter.secondary_opts]
         yield from (name if name.startswith("-") else name.upper() for name in names)
-
-
-def _object(path, it):
-    if not (inspect.isclass(it) and it.__module__.startswith("forkpoint")):
-        yield path + (_signature(it) if inspect.isfunction(it) else "")
-        return
-    name = it.__name__
-    is_built = name not in _HANDED_OUT.split() and not issubclass(it, ForkpointError)
-    yield path + (_signature(it) if is_built else "")
-    ours = [base for base in it.__mro__ if base.__module__.startswith("forkpoint")]
-    members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
-    members = members.union(_ATTRIBUTES.get(name, "").split()).difference(_INTERNAL.get(name, "").split())
-    for member in sorted(member for member in members if not member.startswith("_")):
-        value = getattr(it, member, None)
-        yield f"{path}.{member}" + (_signature(value) if inspect.isroutine(value) else "")
-
-
-def _signature(function):
-    """Names, order and which may be left out; types and the defaults' values are not part of it."""
-    parameters = [
-        it.replace(annotation=it.empty, default=it.empty if it.default is it.empty else ...)
-        for it in inspect.signature(function).parameters.values()
-        if it.name != "self" and not it.name.startswith("_")
-    ]
-    added = _ADDED_FIELDS.get(function.__name__, "").split()
-    parameters = [
-        it for it in parameters if not (it.name in added and it.kind is it.KEYWORD_ONLY and it.default is ...)
-    ]
-    while parameters and parameters[-1].name in added and parameters[-1].default is ...:
-        parameters.pop()
-    kind = " async" if inspect.iscoroutinefunction(function) else ""
-    return str(inspect.Signature(parameters)).replace("Ellipsis", "...") + kind
-
-
-if __name__ == "__main__":
-    print(*lines(), sep="\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
@@ -21,7 +22,7 @@ from forkpoint.core.plan.rules import (
 )
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
-from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.distribution import Sampling
 
 
 class SearchDeclaration(Protocol):
@@ -36,7 +37,7 @@ class SearchDeclaration(Protocol):
     def rules_for(self, rules: Sequence[AnyRule]) -> Sequence[AnyRule]: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Call:
     """What the caller asked for."""
 
@@ -46,6 +47,11 @@ class Call:
     options: Options
     thinks_first: bool | None = None
     """Whether the model can think before a required call or typed output. Only its rendered prompt tells."""
+
+    @functools.cached_property
+    def ideal(self) -> RulePlan:
+        """The plan of the rules on a backend that lacks nothing."""
+        return plan_rules(_active_rules(self, runs_search=not _skips_search(self)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,10 +107,9 @@ def needs_to_verify(call: Call, claimed: Capabilities) -> Needs:
     """The capabilities that the plan would rely on, so that a backend probes those and no others."""
     call = _with_enforced_constraint(call, claimed)
     options = call.options
-    runs_search = not _skips_search(call)
-    plan = plan_rules(_active_rules(call, runs_search))
+    plan = call.ideal
     needs = plan.needs | Needs(options.top_logprobs, prefill=bool(call.prompt.prefill))
-    if runs_search:
+    if not _skips_search(call):
         needs |= call.search.needs | Needs(call.search.watches)
     if any(each.needs.prefill and each.rule.intervenes for each in plan.declarations):
         needs |= Needs(prefill=True)
@@ -125,15 +130,15 @@ def _with_enforced_constraint(call: Call, capabilities: Capabilities) -> Call:
     A server starts its grammar anew with each request, so nothing else may rewind or fork the answer.
     """
     prompt = call.prompt
-    constraints = [declaration_of(rule).native_constraint for rule in call.rules]
-    others = [rule for rule, constraint in zip(call.rules, constraints, strict=True) if constraint is None]
-    given = [constraint for constraint in constraints if constraint is not None]
-    if len(given) != 1 or not prompt.format.is_prose or prompt.prefill or call.search.needs.prefill:
+    constraining = [rule for rule in call.rules if rule.native_constraint is not None]
+    if len(constraining) != 1 or not prompt.format.is_prose or prompt.prefill or call.search.needs.prefill:
         return call
+    constraint = declaration_of(constraining[0]).native_constraint
+    others = [rule for rule in call.rules if rule is not constraining[0]]
     plan = plan_rules(call.search.rules_for(others))
-    if not plan.only_samples(plan.native):
+    if constraint is None or not plan.only_samples(plan.native):
         return call
-    format = format_for(given[0], prompt, plan.sampling, capabilities)
+    format = format_for(constraint, prompt, plan.sampling, capabilities)
     return replace(call, rules=others, prompt=replace(prompt, format=format)) if format else call
 
 
@@ -187,9 +192,9 @@ def _plain_sampling(rules: Sequence[AnyRule], call: Call) -> Sampling:
     """The sampler settings that the caller gave, as options or as plain sampling rules."""
     values: dict[str, Any] = dict(call.options.base_values)
     for rule in rules:
-        native = declaration_of(rule).native or NEUTRAL
-        values |= {name: getattr(native, name) for name in native.changed()}
-    return replace(NEUTRAL, **values)
+        if rule.native and (native := declaration_of(rule).native):
+            values |= {name: getattr(native, name) for name in native.changed()}
+    return Sampling(**values)
 
 
 def _notes_on_constrained_reply(call: Call) -> list[Note]:

@@ -62,9 +62,7 @@ class Declaration:
 
 
 def declaration_of(rule: AnyRule) -> Declaration:
-    def undeclared(name: str) -> frozenset[str]:
-        return _hooks_overridden_after(cast(Any, type(rule)), name)
-
+    undeclared = functools.partial(_hooks_overridden_after, cast(Any, type(rule)))
     hooks = hooks_of(rule)
     judges_text = bool(hooks & TEXT_HOOKS)
     return Declaration(
@@ -80,7 +78,7 @@ def declaration_of(rule: AnyRule) -> Declaration:
     )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _hooks_overridden_after(rule_class: type[AnyRule], name: str) -> frozenset[str]:
     """The hooks that subclasses have overridden since a rule last declared the attribute `name`."""
     overridden: set[str] = set()

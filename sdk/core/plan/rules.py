@@ -105,7 +105,8 @@ def plan_rules(rules: Sequence[AnyRule], capabilities: Capabilities = IDEAL_BACK
         raise _unsupported(plan, capabilities)
     if plan.trusts_drafts and capabilities is not IDEAL_BACKEND:
         plan = _with_supported_settings(plan, capabilities)
-    return replace(plan, notes=_notes(plan, capabilities))
+    notes = _notes(plan, capabilities)
+    return replace(plan, notes=notes) if notes else plan
 
 
 def rewind_method(declaration: Declaration, capabilities: Capabilities) -> RewindMethod:
@@ -143,11 +144,12 @@ def _first_plan(rules: Sequence[AnyRule], capabilities: Capabilities) -> RulePla
     else:
         native = None  # two rules do not reduce to one set of settings
 
+    methods = [(each, rewind_method(each, capabilities)) for each in declarations]
     # A rule needs nothing for reshaping that the backend does, or for rewinds that a fallback replaces.
     needs = _required_by(
         each
-        for each in declarations
-        if rewind_method(each, capabilities) == "resume" and ("reshape" not in each.hooks or each.window)
+        for each, method in methods
+        if method == "resume" and ("reshape" not in each.hooks or each.window)
     )
     can_exclude = capabilities.ranks and capabilities.resumes
     uses_bias = capabilities.biases_tokens and not can_exclude
@@ -162,9 +164,9 @@ def _first_plan(rules: Sequence[AnyRule], capabilities: Capabilities) -> RulePla
         ranks=max([needs.ranks, *(each.window for each in declarations)]),
         # With no rule to reshape, the target is the model's whole distribution.
         target_ranks=max(_required_by(reshaping).ranks, 1) if reshaping else ALL,
-        rewind_methods=frozenset(rewind_method(each, capabilities) for each in declarations),
+        rewind_methods=frozenset(method for _, method in methods),
         redraws_earlier_tokens=any(
-            rewind_method(each, capabilities) == "redraw" and each.fallback != "auto" for each in declarations
+            method == "redraw" and each.fallback != "auto" for each, method in methods
         ),
         reads_text=any(each.reads_text for each in declarations),
         reads_logprobs=any(each.reads_logprobs for each in declarations),
@@ -174,7 +176,7 @@ def _first_plan(rules: Sequence[AnyRule], capabilities: Capabilities) -> RulePla
 
 def _with_verification(plan: RulePlan) -> RulePlan:
     """The same rules, with each of the backend's drafts verified in the client."""
-    hints = [rule.draft_hint for rule in plan.rules if rule.draft_hint]
+    hints = [hint for rule in plan.rules if (hint := rule.draft_hint)]
     needs = _required_by(plan.declarations) | Needs(ranks=1, prefill=True)
     return replace(
         plan,

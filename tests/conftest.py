@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from contextlib import AsyncExitStack, ExitStack, nullcontext
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import forkpoint as fp
+from forkpoint.backends.local import LocalBackend
 from forkpoint.core.contracts import ledger
 from tests.support import real_servers
 from tests.support.http_server import HttpServer
@@ -36,6 +38,11 @@ def pytest_collection_modifyitems(items):
         if any(server in names for server in SHARED_SERVERS):
             item.add_marker(pytest.mark.xdist_group("servers"))
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Otherwise every full garbage collection would walk all that torch and the frameworks have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +85,12 @@ def _real(start):
         except real_servers.Unavailable as reason:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
         yield url
+
+
+@pytest.fixture(scope="session")
+def local_backend():
+    """The test model, loaded once for each worker."""
+    return LocalBackend(real_servers.MODEL)
 
 
 @pytest.fixture(scope="session")

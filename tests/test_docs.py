@@ -26,12 +26,14 @@ from forkpoint.core.fidelity import EXPLANATIONS, Code
 from forkpoint.core.request.options import Options
 from forkpoint.openai_api import Limits
 from forkpoint.openai_api.request import ChatRequest
+from tests.support.programs import run_program
 
 _UNLISTED_FIELDS = {"modalities", "continue_final_message", "add_generation_prompt"}  # only ever no-ops
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
+WITHOUT_SERVER = [ROOT / "docs" / name for name in ("concepts.md", "extending.md", "local.md")]
 SOURCES = sorted(
     path for folder in ("sdk", "backends", "strategies") for path in (ROOT / folder).rglob("*.py")
 )
@@ -74,7 +76,8 @@ def run_line(line):
 
 def run_block(language, code):
     if language == "python":
-        run(sys.executable, "-c", code)
+        Path("block.py").write_text(code)
+        run_program("block.py")
     else:
         for line in code.replace("\\\n", "").splitlines():
             run_line(line)
@@ -89,7 +92,9 @@ def _user_files(monkeypatch):
 
 @pytest.mark.usefixtures("_user_files")
 @pytest.mark.parametrize(
-    "page", [page for page in MANUAL if blocks(page, "python", "sh")], ids=lambda page: page.name
+    "page",
+    [page for page in MANUAL if blocks(page, "python", "sh") and page not in WITHOUT_SERVER],
+    ids=lambda page: page.name,
 )
 def test_code_blocks_run(page, llama_url, ollama_url, monkeypatch):
     monkeypatch.setenv("FORKPOINT_BACKEND", llama_url)
@@ -97,6 +102,13 @@ def test_code_blocks_run(page, llama_url, ollama_url, monkeypatch):
         code = code.replace("http://localhost:8080/v1", llama_url).replace("llama3.2:1b", "closing")
         code = code.replace("http://localhost:8080", llama_url.removesuffix("/v1"))
         run_block(language, code.replace("http://localhost:11434", ollama_url.removesuffix("/v1")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITHOUT_SERVER, ids=lambda page: page.name)
+def test_code_blocks_that_need_no_server_run(page):
+    for language, code in blocks(page, "python", "sh"):
+        run_block(language, code)
 
 
 @pytest.mark.usefixtures("_user_files")

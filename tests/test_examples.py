@@ -1,9 +1,7 @@
 import ast
 import asyncio
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,7 @@ from forkpoint.testing import ToyModel
 from tests.support.agents import call_chunks, served
 from tests.support.helpers import toy
 from tests.support.http_server import streamed
+from tests.support.programs import run_program
 from tests.support.real_servers import MODEL
 from tests.support.simulated import Simulated, chunk
 
@@ -21,10 +20,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(name, backend):
-    env = {**os.environ, "FORKPOINT_BACKEND": backend}
-    done = subprocess.run([sys.executable, EXAMPLES / name], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run_program(EXAMPLES / name, FORKPOINT_BACKEND=backend)
 
 
 def run_script(name):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.real_servers import llama_server
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
@@ -20,31 +22,36 @@ def run(*command):
     return done.stdout
 
 
-def test_a_clean_install(tmp_path_factory, llama_url):
+def test_a_clean_install(tmp_path_factory, llama_program):
     """One test, so that only one of the test processes waits for the install."""
     folder = tmp_path_factory.mktemp("install")
     install_into(folder)
     programs = folder / "env/bin"
-    it_steers_an_endpoint_without_torch(programs, llama_url)
     a_missing_extra_is_named(programs)
-    a_rule_from_another_package_is_compared_and_traced(programs, llama_url)
+    with llama_server() as url:
+        it_steers_an_endpoint_without_torch(programs, url)
+        a_rule_from_another_package_is_compared_and_traced(programs, url)
     users_scripts_pass_strict_mypy(programs)
+
+
+def pip_for(programs):
+    return [sys.executable, "-m", "pip", "--python", programs / "python"]
 
 
 def install_into(folder):
     """The base install, with the example plugin beside it."""
     junk = shutil.ignore_patterns(".*", "build", "gpu-kit", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, folder / "source", ignore=junk)
-    run(sys.executable, "-m", "venv", folder / "env")
-    pip = folder / "env/bin/pip"
-    run(pip, "wheel", "--no-deps", "--wheel-dir", folder, source)
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
+    pip = pip_for(folder / "env/bin")
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", folder, source)
     (wheel,) = folder.glob("*.whl")
-    run(pip, "install", "--constraint", ROOT / "constraints.txt", wheel, source / "examples/plugin")
+    run(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel, source / "examples/plugin")
     shutil.rmtree(source)
 
 
 def it_steers_an_endpoint_without_torch(programs, llama_url):
-    assert not re.search("torch|transformers", run(programs / "pip", "freeze"))
+    assert not re.search("torch|transformers", run(*pip_for(programs), "freeze"))
     strategy = '["diverse", "entropy", {name = "ban", phrases = "the"}]'
     options = ["--backend", llama_url, "--strategy", strategy, "-n", "3", "--max-tokens", "12", "--json"]
     result = json.loads(run(programs / "forkpoint", "generate", "Describe rain.", *options))

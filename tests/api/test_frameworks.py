@@ -17,13 +17,11 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import forkpoint as fp
-from forkpoint.backends.local import LocalBackend
 from forkpoint.backends.remote import RemoteBackend
 from forkpoint.testing import check_backend
 from tests.support.agents import ToolServer, served
 from tests.support.helpers import Avoid
 from tests.support.http_server import HttpServer
-from tests.support.real_servers import MODEL
 from tests.support.simulated import UNPROBED
 
 pytestmark = pytest.mark.slow
@@ -174,11 +172,6 @@ async def test_langchain_without_await():
             model = langchain_model(llm.async_openai(), http_client=llm.http_client())
             assert (await asyncio.to_thread(model.invoke, ASK)).content == STEERED
             assert (await model.ainvoke(ASK)).content == STEERED
-
-
-@pytest.fixture(scope="module")
-def local_backend():
-    return LocalBackend(MODEL)
 
 
 async def test_a_tool_call_and_typed_output_from_the_real_local_model(local_backend, get_weather, asked):

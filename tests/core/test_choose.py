@@ -13,7 +13,6 @@ from forkpoint.backends.local import LocalBackend
 from forkpoint.testing import END, ToyModel
 from tests.families.table import TABLE
 from tests.support.helpers import table, toy
-from tests.support.real_servers import MODEL
 from tests.support.simulated import Simulated
 from tests.support.tinker_server import KEY, TinkerService, tinker_server
 from tests.support.tiny_models import byte_tokenizer, fresh_logprobs, tiny_model
@@ -173,10 +172,10 @@ async def test_a_model_that_names_no_option_is_an_error():
         await toy(DOUBTER).choose("x", ["left", "right"])
 
 
-async def test_llamacpp_agrees_with_the_local_model(llama_url):
+async def test_llamacpp_agrees_with_the_local_model(llama_url, local_backend):
     prompt = "Is 'I loved this film' positive, negative or not sure? Answer with one of those alone."
     options = ["positive", "negative", "not sure"]
-    async with fp.connect(f"local:{MODEL}") as llm:
+    async with fp.connect(local_backend) as llm:
         local = await llm.choose(prompt, options)
     command = [
         sys.executable,

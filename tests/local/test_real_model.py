@@ -12,7 +12,7 @@ from forkpoint.testing import check_backend
 from tests.support.real_servers import MODEL
 from tests.support.tiny_models import assert_teacher_forced, eager_signals, fresh_logprobs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]  # so that its models load once
 
 STORY = "Tell me a story about a lighthouse."
 

@@ -6,20 +6,13 @@ import openai
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.local import LocalBackend
 from forkpoint.client import specs
 from forkpoint.strategies import Ban, Replace, Smc, Think
 from tests.support.agents import served
-from tests.support.real_servers import MODEL
 
 pytestmark = pytest.mark.slow
 
 CAPITAL = "What is the capital of France?"
-
-
-@pytest.fixture(scope="module")
-def local_backend():
-    return LocalBackend(MODEL)
 
 
 @pytest.fixture(params=["llama_url", "local_backend"])

@@ -5,7 +5,6 @@ import json
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.local import LocalBackend
 from tests.support import real_servers
 from tests.support.agents import CITY_FORMAT, PRIMED, QUESTION, TOOL_TEMPLATE, WEATHER, after_call
 from tests.support.helpers import Avoid, Insert
@@ -31,11 +30,6 @@ NESTED = {
 def tool_llama_url(llama_program):
     with real_servers.llama_server("--chat-template-file", TOOL_TEMPLATE) as url:
         yield url
-
-
-@pytest.fixture(scope="module")
-def local_backend():
-    return LocalBackend(real_servers.MODEL)
 
 
 @pytest.fixture(params=["llama_url", "ollama_url", "local_backend"])

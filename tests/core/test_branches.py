@@ -1,10 +1,12 @@
 """What a search may do with a branch: publish it, fork it at a position, and return it."""
 
+import asyncio
+
 import pytest
 
 import forkpoint as fp
 from forkpoint.testing import ToyModel
-from tests.support.helpers import constant, read, search, toy
+from tests.support.helpers import constant, read, search, table, toy
 
 COIN = constant({"a": 0.5, "b": 0.5})
 PREFILL = fp.Needs(prefill=True)
@@ -84,3 +86,20 @@ async def test_the_positions_that_a_branch_can_be_forked_at():
 
     result = await toy(ToyModel.script("a", "b")).generate("x", strategy=search(looks, PREFILL))
     assert (result.text, result.details) == ("ab", {"paused": [0, 1, 2], "ended": [0, 1, 2]})
+
+
+async def test_a_rejected_attempt_does_not_show_while_the_branch_is_extended():
+    async def watches(root):
+        async with asyncio.TaskGroup() as group:
+            extending = group.create_task(root.extend())
+            while root.finish_reason is None:
+                if root.sample().rewinds:
+                    root.publish(0)
+                await asyncio.sleep(0)
+            assert root.finish_reason == "stop"
+        return [await extending]
+
+    model = table({"": {"x": 0.9, "y": 0.1}, "x": {" cat": 1}})
+    strategy = [search(watches), fp.strategies.Ban(phrases="cat", tries=99)]
+    chunks, result = await read(toy(model, window=0, prefill=False).stream("x", strategy=strategy, seed=0))
+    assert ("".join(chunks), result.text, result.usage.rewinds > 0) == ("y", "y", True)

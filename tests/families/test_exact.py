@@ -260,3 +260,10 @@ async def test_replace_leaves_a_marker_alone(pieces):
         {"".join(pieces[:index]): {piece: 1} for index, piece in enumerate([*pieces, "I think"])}
     )
     assert await replies(RawBackend(model), Replace(find="think", text="know")) == {("", "I know", 0): 1}
+
+
+async def test_a_call_within_thinking_survives_a_rewind_of_the_closing_marker():
+    model = by_last_piece({"": {"<think>": 1}, "<think>": {CALL: 1}, CALL: {"</think>": 1}})
+    stream = fp.connect(RawBackend(model)).stream("x", strategy=Think(min_tokens=3), tools=[CLOCK])
+    assert [chunk.reasoning async for chunk in stream if chunk.reasoning] == []
+    assert stream.result.samples[0].finish_reason == "tool_calls"

@@ -10,7 +10,7 @@ import forkpoint as fp
 from forkpoint.strategies import Ban, Think
 from forkpoint.testing import END, ToyModel, outcomes
 from tests.support.agents import CITY_FORMAT, WEATHER
-from tests.support.helpers import Avoid, table, toy
+from tests.support.helpers import Avoid, read, table, toy
 from tests.support.quirky import QuirkyBackend
 
 CALL = "<tool_call>"
@@ -222,3 +222,15 @@ async def test_a_backend_without_tools_says_so():
 async def test_mistakes_are_named(options, message):
     with pytest.raises(fp.ConfigError, match=message):
         await toy(ToyModel.random()).generate("x", **options)
+
+
+async def test_a_stop_string_in_typed_output_is_not_streamed():
+    llm = fp.connect(QuirkyBackend(ToyModel.script("{}", "END more")))
+    chunks, result = await read(llm.stream("x", response_format=CITY_FORMAT, stop="END"))
+    assert "".join(chunks) == result.text == "{}"
+
+
+async def test_the_end_of_a_parsed_call_needs_no_logprobs():
+    llm = fp.connect(QuirkyBackend(ToyModel.random()))
+    result = await llm.generate("x", tools=[WEATHER], tool_choice="required", top_logprobs=1, strict=True)
+    assert result.samples[0].finish_reason == "tool_calls"

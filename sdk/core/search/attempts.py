@@ -65,8 +65,6 @@ class Attempts:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            for attempt in wave:
-                attempt.sequence.is_attempt = False
 
     def _next_wave(self) -> list[Turn]:
         """As many attempts as have failed, so that the waves double. That saves time, and wastes few."""

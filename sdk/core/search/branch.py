@@ -109,7 +109,7 @@ class Branch:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        return self._sequence.finish_reason
+        return None if self._sequence.is_attempt else self._sequence.finish_reason
 
     @property
     def was_cut_off(self) -> bool:
@@ -230,7 +230,7 @@ class Branch:
         previous = self._registry.published.get(index)
         if previous is self:
             return
-        stream = Detokenizer(index, with_tokens=self._shared.top_logprobs > 0)
+        stream = self._new_stream(index)
         if previous:
             if previous._streams[index].has_sent:
                 self._require_continues(previous, index)
@@ -256,6 +256,9 @@ class Branch:
             turn.sequence.on_final_text = self._stream
         if turn.sequence.trace:
             self._registry.traced.append((self, turn.sequence.trace))
+
+    def _new_stream(self, index: int) -> Detokenizer:
+        return Detokenizer(index, with_tokens=self._shared.top_logprobs > 0)
 
     def _stream(self) -> None:
         sequence = self._sequence
@@ -287,13 +290,14 @@ class Branch:
             await attempts.run(lambda: streams_at_once and any(it.has_sent for it in self._streams.values()))
         finally:  # an error's `partial` has the best attempt too
             best = attempts.best
+            best.sequence.is_attempt = False
             if best is not first:
                 if first.sequence.trace and best.sequence.trace:
                     best.sequence.trace.sample = first.sequence.trace.sample
                     first.sequence.trace.sample = None
                 for index, stream in self._streams.items():
                     if not stream.has_sent:
-                        self._streams[index] = Detokenizer(index, with_tokens=self._shared.top_logprobs > 0)
+                        self._streams[index] = self._new_stream(index)
                 self._follow(best)
             self._stream()
 

@@ -68,7 +68,8 @@ class Transcript:
                 self.stopped_at = (
                     self._find_stop(0) if has_just_begun else self._find_stop(new_from, open_from)
                 )
-            if self.special_stops and self.stopped_at is None and self.state in ("start", "answer"):
+            is_in_answer = self.state == "answer" or (self.state == "start" and kept.token.name)
+            if self.special_stops and self.stopped_at is None and is_in_answer:
                 spelled, offsets = self._spelled_end(len(self.kept))
                 index = find_stop(spelled, self.special_stops, 0)
                 self.stopped_at = None if index is None else offsets[index]

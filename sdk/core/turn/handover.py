@@ -24,9 +24,9 @@ def call_offset(shape: ReplyShape, place: Place, transcript: Transcript) -> int 
 
 def watch_thinking(shape: ReplyShape, place: Place, transcript: Transcript) -> Place:
     """Remember a call's marker within thinking. Some models go into a call and never close the block."""
-    if place.opener_in_thinking is not None:
-        return place if transcript.is_thinking else replace(place, opener_in_thinking=None)
-    offset = shape.openers.completed_in_thinking(transcript) if shape.is_raw else None
+    if place.opener_in_thinking is not None or not shape.is_raw:
+        return place
+    offset = shape.openers.completed_in_thinking(transcript)
     return place if offset is None else replace(place, opener_in_thinking=offset)
 
 
@@ -126,7 +126,9 @@ def reach(shape: ReplyShape, place: Place, transcript: Transcript, position: int
     if awaits_grammar or shape.second_try_may_call(place, transcript):
         return transcript.final
     if place.opener_in_thinking is not None:
-        position = min(position, transcript.position_of(place.opener_in_thinking))
+        may_reopen_thinking = transcript.offsets[position] < transcript.thinking_end
+        if transcript.is_thinking or may_reopen_thinking:
+            position = min(position, transcript.position_of(place.opener_in_thinking))
     return shape.openers.start_before(transcript, position)
 
 

@@ -33,39 +33,39 @@ class UnsteeredWriter:
 
     async def add_opening_token(self) -> None:
         sequence = self._sequence
-        decision = await self._draft(self.ask_for("any", may_share=False), "trial")
+        decision = await self._draft(self._ask_for("any", is_opening=True), "trial")
         # Reasoning sways the choice to call, even in an opening that is taken back.
         if decision.step.channel == "reasoning" and self._shape.answer_form == "prose":
             sequence.shared.ledger.note("unsteered_reasoning", _REASONED_FIRST)
         sequence.add(decision)
 
     async def add_plain_token(self) -> None:
-        self._sequence.add(await self._draft(self.ask_for("any"), "unsteered"))
+        self._sequence.add(await self._draft(self._ask_for("any"), "unsteered"))
 
     async def write_typed_output(self, handover: Handover) -> FinishReason:
         sequence = self._sequence
         while (reason := end_reason(sequence)) is None:
-            decision = await self._draft(self.ask_for("typed"), "unsteered")
+            sequence.commit(sequence.position)
+            decision = await self._draft(self._ask_for("typed"), "unsteered")
             if self._is_retry(handover):
                 decision = msgspec.structs.replace(decision, draw_logprob=None)
             sequence.add(decision)
-            sequence.commit(sequence.position)
         return reason
 
     async def write_calls(self, handover: Handover, open_ask: Ask | None) -> FinishReason:
         """`open_ask` is the ask of the draft in which the calls began."""
         sequence = self._sequence
-        ask = self.ask_for(handover.form)
+        ask = self._ask_for(handover.form)
         if handover.form == "any" and not self._shape.is_raw:
             ask = open_ask or ask  # a server cannot resume a call that it parses itself
         parser = self._parser_after(handover.start)
         while (reason := end_reason(sequence)) is None:
+            if parser is None or parser.names:  # until then, it may turn out to be no call that can be read
+                sequence.commit(sequence.position)
             decision = await self._draft(ask, "unsteered")
             if decision.step.channel == "tool":
                 parser = None  # the server parses this call itself
             sequence.add(self._as_call(decision, handover, parser))
-            if parser is None or parser.names:  # until then, it may turn out to be no call that can be read
-                sequence.commit(sequence.position)
         if parser is None or reason != "stop":
             return reason
 
@@ -93,7 +93,8 @@ class UnsteeredWriter:
             ]
             self._sequence.relabel(start, as_call)
 
-    def ask_for(self, form: Form, may_share: bool = True) -> Ask:
+    def _ask_for(self, form: Form, is_opening: bool = False) -> Ask:
+        """An opening may be dropped, so it shares no request. A call that it begins goes on under its ask."""
         if form not in self._asks:
             shared = self._sequence.shared
             unsupported = unsupported_settings(shared.unsteered, shared.capabilities)
@@ -104,7 +105,7 @@ class UnsteeredWriter:
                 sampling=without_settings(shared.unsteered, unsupported),
                 binding=True,
                 form=form,
-                may_share=may_share and not shared.has_one_branch,
+                may_share=not (is_opening or shared.has_one_branch),
             )
         return self._asks[form]
 
@@ -130,6 +131,8 @@ class UnsteeredWriter:
             parts = tuple(parser.feed(decision.token.bytes))
             step = replace(decision.step, channel="tool", tool_calls=parts)
             decision = msgspec.structs.replace(decision, source="exempt", step=step)
+        elif not decision.token.bytes.strip():
+            decision = msgspec.structs.replace(decision, source="exempt")  # such as the end of the turn
         if not self._is_retry(handover):
             return decision
         # The grammar only repeats the marker with which the model itself chose to call.
@@ -161,6 +164,6 @@ class UnsteeredWriter:
 def end_reason(sequence: SequenceState) -> FinishReason | None:
     """Why the reply ends after its newest token, if it does."""
     transcript = sequence.transcript
-    if transcript.stopped_at is not None or (sequence.position and transcript.kept[-1].token.kind == "end"):
+    if transcript.stopped_at is not None or (sequence.position and transcript.kept[-1].token.is_end):
         return "stop"
     return "length" if sequence.position >= sequence.shared.max_tokens else None

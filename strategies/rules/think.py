@@ -126,10 +126,13 @@ class Think(Rule[ThinkState]):
     def _take_back_marker(self, run: Run[ThinkState]) -> Rewind | None:
         """A model that was stopped in mid-thought may close the block again, or open another."""
         thinking = run.format.thinking
-        start = max(run.sections[-1].start, run.offset_of(run.final))
-        offset = find_stop(run.text, [thinking.closer.encode(), thinking.opener.encode()], start)
+        open_from = run.offset_of(run.final)
+        markers = [thinking.closer.encode(), thinking.opener.encode()]
+        offset = find_stop(run.text, markers, run.sections[-1].start, new_from=open_from)
         if offset is None or run.tokens[-1].origin == "inserted":
             return None
+        if offset < open_from:  # a fork has made the start of the marker final
+            return Rewind(run.final, exclude=True)
         run.state.stray_markers += 1
         if run.state.stray_markers <= _PARAGRAPH_BREAKS:
             return run.cut(offset, then="\n\n")

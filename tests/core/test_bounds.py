@@ -7,7 +7,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.testing import ToyBackend, ToyModel
-from tests.support.helpers import constant, toy
+from tests.support.helpers import constant, search, toy
 
 
 @dataclass
@@ -81,3 +81,29 @@ async def test_the_rounds_of_a_counted_choice_share_one_budget():
 async def test_a_budget_that_allows_no_choice_is_named():
     with pytest.raises(fp.CapabilityError, match="budget ran out"):
         await toy(constant({"Yes": 1})).choose("a long prompt", ["Yes", "No"], max_billed_tokens=2)
+
+
+async def test_a_counted_choice_meets_the_deadline_and_counts_only_the_samples_that_it_drew():
+    with pytest.raises(fp.BackendError, match="deadline"):
+        await toy(constant({" um": 1}), window=0, token_seconds=0.05).choose(
+            "x", ["Yes", "No"], deadline=0.12
+        )
+    result = await toy(ToyModel.script("Yes"), window=0).choose("x", ["Yes", "No"], max_requests=2)
+    assert (result.coverage, result.usage.requests) == (1, 2)
+
+
+async def token_by_token(root):
+    accepted = root
+    while not accepted.finish_reason:
+        trial = await accepted.fork().extend(1)
+        accepted = accepted if "b" in trial.text else trial
+    return [accepted]
+
+
+@pytest.mark.parametrize(
+    ("rule", "limit"), [("typical", {"deadline": 0.05}), ("greedy", {"max_requests": 20})]
+)
+async def test_a_search_that_rejects_everything_ends_at_the_limit_with_a_note(rule, limit):
+    strategy = [search(token_by_token, fp.Needs(prefill=True)), rule]
+    result = await toy(constant({"b": 0.95, "a": 0.05})).generate("x", strategy=strategy, **limit)
+    assert (result.text, result.fidelity.codes) == ("", ("cut_short",))

@@ -92,3 +92,38 @@ async def test_until_the_text_keeps_coming_a_rewind_is_rejection_sampling():
     model = table({"": {"eval": 0.2, "a": 0.6, "b": 0.2}, "eval": {"\n": 1}})
     found = await text_distribution(ToyBackend(model), Lint())
     assert found == pytest.approx({("a",): 0.75, ("b",): 0.25})
+
+
+@dataclass(frozen=True)
+class NeverSatisfied(fp.Rule):
+    back: int
+    exclude_token: bool
+
+    def ending(self, run):
+        return fp.Rewind(max(0, run.position - self.back), exclude=self.exclude_token)
+
+    def reach(self, position, run):
+        return 0
+
+
+@pytest.mark.parametrize(
+    "rule", [NeverSatisfied(99, False), NeverSatisfied(1, True), NeverSatisfied(2, True)]
+)
+async def test_a_rule_that_no_ending_satisfies_is_given_up(rule):
+    model = ToyModel.random("abcde")
+    result = await toy(model).generate("x", strategy=["greedy", rule], max_tokens=10, max_requests=5000)
+    assert (result.samples[0].finish_reason, "cut_short" in result.fidelity.codes) == ("rejected", True)
+    assert result.usage.requests < 300
+
+
+@pytest.mark.parametrize(("rewinds", "tries"), [(20, 16), (70, 1000)])
+async def test_a_rule_with_state_may_see_the_same_text_many_times(rewinds, tries):
+    class Counts(fp.Rule):
+        needs = fp.Needs(prefill=True, tries=tries)
+
+        def review(self, kept, run):
+            run.state = (run.state or 0) + 1
+            return fp.Rewind(0) if run.state <= rewinds else None
+
+    result = await toy(ToyModel.script("a", "b")).generate("x", strategy=["greedy", Counts()])
+    assert (result.text, result.fidelity.exact) == ("ab", True)

@@ -136,3 +136,15 @@ async def test_a_model_that_insists_on_the_marker_has_it_excluded():
 async def test_a_model_that_has_closed_its_own_block_may_quote_the_marker():
     llm = toy(ToyModel.script("<think>", "</think>", "Write ", "</think>"))
     assert (await llm.generate("x", strategy=Think(max_tokens=9))).text == "Write </think>"
+
+
+async def test_a_fork_inside_a_marker_cannot_complete_it():
+    def model(text):
+        _, is_closed, answer = text.partition(b"</think>\n\n")
+        if not is_closed:
+            return {"a": 1}
+        return {b"": {"</": 1}, b"</": {"b": 0.5, "think>": 0.5}}.get(answer, {END: 1})
+
+    strategy = ["tree", Think(max_tokens=1)]
+    result = await toy(ToyModel(model)).generate("x", strategy=strategy, prefill="<think>", n=30, seed=0)
+    assert {sample.text for sample in result.samples} == {"", "</b"}

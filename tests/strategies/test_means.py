@@ -339,3 +339,8 @@ async def test_it_goes_without_a_bias_that_is_unsafe_or_refused(serve, token_ids
     result = await llm.generate("x", strategy=Ban(phrases="cat"), seed=0, **options)
     assert (result.text, result.fidelity.codes) == ("A dog", ("whole_reply",))
     assert sum("logit_bias" in body for body in server.bodies) == (0 if takes_bias else 1)
+
+
+async def test_outside_a_stream_a_rule_that_declares_nothing_is_redrawn_from_further_back():
+    model = table({"": {" a": 0.9, " c": 0.1}, " a": {" b": 1}})
+    assert (await toy(model, window=0).generate("x", strategy=NoPair(), seed=0)).text == " c"

@@ -47,12 +47,12 @@ async def choose(backend: Backend, prompt: Prompt, spellings: Spellings, options
     try:
         async with deadline:
             walk = await _walk(backend, prompt, spellings, options, ledger)
-            if walk is None:
-                return await _by_counting(backend, prompt, spellings, options, ledger)
     except TimeoutError:
         if not deadline.expired():
             raise
-        raise BackendError("The deadline passed before a choice was made. Allow more time.") from None
+        raise _out_of_time() from None
+    if walk is None:
+        return await _by_counting(backend, prompt, spellings, options, ledger)
 
     mass = dict(walk.mass)
     for option in walk.unseen:
@@ -110,30 +110,37 @@ async def _by_counting(
     backend: Backend, prompt: Prompt, spellings: Spellings, options: Options, ledger: Ledger
 ) -> Choice:
     n = options.n or _SAMPLES
-    ledger.note("fallback", f"Logprobs could not settle the choice, so {n} samples were counted.")
+    ledger.note("fallback", f"Logprobs could not settle the choice, so up to {n} samples were counted.")
     short = _SHORT_REPLY + max(len(option.encode()) for option in spellings.options)
     ledger.logprobs = False
-    counts: Counter[str | None] = Counter()
+    found: list[str | None] = []
     for max_tokens in dict.fromkeys([min(short, options.max_tokens), options.max_tokens]):
         sampling = dataclasses.replace(options, n=n, max_tokens=max_tokens, logprobs=False)
-        result = await generate(backend, prompt, _PLAIN, sampling, ledger, Rng(options.seed))
-        if all(sample.finish_reason == "budget" and not sample.text for sample in result.samples):
-            if counts:
-                break
-            raise CapabilityError(
-                "The budget ran out before a choice was made. Allow more requests or tokens."
-            )
-        found = [spellings.mentioned(sample.text) for sample in result.samples]
-        counts = Counter(found)
+        samples = (await generate(backend, prompt, _PLAIN, sampling, ledger, Rng(options.seed))).samples
+        if any(sample.finish_reason == "deadline" for sample in samples):
+            raise _out_of_time()
+        drawn = [sample for sample in samples if sample.text or sample.finish_reason != "budget"]
+        if not drawn:
+            break
+        found = [spellings.mentioned(sample.text) for sample in drawn]
         # A model that thinks first needs more room.
-        pairs = zip(found, result.samples, strict=True)
+        pairs = zip(found, drawn, strict=True)
         if sum(option is None and sample.finish_reason == "length" for option, sample in pairs) <= n / 2:
             break
-    if counts[None] == n:
+    if not found:
+        raise CapabilityError("The budget ran out before a choice was made. Allow more requests or tokens.")
+    counts = Counter(found)
+    if counts[None] == len(found):
         raise CapabilityError(
-            f"None of {n} replies named one of the options. List them in the prompt, and ask for one alone."
+            f"None of {len(found)} replies named one of the options. List them in the prompt, and ask for "
+            "one alone."
         )
-    return _choice({option: counts[option] for option in spellings.options}, 1 - counts[None] / n, ledger)
+    mass = {option: counts[option] for option in spellings.options}
+    return _choice(mass, 1 - counts[None] / len(found), ledger)
+
+
+def _out_of_time() -> BackendError:
+    return BackendError("The deadline passed before a choice was made. Allow more time.")
 
 
 def _choice(mass: Mapping[str, float], coverage: float, ledger: Ledger) -> Choice:

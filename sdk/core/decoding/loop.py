@@ -65,9 +65,8 @@ class TokenLoop:
     async def before_draw(self, ask: Ask) -> Decision | Stop | Step:
         """Take an inserted or a forced token if there is one. Otherwise return the step to draw from."""
         sequence = self._sequence
-        self._steps_left -= 1
-        if self._steps_left % _STEPS_BETWEEN_YIELDS == 0:
-            await self._yield_or_halt()
+        if self._count_step():
+            await asyncio.sleep(0)
 
         step = _NOT_FETCHED
         if sequence.pending_text:
@@ -133,9 +132,8 @@ class TokenLoop:
 
     async def fetch_unsteered(self, ask: Ask) -> Step:
         """The backend's next step, for output that the rules have no say in."""
-        self._steps_left -= 1
-        if self._steps_left % _STEPS_BETWEEN_YIELDS == 0:
-            await self._yield_or_halt()
+        if self._count_step():
+            await asyncio.sleep(0)
         return await self._sequence.cursor.fetch(ask)
 
     def review(self) -> Literal["kept", "rewound", "stopped"]:
@@ -158,6 +156,9 @@ class TokenLoop:
         if objection is None:
             return "kept"
         by, rewind = objection
+        if self._sequence.is_halted and rewind.position >= self._sequence.position:
+            self._shared.ledger.note("cut_short")  # the rule still objects, and nothing is left to cut
+            return "kept"
         carry_out(rewind, by, self._sequence)
         return "rewound"
 
@@ -165,15 +166,24 @@ class TokenLoop:
         """The earliest position that a rule may still rewind to."""
         sequence = self._sequence
         position = sequence.rules.reach(sequence.position)
-        if sequence.plan.redraws_earlier_tokens:
+        # A rule that may only stop must not delay a stream, but holding tokens back is free without one.
+        is_unread = sequence.on_final_text is None and "redraw" in sequence.plan.rewind_methods
+        if sequence.plan.redraws_earlier_tokens or is_unread:
             return sequence.rules.reach(max(sequence.transcript.final, position - REDRAW_MARGIN))
         return position
 
-    async def _yield_or_halt(self) -> None:
-        if self._steps_left <= 0:
-            self._shared.ledger.note("step_limit")
+    def _count_step(self) -> bool:
+        """Halt if the steps or the time have run out. True if other tasks are due a turn on the event loop."""
+        shared = self._shared
+        shared.steps += 1
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            shared.ledger.note("step_limit")
             raise Halt("budget")
-        await asyncio.sleep(0)
+        deadline = shared.ledger.deadline
+        if deadline is not None and asyncio.get_running_loop().time() >= deadline:
+            raise Halt("deadline")
+        return shared.steps % _STEPS_BETWEEN_YIELDS == 0
 
     async def _tokenize_pending(self) -> None:
         """Text waits while a character is unfinished."""
@@ -207,7 +217,7 @@ class TokenLoop:
         return step if step.tokens else await self._new_draft(ask)
 
     def _lacks_only_a_draft(self, step: Step, ask: Ask) -> bool:
-        """Whether the window came from memory, where the backend's own draw would do."""
+        """Whether this is a remembered window, which has no draft, at a step where a draft would be trusted."""
         sequence = self._sequence
         return ask.binding and sequence.cursor.remembered(step) and not sequence.excluded(step)
 

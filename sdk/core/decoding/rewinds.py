@@ -17,8 +17,10 @@ from forkpoint.core.plan.rules import rewind_method
 REDRAW_MARGIN = 8
 """How many tokens before a rule's rewind may be drawn again too, and so are held back from the stream."""
 
-_PATIENCE = 4  # times the tries, for a rule that asked only for a new draw and may mean to reject most draws
-_GREEDY_REPEATS = 3  # a rule with state may want to see the same text more than once
+# A rule that asks only for a new draw may mean to reject most draws, so it gets this many times its tries.
+_PATIENCE = 4
+_GREEDY_SHARE = 1 / 6  # of its tries, which makes 3: a rule with state may want to see the same text again
+_LONGEST_STALL = 128  # rewinds, for a rule with the default tries or fewer
 _NEGLIGIBLE = 1e-6  # as the probability of all the alternatives to a token
 
 
@@ -32,7 +34,7 @@ def carry_out(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
     method = rewind_method(by, sequence.shared.capabilities)
     if sequence.is_halted:
         sequence.take_back(rewind.position, by.rule)
-    elif rewind.gives_up or method in ("whole_reply", "cut", "auto"):
+    elif rewind.gives_up or method in ("whole_reply", "cut", "auto") or _has_stalled(by, sequence):
         _give_up(rewind, by, sequence)
     elif method == "edit":
         sequence.shared.ledger.note("edited_text")
@@ -53,6 +55,17 @@ def _check_open(rewind: Rewind, by: Declaration, sequence: SequenceState) -> Non
         )
 
 
+def _has_stalled(by: Declaration, sequence: SequenceState) -> bool:
+    """Count a rewind. True if the reply has got no further for too many of them, on a backend that bills."""
+    progress = (sequence.transcript.final, sequence.position)
+    if progress > sequence.best_progress:
+        sequence.best_progress = progress
+        sequence.stalled_rewinds = 0
+    sequence.stalled_rewinds += 1
+    limit = max(_LONGEST_STALL, 2 * _PATIENCE * by.needs.tries)
+    return sequence.stalled_rewinds >= limit and sequence.shared.ledger.requests > 0
+
+
 def _give_up(rewind: Rewind, by: Declaration, sequence: SequenceState) -> NoReturn:
     sequence.take_back(rewind.position, by.rule)
     sequence.given_up_by = by
@@ -62,7 +75,7 @@ def _give_up(rewind: Rewind, by: Declaration, sequence: SequenceState) -> NoRetu
 
 
 def _exclude(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
-    """A token that stands though it is excluded had no alternative. A later token breaks the text too."""
+    """Rule out the first rejected token. If it had no alternative last time, rule out the next one."""
     for position in range(rewind.position, sequence.position):
         if sequence.transcript.kept[position].token not in sequence.rules.forbidden_at(position):
             sequence.take_back_and_forbid(position, by.rule, rewind.then)
@@ -84,11 +97,12 @@ def _draw_again(rewind: Rewind, by: Declaration, sequence: SequenceState) -> Non
         return
 
     repeats = rejections.texts.count(sequence.cursor.node)
-    is_stuck = repeats >= (_GREEDY_REPEATS if sequence.plan.is_greedy else by.needs.tries)
+    most_repeats = math.ceil(by.needs.tries * _GREEDY_SHARE) if sequence.plan.is_greedy else by.needs.tries
+    is_stuck = repeats >= most_repeats
     if sequence.shared.capabilities.ranks:
-        if (is_stuck or rejections.diverted_at) and not _divert(position, sequence):
-            _give_up(rewind, by, sequence)
-    elif is_stuck or by.fallback:
+        if is_stuck or rejections.diverted_at:
+            _divert(position, sequence)
+    elif is_stuck or by.fallback:  # a rule that only judges text is helped from its first rewind
         position = _further_back(position, len(rejections.texts) // patience, sequence)
         if rewind.exclude or position < rewind.position:
             sequence.shared.ledger.note("redrawn")
@@ -107,8 +121,8 @@ def _count_rejection(position: int, sequence: SequenceState) -> Rejections:
     return counts[position]
 
 
-def _divert(start: int, sequence: SequenceState) -> bool:
-    """Exclude one token of the rejected text from that text's path. False if no token had an alternative.
+def _divert(start: int, sequence: SequenceState) -> None:
+    """Exclude one token of the rejected text from that text's path, if any token had an alternative.
 
     The token that the model was least sure of goes first. Positions then take turns, so that one doubtful
     token cannot use up the tries while the fault lies elsewhere.
@@ -128,7 +142,7 @@ def _divert(start: int, sequence: SequenceState) -> bool:
                 (rejections.diverted_at.count(position), probability / left, position, probability)
             )
     if not options:
-        return False
+        return
 
     *_, position, probability = min(options)
     sequence.shared.ledger.note("repeated_text")
@@ -136,7 +150,6 @@ def _divert(start: int, sequence: SequenceState) -> bool:
     token = transcript.kept[position].token
     sequence.diversions[node] = {**sequence.diversions.get(node, {}), token: probability}
     sequence.rejections[start] = replace(rejections, diverted_at=(*rejections.diverted_at, position))
-    return True
 
 
 def _further_back(position: int, failures: int, sequence: SequenceState) -> int:

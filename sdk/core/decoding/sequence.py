@@ -59,7 +59,6 @@ class SequenceState:
         self.trace: Trace | None = shared.trace
         self.position = len(transcript.kept)
         self.rewinds = 0
-        self.was_rewound_by_rule = False
         self.finish_reason: FinishReason | None = None
         self.on_final_text: Callable[[], None] | None = None
         """Called whenever more of the text may have become final."""
@@ -73,6 +72,9 @@ class SequenceState:
         self.rejections: dict[int, Rejections] = {}
         self.diversions: dict[Node, dict[Token, float]] = {}
         """After the text that leads to a node, these tokens are excluded. Each has its probability."""
+        self.best_progress = (0, 0)
+        """The furthest final position, and with it the furthest position, at which a rule has rewound."""
+        self.stalled_rewinds = 0
         self.sample_until = 0
         """Up to this position, a greedy sequence is sampled at temperature 1."""
         self.dead_end_position: int | None = None
@@ -149,7 +151,6 @@ class SequenceState:
             return
         self.cursor.rewind(position)
         self._truncate(position, by)
-        self.was_rewound_by_rule = self.was_rewound_by_rule or by is not None
         self.rewinds += 1
         self.shared.ledger.rewinds += 1
         if self.trace:

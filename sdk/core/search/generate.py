@@ -144,6 +144,9 @@ def _check_outcome(
     if dropped and not all(branch.was_cut_off for branch in branches):
         narrowed = f"The {dropped[0]} cut off some branches"
         ledger.note("fallback", f"{narrowed}, so {search.title()} had fewer to choose from.")
+    is_empty = any(branch.was_cut_off and not branch.tokens for branch in branches)
+    if is_empty and ledger.produced_tokens > sum(len(branch.tokens) for branch in branches):
+        ledger.note("cut_short", "A limit of the call ran out while all of a reply was being rejected.")
     if any(step.estimated for step in registry.peeked):
         ledger.note("estimated_entropy")
 

@@ -296,10 +296,6 @@ class Turn:
         if any(rule.objects_to(text) for rule in sequence.plan.rules for text in arguments):
             ledger.note("unsteered_output", "A rule objects to text in a tool call, which none steers.")
 
-        is_empty = not (calls or transcript.text.strip())
-        if reason in ("budget", "deadline") and is_empty and sequence.was_rewound_by_rule:
-            ledger.note("cut_short", f"The {reason} ran out while a rule took back all that was written.")
-
         unread = [token for token in transcript.format.unread_tokens if token.encode() in transcript.text]
         if unread:
             ledger.note("unknown_format", unread_marker_message(unread[0]))

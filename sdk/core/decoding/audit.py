@@ -53,7 +53,7 @@ def audit_token(decision: Decision, evidence: Evidence, plan: RulePlan, shared: 
 def audit_windows(evidence: Evidence, plan: RulePlan) -> list[Note]:
     """What the hooks that did run were not given."""
     notes = [NOTES["lost_mass"]] if evidence.lost_mass else []
-    # Where a rule names its ranks, either of these notes has already said that they were not all listed.
+    # The notes `lost_mass` and `estimated_entropy` already say that a rule's ranks were not all listed.
     is_explained = evidence.lost_mass or (evidence.read_estimate and plan.target_ranks != ALL)
     for step in evidence.short_windows.values():
         if not (step.tokens and is_explained):

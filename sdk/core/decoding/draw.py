@@ -65,7 +65,7 @@ class Drawer:
     # The draw.
 
     def accept_draft(self, step: Step) -> Decision | None:
-        """The backend's draft, if it needs no verifying. That is so unless a rule has excluded some token."""
+        """The backend's draft, if the plan trusts drafts and no rule has excluded a token at this step."""
         draft = step.draft
         if draft is None:
             return None

@@ -128,7 +128,7 @@ class RuleSet:
         self._record("exclude", shown)
 
     def force(self, step: Step) -> Force | Stop | None:
-        """What the first rule that wants to settles the step with. The rules are asked once a step."""
+        """The action of the first rule that forces or stops. The rules are asked once a step."""
         if "force" in self.evidence.hooks_run:
             return None
         action = None

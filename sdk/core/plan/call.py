@@ -98,8 +98,8 @@ def plan_call(call: Call, capabilities: Capabilities) -> CallPlan:
     if not reply.is_constrained:
         is_steered = is_steered or rules.native != unsteered or call.options.top_logprobs > 0
     forks_midway = search_mode == "run" and search.needs.prefill
-    leaves_draws = rules.native == unsteered and rules.hooks.isdisjoint({"exclude", "force"})
-    only_judges_reply = leaves_draws and not (capabilities.resumes or forks_midway)
+    backend_draws_all = rules.native == unsteered and rules.hooks.isdisjoint({"exclude", "force"})
+    only_judges_reply = backend_draws_all and not (capabilities.resumes or forks_midway)
     return CallPlan(call, capabilities, rules, search_mode, unsteered, is_steered, only_judges_reply, notes)
 
 

@@ -28,7 +28,7 @@ from forkpoint.core.sampling.step import ALL
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
-    """The properties of a rule that can be trusted. `Rule` documents each of them."""
+    """A rule's properties, less any that a subclass has outdated. `Rule` documents each property."""
 
     rule: AnyRule
     hooks: frozenset[str]
@@ -62,19 +62,19 @@ class Declaration:
 
 
 def declaration_of(rule: AnyRule) -> Declaration:
-    undeclared = functools.partial(_hooks_overridden_after, cast(Any, type(rule)))
+    hooks_after = functools.partial(_hooks_overridden_after, cast(Any, type(rule)))
     hooks = hooks_of(rule)
     judges_text = bool(hooks & TEXT_HOOKS)
     return Declaration(
         rule=rule,
         hooks=hooks,
-        needs=_with_defaults(rule.needs, undeclared("needs")),
-        native=None if "reshape" in undeclared("native") else rule.native,
-        server_samplers=None if "reshape" in undeclared("server_samplers") else rule.server_samplers,
-        native_constraint=None if undeclared("native_constraint") else rule.native_constraint,
-        steers_answer=rule.steers_answer or bool(undeclared("steers_answer")),
-        reads_text=judges_text and (rule.reads_text or bool(undeclared("reads_text"))),
-        reads_logprobs=judges_text and (rule.reads_logprobs or bool(undeclared("reads_logprobs"))),
+        needs=_with_defaults(rule.needs, hooks_after("needs")),
+        native=None if "reshape" in hooks_after("native") else rule.native,
+        server_samplers=None if "reshape" in hooks_after("server_samplers") else rule.server_samplers,
+        native_constraint=None if hooks_after("native_constraint") else rule.native_constraint,
+        steers_answer=rule.steers_answer or bool(hooks_after("steers_answer")),
+        reads_text=judges_text and (rule.reads_text or bool(hooks_after("reads_text"))),
+        reads_logprobs=judges_text and (rule.reads_logprobs or bool(hooks_after("reads_logprobs"))),
     )
 
 
@@ -91,6 +91,7 @@ def _hooks_overridden_after(rule_class: type[AnyRule], name: str) -> frozenset[s
 
 
 def _with_defaults(declared: Needs, undeclared_hooks: frozenset[str]) -> Needs:
+    """The declared needs, widened to cover the hooks that were overridden after the declaration."""
     if not undeclared_hooks:
         return declared
     defaults = default_needs(undeclared_hooks)

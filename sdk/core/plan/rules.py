@@ -113,7 +113,7 @@ def rewind_method(declaration: Declaration, capabilities: Capabilities) -> Rewin
     """The best method that this backend has for the rule's rewinds."""
     fallback = declaration.fallback
     if fallback is None:
-        return "resume"
+        return "resume"  # the rule cannot do without prefill, so a backend that lacks it is refused
     if not capabilities.resumes:
         return fallback
     return "resume" if capabilities.ranks or fallback == "edit" else "redraw"
@@ -231,7 +231,7 @@ def _server_samplers(declarations: Sequence[Declaration]) -> list[Sampler] | Non
 
 
 def _notes(plan: RulePlan, capabilities: Capabilities) -> list[Note]:
-    """An edit or a cut is noted when it happens. These methods change which replies come at all."""
+    """Whole replies and redraws change which replies come at all. An edit or a cut is noted if it happens."""
     notes = []
     if plan.needs.attention and not capabilities.attention:
         notes.append(NOTES["no_attention"])

@@ -70,7 +70,9 @@ class ReplyShape:
     thinks_first: bool
     """Whether the model is free to think before a grammar holds it to `answer_form`."""
     is_raw: bool
+    """Whether calls come as the model's own tokens, which the client parses."""
     binds_calls: bool
+    """Whether a call that the model has begun is asked for again, under a grammar."""
     resumes: bool
     start: Place
 

@@ -120,9 +120,9 @@ class Turn:
             except Halt as halt:
                 if halt.reason != "length":
                     raise
-                self._try_to_finish("length")  # a second try has that room too
+                self._try_to_finish("length")  # takes the opening back, which frees its room for the prose
                 return
-            if self._hands_over():
+            if self._try_to_hand_over():
                 return
             verdict = handovers.judge_opening(self.shape, self._place, self._transcript)
             if verdict == "take_back":
@@ -144,7 +144,7 @@ class Turn:
     async def _write_plain_reply(self) -> None:
         while self.sequence.finish_reason is None:
             await self._unsteered.add_plain_token()
-            if self._hands_over():
+            if self._try_to_hand_over():
                 return
             self._finish_or_commit()
 
@@ -194,7 +194,7 @@ class Turn:
             # The token is a retry, so its probability also rests on tokens that were taken back.
             outcome = msgspec.structs.replace(outcome, draw_logprob=None)
         self.sequence.add(outcome)
-        if has_parts and is_prose and self._hands_over():
+        if has_parts and is_prose and self._try_to_hand_over():
             return
 
         verdict = self._loop.review()
@@ -220,15 +220,15 @@ class Turn:
 
     # From prose to tool calls or typed output.
 
-    def _hands_over(self) -> bool:
-        """Whether the newest token leads into a call or typed output, which this then prepares."""
+    def _try_to_hand_over(self) -> bool:
+        """Leave the prose if the newest token begins a call or typed output. True if the token is dealt with."""
         shape = self.shape
         transcript = self._transcript
         offset = handovers.call_offset(shape, self._place, transcript)
         if offset is None:
             self._place = handovers.watch_thinking(shape, self._place, transcript)
             handover = handovers.after_thinking(shape, transcript)
-        elif self._draws_second_try_again(offset):
+        elif self._try_to_redraw_second_try(offset):
             return True
         else:
             was_hint = self._prose_ask is not None and not self._prose_ask.binding
@@ -243,7 +243,7 @@ class Turn:
         self._place = replace(self._place, part=handover)
         return True
 
-    def _draws_second_try_again(self, call_offset: int) -> bool:
+    def _try_to_redraw_second_try(self, call_offset: int) -> bool:
         """The opening has shown that no call comes here, so a second try that opens with one is redrawn."""
         place = self._place
         transcript = self._transcript
@@ -294,7 +294,9 @@ class Turn:
         calls = join_calls(part for kept in transcript.kept for part in kept.tool_calls)
         arguments = [text for call in calls for text in argument_texts(call)]
         if any(rule.objects_to(text) for rule in sequence.plan.rules for text in arguments):
-            ledger.note("unsteered_output", "A rule objects to text in a tool call, which none steers.")
+            ledger.note(
+                "unsteered_output", "A rule objects to text in a tool call, and rules do not steer calls."
+            )
 
         unread = [token for token in transcript.format.unread_tokens if token.encode() in transcript.text]
         if unread:

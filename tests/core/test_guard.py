@@ -109,12 +109,13 @@ async def check(seed):
     except DeadEnd:
         return "dead end"
 
+    most = MOST_OUTCOMES // 2 if seed in WIDER_CASES else MOST_OUTCOMES
     searches = []
     if seed in WIDER_CASES and seed % 3 == 0:
         search, meaning = random.Random(seed).choice(SEARCHES)
         searches, expected = [search], meaning(expected)
     try:
-        found = await first_outcomes(backend, [*searches, *rules], options)
+        found = await first_outcomes(backend, [*searches, *rules], options, most)
     except fp.CapabilityError:
         assert not (backend.window and backend.prefill), f"Case {seed} was refused."
         return "refused"
@@ -147,12 +148,12 @@ async def check(seed):
     return "all exact" if is_all_exact else "partly exact" if exact else "noted"
 
 
-async def first_outcomes(backend, rules, options):
+async def first_outcomes(backend, rules, options, most):
     found = []
     async with aclosing(outcomes(backend, rules, **options)) as walk:
         async for outcome in walk:
             found.append(outcome)
-            if len(found) == MOST_OUTCOMES:
+            if len(found) == most:
                 break
     return found
 

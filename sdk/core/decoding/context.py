@@ -27,8 +27,6 @@ class SharedState:
     has_one_branch: bool
     """True if no fork will ever want a window that the sequence has passed."""
     trace: Trace | None
-    steps: int = 0
-    """How many steps all the sequences have taken."""
     details: dict[str, Any] = field(default_factory=dict)
     """What the search reports in the result's `details`."""
 

@@ -173,9 +173,8 @@ class TokenLoop:
         return position
 
     def _count_step(self) -> bool:
-        """Halt if the steps or the time have run out. True if other tasks are due a turn on the event loop."""
+        """Halt if the steps or the time have run out. True if it is time to yield to other tasks."""
         shared = self._shared
-        shared.steps += 1
         self._steps_left -= 1
         if self._steps_left < 0:
             shared.ledger.note("step_limit")
@@ -183,7 +182,7 @@ class TokenLoop:
         deadline = shared.ledger.deadline
         if deadline is not None and asyncio.get_running_loop().time() >= deadline:
             raise Halt("deadline")
-        return shared.steps % _STEPS_BETWEEN_YIELDS == 0
+        return self._steps_left % _STEPS_BETWEEN_YIELDS == 0
 
     async def _tokenize_pending(self) -> None:
         """Text waits while a character is unfinished."""
@@ -217,7 +216,7 @@ class TokenLoop:
         return step if step.tokens else await self._new_draft(ask)
 
     def _lacks_only_a_draft(self, step: Step, ask: Ask) -> bool:
-        """Whether this is a remembered window, which has no draft, at a step where a draft would be trusted."""
+        """Whether this is a remembered window, which has no draft, where a draft would be trusted."""
         sequence = self._sequence
         return ask.binding and sequence.cursor.remembered(step) and not sequence.excluded(step)
 

@@ -81,6 +81,7 @@ class Turn:
             self.halt("deadline")
         finally:
             await sequence.cursor.release()
+        await asyncio.sleep(0)  # a search that only meets remembered windows must not starve the event loop
         return None
 
     def choose(self, token: Token, step: Step) -> None:
@@ -221,7 +222,7 @@ class Turn:
     # From prose to tool calls or typed output.
 
     def _try_to_hand_over(self) -> bool:
-        """Leave the prose if the newest token begins a call or typed output. True if the token is dealt with."""
+        """Act on a newest token that begins a call or typed output. False if it begins neither."""
         shape = self.shape
         transcript = self._transcript
         offset = handovers.call_offset(shape, self._place, transcript)

@@ -77,7 +77,9 @@ class AsyncTokenizer:
         constraint = await self.run(lambda: self._loaded_grammars().constrain(prompt.reply, calls))
         is_promised = form == "typed" or prompt.reply.choice == "required"
         if constraint.relaxed and is_promised:
-            ledger.note("ignored_setting", f"Part of the schema is not enforced: {constraint.relaxed}")
+            ledger.note(
+                "ignored_setting", f"Part of the schema is only checked afterwards: {constraint.relaxed}"
+            )
         return constraint
 
     async def allowed_after(self, constraint: Constraint, ids: Sequence[int]) -> NDArray[np.bool_]:

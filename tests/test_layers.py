@@ -56,7 +56,7 @@ def test_there_is_no_circle():
 
 
 CORE = [
-    *("errors", "escapes", "files", "once", "settings", "fidelity", "grammar"),
+    *("errors", "escapes", "files", "once", "settings", "fidelity", "json_schema", "grammar"),
     *("sampling", "formats", "request", "results", "text", "contracts"),
     *("plan", "decoding", "turn", "search", "choice"),
 ]

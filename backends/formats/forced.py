@@ -21,7 +21,7 @@ class ForcedText:
 
     def __init__(self, reply: ReplyFormat, calls: CallFormat | None) -> None:
         if calls:
-            lark = call_grammar(Lark(lenient=True, spacing=(", ?", ": ?")), calls, reply)
+            lark = call_grammar(Lark(), calls, reply)
         else:
             lark = regex_lark(reply.regex) if reply.regex else schema_lark(reply.schema or {})
         self._written = b""

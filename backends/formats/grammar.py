@@ -10,7 +10,6 @@ from forkpoint.backends.formats.notations import Notation
 from forkpoint.backends.formats.values import UNENFORCED, Values, each_once, named_properties, required_keys
 from forkpoint.core.formats.calls import CALL_ID, CallFormat, JsonArguments, TaggedArguments
 from forkpoint.core.formats.schemas import (
-    Schema,
     alternatives,
     json_type,
     listed_values,
@@ -18,6 +17,7 @@ from forkpoint.core.formats.schemas import (
     resolved,
     types_of,
 )
+from forkpoint.core.json_schema import Schema
 from forkpoint.core.request.tools import ReplyFormat
 
 

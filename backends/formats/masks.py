@@ -54,23 +54,21 @@ class Grammars:
     def constrain(self, reply: ReplyFormat, calls: CallFormat | None) -> Constraint:
         """For a turn of `calls`, or without them for the reply's schema."""
         # Some families write the JSON of their calls without spaces.
-        spacing = (", ?", ": ?") if calls else (", ", ": ")
-        complaint = ""
-        for lenient in (False, True):
-            notation = Lark(lenient, spacing)
-            if calls:
-                lark = call_grammar(notation, calls, reply)
-            elif reply.regex:
-                lark = regex_lark(reply.regex)
-            else:
-                lark = notation.finish(notation.json(reply.schema or {}, {}))
-            grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-            matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
-            if not matcher.is_error():
-                relaxed = complaint or ", ".join(sorted(notation.unenforced))
-                return Constraint(matcher, self._vocabulary.vocab_size, relaxed)
-            complaint = _first_line(matcher)
-        raise ConfigError(f"The JSON schema cannot be enforced: {complaint}. Correct or simplify it.")
+        notation = Lark() if calls else Lark(spacing=(", ", ": "))
+        if calls:
+            lark = call_grammar(notation, calls, reply)
+        elif reply.regex:
+            lark = regex_lark(reply.regex)
+        else:
+            lark = notation.finish(notation.json(reply.schema or {}, {}))
+        matcher = llguidance.LLMatcher(
+            self._vocabulary, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0
+        )
+        if matcher.is_error():
+            raise ConfigError(
+                f"The JSON schema cannot be enforced: {_first_line(matcher)}. Correct or simplify it."
+            )
+        return Constraint(matcher, self._vocabulary.vocab_size, ", ".join(sorted(notation.unenforced)))
 
 
 class Constraint:

@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from forkpoint.core.formats.schemas import Schema
+from forkpoint.core.grammar import enforceable, json_lark
+from forkpoint.core.json_schema import Schema
 
 
 class Notation(ABC):
@@ -83,9 +84,9 @@ class Gbnf(Notation):
 
 
 class Lark(Notation):
-    """llguidance's. If it is `lenient`, a keyword that it cannot enforce is no error."""
+    """llguidance's. It leaves out the keywords that llguidance lacks."""
 
-    def __init__(self, lenient: bool, spacing: tuple[str, str]) -> None:
+    def __init__(self, spacing: tuple[str, str] = (", ?", ": ?")) -> None:
         """`spacing` has the patterns of JSON's comma and colon."""
         super().__init__()
         self._lazy: set[str] = set()
@@ -94,8 +95,7 @@ class Lark(Notation):
             "whitespace_flexible": False,
             "item_separator": spacing[0],
             "key_separator": spacing[1],
-            "coerce_one_of": True,
-            "lenient": lenient,
+            "lenient": True,
         }
 
     def one_of(self, characters: str) -> str:
@@ -103,7 +103,7 @@ class Lark(Notation):
 
     def json(self, schema: Any, root: Schema) -> str:
         definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-        return self.rule("%json " + json.dumps({**definitions, **schema, "x-guidance": self._options}))
+        return self.rule(json_lark(enforceable({**definitions, **schema}, self.unenforced), self._options))
 
     def _rule_until(self, delimiter: str) -> str:
         name = self.rule(f"/(.|\\n)*/ {self.literal(delimiter)}")

@@ -11,16 +11,10 @@ from typing import Any
 
 from forkpoint.backends.formats.notations import Notation
 from forkpoint.core.formats.calls import JsonArguments, QuotedArguments
-from forkpoint.core.formats.schemas import Schema, alternatives, declared_types, listed_values, resolved
+from forkpoint.core.formats.schemas import alternatives, declared_types, listed_values, resolved
+from forkpoint.core.json_schema import ASSERTIONS, Schema
 
-UNENFORCED = frozenset(
-    {
-        *("pattern", "format", "minLength", "maxLength"),
-        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-        *("prefixItems", "uniqueItems", "contains", "patternProperties", "minProperties", "maxProperties"),
-        *("allOf", "not", "if", "dependentRequired", "propertyNames"),
-    }
-)
+UNENFORCED = ASSERTIONS | {"prefixItems", "patternProperties", "allOf"}
 
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
 _MOST_KEYS_IN_ANY_ORDER = 6

@@ -6,18 +6,21 @@ import asyncio
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from forkpoint.backends.formats.derive import FormatChoice
-from forkpoint.backends.remote.address import Address
+from forkpoint.backends.remote.booking import Account
 from forkpoint.backends.remote.cursor import RemoteCursor
-from forkpoint.backends.remote.dialects import Choice
-from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.routes.token_ids import TokenIdRoute
-from forkpoint.backends.remote.server import Server
+from forkpoint.backends.remote.dialects import DialectOverrides
+from forkpoint.backends.remote.discovery.detect import detect
+from forkpoint.backends.remote.discovery.server import Server
+from forkpoint.backends.remote.drafting import Drafter
+from forkpoint.backends.remote.gateway import Gateway
+from forkpoint.backends.remote.http.address import Address
+from forkpoint.backends.remote.http.endpoint import Endpoint
 from forkpoint.backends.remote.settings import RemoteSettings
 from forkpoint.backends.remote.token_counts import estimate_tokens, load_tiktoken
-from forkpoint.backends.windows import scored_tokens
 from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, ConfigError
@@ -30,6 +33,7 @@ from forkpoint.core.sampling.tokens import Kept
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
+_KEY_LIKE = re.compile(r"(sk-|gsk_|hf_|xai-)[\w-]*[^\W_]{20}[\w-]*")
 _TEMPLATE_TOKENS = 4  # a typical template's cost for each message
 
 
@@ -39,20 +43,19 @@ class RemoteBackend(Backend):
     def __init__(self, target: str | AsyncOpenAI, *, api_key: str | None = None, **settings: Any) -> None:
         self.settings = RemoteSettings.parse(settings)
         self.model = self.settings.model or ""
-        if re.fullmatch(
-            r"(sk-|gsk_|hf_|xai-)[\w-]*[^\W_]{20}[\w-]*", self.model
-        ):  # results and logs show a model
+        if _KEY_LIKE.fullmatch(self.model):  # results and logs show the model's name
             raise ConfigError("model looks like a key. Give that as api_key, or in FORKPOINT_API_KEY.")
-        self._choice = Choice.parse(self.settings.dialect)
+        self._overrides = DialectOverrides.parse(self.settings.dialect)
         FormatChoice.of(self.settings.format)  # to refuse a wrong one now
         address = (
             Address.parse(target)
             if isinstance(target, str)
             else Address.of_client(target, self.settings.model)
         )
-        address.authorize(api_key, self.settings.headers, self._choice)
+        address.authorize(api_key, self.settings.headers, self._overrides)
         self._endpoint = Endpoint(address, self.settings)
         self._connection = Once(self._connect)
+        self._gateway: Gateway | None = None
         self._tiktoken = Once(lambda: load_tiktoken(self.model))
 
     def __repr__(self) -> str:
@@ -68,26 +71,29 @@ class RemoteBackend(Backend):
     async def capabilities_for(self, prompt: Prompt, needs: Needs) -> Capabilities:
         server = (await self._server()).for_prompt(prompt)
         await server.verify(needs)
-        return server.capabilities
+        return server.profile.capabilities
 
     async def runs_calls(self) -> bool:
-        return self.settings.delegate and (await self._server()).gateway is not None
+        if not self.settings.delegate:
+            return False
+        await self._server()
+        return self._gateway is not None
 
     async def delegate(self, call: Mapping[str, Any], emit: Callable[[Chunk], None] | None) -> Result | None:
-        gateway = (await self._server()).gateway
-        return await gateway.run(call, emit) if gateway else None
+        await self._server()
+        return await self._gateway.run(call, emit) if self._gateway else None
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
         server = (await self._server()).for_prompt(prompt)
-        if not server.takes_ids:
+        if server.route.prefill != "ids":
             return await self._open(server, prompt, ledger)
-        # Side by side, so that the check costs no round trip.
+        # Another model would read these ids differently. The check runs alongside, and costs no round trip.
         opened, _ = await asyncio.gather(
             self._open(server, prompt, ledger),
-            self._endpoint.retrying(server.check_model),
+            self._endpoint.retrying(server.watch.check),
             return_exceptions=True,
         )
-        if server.is_outdated:
+        if server.watch.is_outdated:
             await self.capabilities(Needs(ranks=1))
             return await self._open(await self._server(), prompt, ledger)
         if isinstance(opened, BaseException):
@@ -96,38 +102,32 @@ class RemoteBackend(Backend):
 
     async def _open(self, server: Server, prompt: Prompt, ledger: Ledger) -> Cursor:
         ledger.model = server.route.model
-        dialect = server.dialect
+        dialect = server.profile.dialect
         messages = prompt.messages or ()
-        context = await server.route.prepare(prompt, dialect, ledger)
-        text = context.text or "\n".join(message["content"] for message in messages) + prompt.prefill
-        # From the prompt, so that separate calls which could share a prefix cache also share a replica.
-        context.cache_key = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        rendered = await server.route.prepare(prompt, dialect, ledger)
+        text = rendered.text or "\n".join(message["content"] for message in messages) + prompt.prefill
+        # The key comes from the prompt, so that calls which could share a prefix cache also share a replica.
+        rendered = replace(rendered, cache_key=hashlib.blake2b(text.encode(), digest_size=16).hexdigest())
 
-        if context.ids is None:
-            exact = dialect.tiktoken and self.settings.tokens_per_minute
-            count = (await self._tiktoken()).count if exact else estimate_tokens
-            tools = str(prompt.shown_tools) if prompt.shown_tools and not context.text else ""
-            context.tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
+        if rendered.ids is None:
+            must_be_exact = dialect.tiktoken and self.settings.tokens_per_minute
+            count = (await self._tiktoken()).count if must_be_exact else estimate_tokens
+            tools = str(prompt.shown_tools) if prompt.shown_tools and not rendered.text else ""
+            prompt_tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
         else:
-            context.tokens = len(context.ids)
-            context.counted = True
-        return RemoteCursor(server, context, ledger, self._tiktoken)
+            prompt_tokens = len(rendered.ids)
+        account = Account(server, ledger, prompt_tokens, is_counted=rendered.ids is not None)
+        return RemoteCursor(Drafter(server, rendered, account, self._tiktoken))
 
     async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
-        server = await self._server()
-        if server.may_have_restarted:
-            await self._endpoint.retrying(server.check_model)
-        route = (await self._server()).route
         endpoint = self._endpoint
-        if not isinstance(route, TokenIdRoute):
-            return await super().score_tokens(token_ids, ranks)
-        async with endpoint.slots:
+        await endpoint.retrying((await self._server()).watch.check_after_interruption)
+        route = (await self._server()).route
+        async with endpoint.slot():
             await endpoint.rates.requests.acquire(1)
             await endpoint.rates.tokens.acquire(len(token_ids))
-            logprobs, windows = await route.score(token_ids, ranks)
-        count = len(token_ids)
-        listed = windows[1:count] if ranks else [None] * (count - 1)
-        return scored_tokens(token_ids, logprobs[1:count], listed, route.token)
+            scored = await route.score(token_ids, ranks)
+        return await super().score_tokens(token_ids, ranks) if scored is None else scored
 
     async def ping(self) -> None:
         await self._server()
@@ -140,7 +140,7 @@ class RemoteBackend(Backend):
     async def describe(self) -> dict[str, str]:
         await self.capabilities(Needs(ranks=1, prefill=True))
         server = await self._server()
-        dialect = server.dialect
+        dialect = server.profile.dialect
         facts = {"endpoint": self._endpoint.address.base, "dialect": f"{dialect.name}, {dialect.route} route"}
         if await self.runs_calls():
             facts["gateway"] = "yes; built-in strategies run there, in one request a call"
@@ -158,11 +158,13 @@ class RemoteBackend(Backend):
     async def _server(self) -> Server:
         """What is known about the server. It is all found out anew once the server has another model."""
         known = self._connection.value
-        if known and known.must_reconnect:
+        if known and known.watch.is_outdated:
             self._connection = Once(self._connect)
         return await self._connection()
 
     async def _connect(self) -> Server:
-        server = await Server.connect(self._endpoint, self._choice)
-        self.model = server.route.model
+        identity = await detect(self._endpoint, self._overrides.named, self.settings.model)
+        server = await Server.set_up(self._endpoint, identity, self._overrides)
+        self._gateway = Gateway(self._endpoint, identity.model) if identity.is_gateway else None
+        self.model = identity.model
         return server

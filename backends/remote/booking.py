@@ -1,55 +1,75 @@
-"""One request, within the endpoint's limits and on the call's books."""
+"""Sending one request, within the endpoint's limits and on the call's books."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 
-from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.faults import NotReceivedError
-from forkpoint.backends.remote.recovery import Recovery
-from forkpoint.backends.remote.routes.route import Exchange
-from forkpoint.core.contracts.ledger import Halt
+from forkpoint.backends.remote.discovery.server import Server
+from forkpoint.backends.remote.http.errors import NotReceivedError
+from forkpoint.backends.remote.wire.reply import Reply, StreamedReply
+from forkpoint.backends.remote.wire.request import DraftRequest
+from forkpoint.backends.remote.wire.route import Post
+from forkpoint.core.contracts.ledger import Halt, Ledger
 from forkpoint.core.errors import BackendError
 
 
-@asynccontextmanager
-async def booked(
-    endpoint: Endpoint, recovery: Recovery, exchange: Exchange, n: int = 1
-) -> AsyncIterator[None]:
-    """Wait until `n` choices may be asked for, shorten them to the budget, and book what they cost."""
-    prompt_tokens = exchange.context.tokens + len(exchange.output)
-    async with (
-        endpoint.slots,
-        endpoint.rates.book(exchange.ledger, prompt_tokens, n * exchange.length) as booking,
-    ):
-        exchange.length = booking.length // n
-        booking.prompt_tokens = 0
-        if exchange.length < 1:
-            raise Halt("budget")
-        await recovery.require_same_server()  # only now, since the wait may have been long
-        was_refused = False
-        try:
-            yield
-        except BackendError as error:
-            has_status = error.status is not None
-            was_refused = (has_status or isinstance(error, NotReceivedError)) and not exchange.drafted
-            raise
-        finally:
-            booking.prompt_tokens = 0 if was_refused else _count_prompt(exchange)
-            booking.cached_tokens = exchange.cached_tokens
-            booking.drafted = exchange.drafted
-            booking.unseen = exchange.unseen
+class Account:
+    """Books the requests of one cursor and its forks, which all have the same prompt."""
 
+    def __init__(self, server: Server, ledger: Ledger, prompt_tokens: int, is_counted: bool) -> None:
+        self.ledger = ledger
+        self.prompt_tokens = prompt_tokens
+        """The prompt's length. It is an estimate until `is_counted`."""
+        self.is_counted = is_counted
+        self._server = server
+        self._estimated_requests = 0
+        """How many requests are on the books with that estimate."""
 
-def _count_prompt(exchange: Exchange) -> int:
-    """A stream that is closed early brings no usage. The first count corrects the estimates of those."""
-    context = exchange.context
-    correction = 0
-    if exchange.prompt_tokens and context.ids is None:
-        length = exchange.prompt_tokens - len(exchange.output)
-        correction = (length - context.tokens) * context.estimated_requests
-        context.tokens = length
-        context.counted = True
-    context.estimated_requests = 0 if context.counted else context.estimated_requests + 1
-    exchange.ledger.estimated |= not context.counted
-    exchange.ledger.prompt_length = context.tokens
-    return (exchange.prompt_tokens or context.tokens + len(exchange.output)) + correction
+    @asynccontextmanager
+    async def send(
+        self, request: DraftRequest, write: Callable[[DraftRequest], Post]
+    ) -> AsyncIterator[Reply]:
+        """Wait until the request may be sent, shorten it to the budget, and book what it has cost."""
+        endpoint = self._server.endpoint
+        watch = self._server.watch
+        prompt_tokens = self.prompt_tokens + len(request.output)
+        async with (
+            endpoint.slot(),
+            endpoint.rates.book(self.ledger, prompt_tokens, request.n * request.length) as booking,
+        ):
+            booking.prompt_tokens = 0
+            if booking.length < request.n:
+                raise Halt("budget")
+            await watch.check_after_interruption()  # only now, since the wait may have been long
+            watch.require_same_model()
+            request = replace(request, length=booking.length // request.n)
+            post = write(request)
+            self.ledger.record(post.notes)
+
+            reply = StreamedReply(endpoint, request, post, self.ledger)
+            was_refused = False
+            try:
+                async with aclosing(reply):
+                    yield reply
+            except BackendError as error:
+                was_refused = not reply.drafted and bool(error.status or isinstance(error, NotReceivedError))
+                raise
+            finally:
+                booking.prompt_tokens = 0 if was_refused else self._count_prompt(reply)
+                booking.cached_tokens = reply.usage.cached_tokens
+                booking.drafted = reply.drafted
+                booking.unseen = max(0, reply.usage.output_tokens - reply.drafted)
+
+    def _count_prompt(self, reply: Reply) -> int:
+        """A stream that is closed early brings no usage. The first count corrects the estimates of those."""
+        stated = reply.usage.prompt_tokens
+        output_tokens = len(reply.request.output)
+        correction = 0
+        if stated and reply.request.rendered.ids is None:
+            correction = (stated - output_tokens - self.prompt_tokens) * self._estimated_requests
+            self.prompt_tokens = stated - output_tokens
+            self.is_counted = True
+        self._estimated_requests = 0 if self.is_counted else self._estimated_requests + 1
+        self.ledger.estimated |= not self.is_counted
+        self.ledger.prompt_length = self.prompt_tokens
+        return (stated or self.prompt_tokens + output_tokens) + correction

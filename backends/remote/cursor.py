@@ -1,86 +1,90 @@
-"""From the loop's asks to draft requests."""
+"""A position in a generation on an endpoint. It streams drafts from there, and resumes after a fault."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Hashable, Mapping
+from contextlib import AsyncExitStack
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from forkpoint.backends.formats.families import OPENERS
-from forkpoint.backends.remote import samplers
-from forkpoint.backends.remote.booking import booked
-from forkpoint.backends.remote.dialects import Dialect
-from forkpoint.backends.remote.faults import RetryableError
-from forkpoint.backends.remote.recovery import Recovery
-from forkpoint.backends.remote.routes import parsed
-from forkpoint.backends.remote.routes.entries import without_logprobs
-from forkpoint.backends.remote.routes.route import Exchange, RenderedPrompt, Route
-from forkpoint.backends.remote.server import Server
-from forkpoint.backends.remote.sharing import NotShared, Sharing
-from forkpoint.backends.remote.slots import Lease
-from forkpoint.backends.remote.token_counts import Tiktoken
-from forkpoint.backends.remote.turns import join_attachments
-from forkpoint.core.contracts.backend import Ask, Form, Needs, Node
+from forkpoint.backends.remote.drafting import Drafter
+from forkpoint.backends.remote.following import ConstrainedPart
+from forkpoint.backends.remote.http.errors import RetryableError
+from forkpoint.backends.remote.resuming import Resumer
+from forkpoint.backends.remote.sharing import Member, NotShared, Sharing
+from forkpoint.backends.remote.wire.events import Steps
+from forkpoint.backends.remote.wire.reasoning_fields import join_attachments
+from forkpoint.backends.remote.wire.reply import Reply
+from forkpoint.backends.remote.wire.request import DraftRequest, RenderedPrompt
+from forkpoint.core.contracts.backend import Ask, Needs, Node
 from forkpoint.core.contracts.drafts import DraftCursor
-from forkpoint.core.contracts.ledger import Halt, Ledger
+from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.errors import BackendError, CapabilityError, ContextLengthError
-from forkpoint.core.once import Once
 from forkpoint.core.request.tools import Json
-from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
-from forkpoint.core.sampling.step import ALL, Step
+from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 
-Groups = AsyncGenerator[list[Step], None]
+_REFUSALS = (400, 403, 422, 500)  # llama.cpp and Ollama answer 500 to a schema that they cannot compile
 
-_WIDEST_GUESS = 64  # ranks for a rule that names no number
-_FIRST_CHUNK = 64  # of a draft that is not streamed; each later one doubles the output
+
+class _Opened(NamedTuple):
+    """A reply that has begun."""
+
+    reply: Reply
+    first: Steps | None
+    closer: AsyncExitStack
 
 
 class RemoteCursor(DraftCursor):
-    def __init__(
-        self, server: Server, context: RenderedPrompt, ledger: Ledger, tiktoken: Once[Tiktoken]
-    ) -> None:
-        super().__init__(context.text, context.ids, ledger, server.endpoint.settings.draft_length)
+    def __init__(self, drafter: Drafter) -> None:
+        server = drafter.server
+        rendered = drafter.rendered
+        dialect = drafter.dialect
+        ledger = drafter.account.ledger
+        super().__init__(rendered.text, rendered.ids, ledger, server.endpoint.settings.draft_length)
+        self.format = rendered.format
+        self.is_raw = rendered.is_raw
+        self.call_openers = _call_openers(rendered)
+        self.binds_calls = not rendered.is_raw or rendered.prompt.tools_in_messages or dialect.binds_calls
+        self.context = dialect.context
+        self.drawn_notes = drafter.drawn_notes
+        self.calls_beside_schema = dialect.calls_beside_schema
+
+        # These are shared with the cursor's forks.
         self._server = server
-        self._context = context
-        self.format = context.format
-        self.is_raw = context.is_raw
-        self.call_openers = _call_openers(context)
-        self.binds_calls = (
-            not context.is_raw or context.prompt.tools_in_messages or server.dialect.binds_calls
-        )
-        self.context = server.dialect.context
-        self.drawn_notes = samplers.draft_only_shaping(context.prompt.extra_body)
-        self.calls_beside_schema = server.dialect.calls_beside_schema
-        # No server can be started inside a character, so the rest of each one is remembered.
+        self._drafter = drafter
+        self._sharing = Sharing(server, drafter.account, drafter.corrections)
         self._rest_of_character: dict[Node, Step] = {}
-        self._previous: Exchange | None = None
-        self._lease: Lease | None = None
-        self._recovery = Recovery(server, ledger)
-        self._sharing = Sharing(server, self._recovery)  # with its forks
-        self._tiktoken = tiktoken
-        self._resumes_reasoning = server.route.resumes_reasoning(context)
+        """The steps inside the characters that have been drafted, where no new draft can begin."""
+
+        self._resumer = Resumer(server, ledger)
         self._attached: list[tuple[int, Json]] = []
         """Parts of the turn's attachments, each with the position at which it came."""
+        self._begin_afresh()
 
-    @property
-    def _route(self) -> Route:
-        return self._server.route  # a probe may yet replace it
+    def _begin_afresh(self) -> None:
+        self._placement = self._server.route.placement()
+        self._member: Member | None = None
+        self._previous: Reply | None = None
+        self._part: ConstrainedPart | None = None
+        self._part_goes_on_at: Node | None = None
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._previous = None
-        twin._lease = None
+        twin._resumer = self._resumer.fork()
         twin._attached = self._attached.copy()
-        twin._recovery = self._recovery.fork()
+        twin._begin_afresh()
         return twin
 
+    def expect_draft(self, group: Hashable) -> None:
+        if not (self._member or self._sharing.is_off):
+            self._member = self._sharing.announce(group)
+
     async def release(self) -> None:
-        if self._lease and self._route.slots:
-            self._route.slots.release(self._lease, self.ids)
-        self._lease = None
+        self._placement.release(self.ids)
         await super().release()
+        await self._withdraw()
 
     def rewind(self, position: int) -> None:
         super().rewind(position)
@@ -91,290 +95,166 @@ class RemoteCursor(DraftCursor):
         return join_attachments(part for _, part in self._attached)
 
     async def tokenize(self, text: str) -> list[Token]:
-        return await self._route.tokenize(text)
+        return await self._server.route.tokenize(text)
 
     def min_window(self, ask: Ask) -> int:
-        return min(self._ranks(ask), 5)  # what has been paid for serves; a narrow window is noted
+        return min(self._drafter.ranks(ask), 5)  # what has been paid for serves; a narrow window is noted
 
     async def fetch(self, ask: Ask) -> Step:
+        part = None if ask.form == "prose" and ask.constraint is None else self._part_for(ask)
+        if part is None:
+            return await self._fetch_draft(ask)
+        step = await part.next_step(self._fetch_draft)
+        self._part_goes_on_at = self.node.child(step.draft.token) if step.draft else None
+        return step
+
+    def _part_for(self, ask: Ask) -> ConstrainedPart | None:
+        if self._part and self._part.ask is ask and self._part_goes_on_at is self.node:
+            return self._part
+        sent = None if ask.form == "any" else self._drafter.constraint(ask, self.position)
+        self._part = None
+        if sent:
+            self._part = ConstrainedPart(sent, ask, self._drafter.rendered, self._server.route, self.ledger)
+        return self._part
+
+    async def _fetch_draft(self, ask: Ask) -> Step:
         step = self._rest_of_character.get(self.node)
-        if step and self._form(ask) == "prose" and not self.is_live(ask):
+        can_fetch_window = ask.sampling is None and self._server.route.prefill == "ids"
+        if step and self._drafter.form(ask) == "prose" and not (can_fetch_window or self.is_live(ask)):
             self.ledger.produced_tokens += 1
             return step
         return await super().fetch(ask)
 
     async def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
-        recovery = self._recovery
-        recovery.begin_draft()
         start = self.position
-        may_share = ask.may_share and not start
-        if may_share:
+        reply, steps, closer = await self._resumer.open(lambda: self._open(ask, length))
+        request = reply.request
+        self._previous = reply
+        try:
+            async with closer:
+                self._drafter.confirm(request)
+                if steps:
+                    self._placement.on_first_token(request)
+                while steps is not None:
+                    self._resumer.require_same_model(reply.model)
+                    if reply.attachments:
+                        self._take_attachments(reply)
+                    if len(steps) > 1:
+                        self._remember(steps)
+                    for step in steps:
+                        yield self._drafter.trimmed(step, request, ask)
+                    steps = await reply.next()
+        except RetryableError as fault:
+            if not await self._can_resume(ask):
+                self._resumer.begin_outage(fault)
+                message = f"{fault} This endpoint cannot resume a reply; the error's `partial` has it."
+                raise BackendError(message, fault.status) from None
+            self._resumer.resume_after(fault, progress=self.position - start)
+            return  # the next draft starts from the last verified token
+        finally:
+            if reply.finish:
+                self._placement.on_finish(reply.finish.slot)
+        self._take_attachments(reply)
+        await self._halt_if_over(reply, ask, length)
+
+    async def _open(self, ask: Ask, length: int) -> _Opened:
+        """Send a request and read its first steps. A refused request is corrected, and sent again."""
+        if ask.may_share and self._member:
             await self._server.verify_n()
         while True:
-            barred_ids = await self._barred_ids(ask)
-            exchange = self._exchange(ask, length)
-            await self._keep_to_slot(exchange, ask)
-            # Of a draft that mostly stands, such as one under a ban, only a second one is a sign of more.
+            request = await self._placement.place(await self._drafter.request(ask, length, self), ask)
+            # Bans rarely reject, so spare connections are opened only after the first rejection.
             if ask.sampling and (not ask.binding or (ask.watched and self._previous)):
                 self._server.endpoint.expect_hang_up()
-            exchange.barred_ids = barred_ids
-            has_begun = False
-            if not start:
-                self._attached = []  # they were of a reply that has been taken back whole
+            if not self.position:
+                self._attached = []  # they belonged to a reply that has been taken back whole
+
+            may_share = ask.may_share and not self.position
+            shared = self._sharing.join(self._member, request) if may_share and self._member else None
             try:
-                async with aclosing(self._request(exchange, may_share)) as groups:
-                    async for group in groups:
-                        recovery.require_same_model(exchange.model)
-                        if not has_begun:
-                            has_begun = True
-                            self._previous = exchange
-                            recovery.end_outage()
-                            if self._lease and self._route.slots:
-                                self._route.slots.look_up(self._lease, exchange.seed)
-                            if barred_ids:
-                                self.ledger.note("token_bias")
-                        if exchange.attachments:
-                            self._take_attachments(exchange)
-                        if len(group) > 1:
-                            self._remember(group)
-                        for step in group:
-                            yield self._finished(step, exchange, ask)
-                break
+                async with AsyncExitStack() as closer:
+                    reply = shared or await self._send_alone(request, closer)
+                    first = await reply.next()
+                    closer.push_async_callback(self._withdraw)
+                    return _Opened(reply, first, closer.pop_all())
             except NotShared:
-                continue
-            except RetryableError as fault:
-                recovery.begin_outage(fault)
-                if has_begun and not await self._can_resume(ask):
-                    message = f"{fault} This endpoint cannot resume a reply; the error's `partial` has it."
-                    raise BackendError(message, fault.status) from None
-                await recovery.back_off(fault, has_begun, progress=self.position - start)
-                if has_begun:
-                    return  # the next draft starts from the last verified token
+                pass
             except BackendError as error:
-                if has_begun:
-                    raise
-                await self._recover_from(error, ask, exchange)
-        self._take_attachments(exchange)
-        self._previous = exchange  # even if it ended inside its first character, and so gave no step
-        recovery.end_outage()
-        await self._halt_if_over(exchange, ask, length)
+                await self._recover_from(error, ask, request, was_shared=shared is not None)
 
-    async def _keep_to_slot(self, exchange: Exchange, ask: Ask) -> None:
-        """A draft that may be rejected goes to the slot that has the one before it in its cache."""
-        dialect = exchange.dialect
-        if not (dialect.keeps_slot and dialect.route == "llamacpp"):
-            return
-        slots = self._route.slots
-        is_hint = ask.sampling is not None and not ask.binding
-        if slots and (is_hint or ask.watched or self._lease):
-            self._lease = self._lease or await slots.lease()
-            exchange.slot = await slots.slot_for(self._lease, exchange.output_ids())
-        elif is_hint and self._previous:
-            exchange.slot = self._previous.slot
-        elif is_hint:
-            exchange.length = 1  # without a list of slots, only a finished reply names its own
+    async def _send_alone(self, request: DraftRequest, closer: AsyncExitStack) -> Reply:
+        await self._withdraw()
+        return await closer.enter_async_context(self._drafter.account.send(request, self._server.route.write))
 
-    def _take_attachments(self, exchange: Exchange) -> None:
-        self._attached += [(self.position, part) for part in exchange.attachments]
-        exchange.attachments = []
+    async def _withdraw(self) -> None:
+        member = self._member
+        self._member = None
+        if member:
+            await self._sharing.withdraw(member)
 
-    def _form(self, ask: Ask) -> Form:
-        """On a raw route, a reply that may hold calls is asked for as any other."""
-        return "prose" if self.is_raw and ask.form == "any" else ask.form
-
-    async def _recover_from(self, error: BackendError, ask: Ask, exchange: Exchange) -> None:
+    async def _recover_from(
+        self, error: BackendError, ask: Ask, request: DraftRequest, was_shared: bool
+    ) -> None:
         """Return if a corrected request may succeed where `error` met this one. Otherwise raise."""
+        if error.status in _REFUSALS and await self._drafter.correct(request, ask, error):
+            return
         if isinstance(error, ContextLengthError):
-            has_filled_it = self._previous is not None and self._previous.finish == "length"
-            if self.position and (has_filled_it or not ask.binding):
+            finish = self._previous and self._previous.finish
+            if self.position and ((finish and finish.reason == "length") or not ask.binding):
                 raise Halt("length") from None
         elif error.status == 404:
-            await self._server.endpoint.retrying(
-                lambda: self._recovery.require_same_server(was_not_found=True)
-            )
-        elif error.status in (400, 403, 422):
-            await self._learn_from(error, ask, exchange.dialect)
-            if self._server.dialect != exchange.dialect:
-                return
-            if exchange.shared:  # it may have refused `n` without naming it
-                self._sharing.is_off = True
-                return
+            await self._server.endpoint.retrying(self._server.watch.check)
+            self._server.watch.require_same_model()
+        elif was_shared and error.status in (400, 403, 422):  # it may have refused `n` without naming it
+            self._sharing.is_off = True
+            return
+        if was_shared and self._member and self._member.choice:
+            await self._withdraw()
         raise error
 
-    async def _halt_if_over(self, exchange: Exchange, ask: Ask, length: int) -> None:
+    async def _halt_if_over(self, reply: Reply, ask: Ask, length: int) -> None:
         """The loop wants more than the reply had. Raise `Halt` unless another request can go on from it."""
-        if exchange.finish in ("content_filter", "repetition"):
-            raise Halt(exchange.finish)
-        if exchange.finish == "paused":
+        request = reply.request
+        finish = reply.finish.reason if reply.finish else None
+        if finish == "content_filter" or finish == "repetition":
+            raise Halt(finish)
+        if finish == "paused":
             return
-        if len(exchange.output) + exchange.length >= ask.limit and not exchange.window_only:
+        if len(request.output) + request.length >= ask.limit and not request.window_only:
             raise Halt("length")
-        if self.position == len(exchange.output) or await self._can_resume(ask):
+        if self.position == len(request.output) or await self._can_resume(ask):
             return
-        if exchange.finish == "length" and self._form(ask) != "prose" and exchange.length >= length:
+        if finish == "length" and self._drafter.form(ask) != "prose" and request.length >= length:
             raise Halt("length")
+        unfinished = "The draft ended inside reasoning, which cannot be resumed."
         if self._fixed_length and not ask.binding:
-            raise CapabilityError(
-                "The draft ended inside reasoning, which cannot be resumed. Unset draft_length."
-            )
-        if self._comes_whole(ask) and self.channels[-1] == "reasoning":
-            raise CapabilityError(
-                "The draft ended inside reasoning, which cannot be resumed. Turn thinking off."
-            )
+            raise CapabilityError(f"{unfinished} Unset draft_length.")
+        if self._drafter.comes_whole(ask) and self.channels[-1] == "reasoning":
+            raise CapabilityError(f"{unfinished} Turn thinking off.")
         raise Halt("budget")
 
-    async def _learn_from(self, refusal: BackendError, ask: Ask, dialect: Dialect) -> None:
-        """Correct the dialect, if the server refused something that the call can do without."""
-        self._server.drop_refused_fields(refusal, self._sampling(ask), self._context.prompt.messages or ())
-        # Plain sampling asks for logprobs unprobed, and only to record them. They may be what it refused.
-        logprobs_are_optional = ask.binding and not ask.ranks and self._form(ask) == "prose"
-        if logprobs_are_optional and self._server.dialect == dialect:
-            await self._server.verify(Needs(ranks=1))
-
-    async def _request(self, exchange: Exchange, may_share: bool) -> Groups:
-        """One reply, from a request of its own or from one that other drafts share."""
-        shared = await self._sharing.join(exchange) if may_share else None
-        async with (
-            shared.seat_of(exchange) if shared else booked(self._server.endpoint, self._recovery, exchange)
-        ):
-            is_prose = exchange.form == "prose"
-            reply = self._route.stream(exchange) if is_prose else parsed.stream(self._route, exchange)
-            async with aclosing(reply) as groups:
-                async for group in groups:
-                    draft = group[-1].draft
-                    has_ended = draft is not None and draft.token.is_end
-                    if has_ended or exchange.drafted >= exchange.length:
-                        for last in [group, *await _drain(groups, exchange, has_ended)]:
-                            yield last
-                        break
-                    yield group
-            exchange.require_finish(self._route.base)
-
-    async def _barred_ids(self, ask: Ask) -> tuple[int, ...]:
-        """A bias holds for the whole reply, so beside tools it could break a call's arguments."""
-        prompt = self._context.prompt
-        own_bias = prompt.extra_body.get("logit_bias") or {}
-        room = self._server.dialect.max_logit_bias - len(own_bias)
-        if not ask.avoid or room < 1 or prompt.shown_tools:
-            return ()
-        taken = set(map(str, own_bias))
-        ids = (await self._tiktoken()).ids_of(ask.avoid)
-        return tuple(id for id in ids if str(id) not in taken)[:room]
-
-    def _exchange(self, ask: Ask, length: int) -> Exchange:
-        dialect = self._server.dialect
-        context = self._context
-        if self._comes_whole(ask):
-            if ask.watched and self._server.continues:
-                length = min(length, max(_FIRST_CHUNK, self.position))
-        elif ask.sampling and not (self._resumes_reasoning or self.tokens or self._fixed_length):
-            length = ask.limit  # the reply may open with reasoning, which a second request could not finish
-        if dialect.context and context.counted:
-            length = min(length, dialect.context - context.tokens - self.position)
-            if length < 1:
-                raise Halt("length")
-        if self._form(ask) == "prose" and not self._server.continues:
-            length += len(self._opening())  # room for the model to repeat it
-        return Exchange(
-            dialect=dialect,
-            context=context,
-            ledger=self.ledger,
-            sampling=self._sampling(ask),
-            ranks=self._ranks(ask),
-            length=length,
-            seed=ask.rng.seed(),
-            output=self.tokens.copy(),
-            channels=self.channels.copy(),
-            window_only=ask.sampling is None,
-            form=self._form(ask),
-            samplers=ask.samplers,
-        )
-
-    def _comes_whole(self, ask: Ask) -> bool:
-        """Whether the draft cannot be streamed, and so is paid for in full even if it is cut short."""
-        return (
-            self._form(ask) == "prose"
-            and bool(self._ranks(ask))
-            and not self._server.dialect.streams_logprobs
-        )
-
-    def _opening(self) -> bytes:
-        opening = self._context.prompt.prefill.encode() + b"".join(token.bytes for token in self.tokens)
-        if opening and not self._server.endpoint.settings.emulate_prefill:
-            raise CapabilityError(f"The strategy needs prefill. {self._server.capabilities.advice}")
-        return opening
-
     async def _can_resume(self, ask: Ask) -> bool:
-        if self._form(ask) != "prose" or (self.channels[-1:] == ["tool"] and not self.is_raw):
+        if self._drafter.form(ask) != "prose" or (self.channels[-1:] == ["tool"] and not self.is_raw):
             return False
         await self._server.verify(Needs(prefill=True))  # plain sampling has had no need to ask
         in_reasoning = self.channels[-1:] == ["reasoning"]
-        return self._server.continues and (not in_reasoning or self._resumes_reasoning)
+        return self._drafter.dialect.continues and (not in_reasoning or self._drafter.resumes_reasoning)
 
-    def _ranks(self, ask: Ask) -> int:
-        has_tools = bool(self._context.prompt.shown_tools)
-        if not self.is_raw and ask.form != "prose" and (has_tools or not ask.ranks):
-            return 0  # llama.cpp refuses to stream logprobs beside tools
-        if has_tools and not ask.ranks and self._server.dialect.route == "chat":
-            return 0
-        is_recorded = self.ledger.logprobs and self._server.dialect.streams_logprobs
-        if not (ask.ranks or is_recorded):
-            return 0
-        wanted = _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1)
-        return min(wanted, self._server.dialect.max_logprobs)
+    def _take_attachments(self, reply: Reply) -> None:
+        self._attached += [(self.position, part) for part in reply.attachments]
+        reply.attachments.clear()
 
-    def _sampling(self, ask: Ask) -> Sampling:
-        if ask.sampling and ask.binding:
-            if self.tokens and (ask.sampling.presence_penalty or ask.sampling.frequency_penalty):
-                self.ledger.note(
-                    "ignored_setting", "The server's penalties leave out what was written before a request."
-                )
-            return samplers.binding(ask.sampling, self._server.dialect, self.ledger)
-        samplers.note_processed_windows(self._server.dialect, self.ledger)
-        self.ledger.record(self.drawn_notes)
-        if self._route.drafts_greedily:
-            return Sampling(temperature=0)
-        return samplers.for_draft(ask.sampling or NEUTRAL, self._server.dialect, self._ranks(ask))
-
-    def _finished(self, step: Step, exchange: Exchange, ask: Ask) -> Step:
-        """Keep a window from posing as the model's own, or a window's throwaway draft as a real one."""
-        if step.channel == "tool" and not self.is_raw:
-            return step
-        if step.channel == "reasoning" and not self._resumes_reasoning:
-            step = without_logprobs(step, "unsteered_reasoning")
-        if exchange.window_only:
-            return step.without_draft() if step.tokens else step
-        if not exchange.dialect.reports_raw(exchange.sampling):
-            return samplers.as_behavior(step, exchange.sampling, exchange.dialect)
-        if exchange.form != "prose" and self._route.grammar_shapes_logprobs:
-            return samplers.after_mask(step, keeps_window=ask.ranks > 0, ledger=self.ledger)
-        return step
-
-    def _remember(self, group: list[Step]) -> None:
+    def _remember(self, steps: Steps) -> None:
         node = self.node
-        for step, following in pairwise(group):
+        for step, following in pairwise(steps):
             assert step.draft is not None
             node = node.child(step.draft.token)
             self._rest_of_character[node] = following
 
 
-def _call_openers(context: RenderedPrompt) -> tuple[bytes, ...]:
-    own = context.format.call_openers(context.prompt.format.parameters)
-    if context.is_raw:
+def _call_openers(rendered: RenderedPrompt) -> tuple[bytes, ...]:
+    own = rendered.format.call_openers(rendered.prompt.format.parameters)
+    if rendered.is_raw:
         return own
-    unread = [token.encode() for token in context.format.unread_tokens if "call" in token.lower()]
+    unread = [token.encode() for token in rendered.format.unread_tokens if "call" in token.lower()]
     return tuple(dict.fromkeys([*own, *OPENERS, *unread]))
-
-
-async def _drain(groups: Groups, exchange: Exchange, has_ended: bool) -> list[list[Step]]:
-    """Read a reply that is all but over: usage comes last, and the connection can then be used again."""
-    rest: list[list[Step]] = []
-    with suppress(RetryableError):
-        async for group in groups:
-            if has_ended:  # at a token that the server does not stop at
-                exchange.finish = "stop"
-                break
-            rest.append(group)
-            if len(rest) > exchange.length + exchange.dialect.least_max_tokens:  # it ignores max_tokens
-                break
-    return rest

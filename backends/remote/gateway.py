@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from forkpoint.backends.remote.endpoint import Endpoint
-from forkpoint.backends.remote.faults import RetryableError
+from forkpoint.backends.remote.http.endpoint import Endpoint
+from forkpoint.backends.remote.http.errors import PayloadError, RetryableError, decode
 from forkpoint.core.errors import BackendError
 from forkpoint.core.results.delegated import ROUTE, Event
 from forkpoint.core.results.result import Result
@@ -30,7 +30,6 @@ _GRACE = 1.0  # seconds after a deadline, for the gateway to send what it has
 class _Progress:
     drafted: int = 0
     """Events, each of which shows that the gateway is alive."""
-    finish: str | None = None
     has_shown_text: bool = False
 
 
@@ -76,23 +75,30 @@ class Gateway:
         endpoint = self._endpoint
         last = None
         try:
-            async with endpoint.slots:
+            async with endpoint.slot():
                 await endpoint.rates.requests.acquire(1)
-                events = endpoint.events(self._url, body, {}, progress, longest=_LONGEST_RESULT)
+                events = endpoint.stream(self._url, body, {}, progress, longest=_LONGEST_RESULT)
                 async with aclosing(events):
                     async for payload in events:
-                        event = endpoint.chunk(self._url, _EVENT, payload)
+                        event = self._read(payload)
                         progress.drafted += 1
                         if event.chunk and emit:
                             progress.has_shown_text = True
                             emit(event.chunk)
                         elif event.result or event.failure:
-                            progress.finish = "stop"
                             last = event
             if last is None:
                 raise RetryableError(f"The stream from {self._url} ended before its result.")
         except RetryableError as fault:
+            if last is not None:  # the connection broke only after the result
+                return last
             if progress.has_shown_text:
                 raise BackendError(f"{fault} A gateway cannot resume a call.", fault.status) from None
             raise
         return last
+
+    def _read(self, payload: bytes) -> Event:
+        try:
+            return decode(_EVENT, payload)
+        except PayloadError as error:
+            raise self._endpoint.explain(self._url, error) from None

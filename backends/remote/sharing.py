@@ -1,257 +1,227 @@
-"""Several samples from one request, by the server's `n`, so that the prompt is paid for once.
+"""Several samples from one request, by the API's `n`, so that the prompt is paid for once.
 
-Branches that ask for the same draft at the same moment each get one choice of a shared request. No search
-knows of this. A branch whose choice does not come, since the server ignores or refuses `n`, asks again.
+A search announces the first drafts of its branches before it awaits any of them. The first branch to ask then
+sends one request for all, and each branch reads its own choice. A branch whose choice does not come, because
+the server ignores or refuses `n`, asks again.
 """
 
 from __future__ import annotations
 
 import asyncio
-import functools
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Mapping
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
-from forkpoint.backends.remote.booking import booked
-from forkpoint.backends.remote.faults import RetryableError
-from forkpoint.backends.remote.recovery import Recovery
-from forkpoint.backends.remote.routes.chunks import Choice, Chunk
-from forkpoint.backends.remote.routes.route import Exchange
-from forkpoint.backends.remote.routes.wire import read_chunks
-from forkpoint.backends.remote.server import Server
-from forkpoint.core.contracts.ledger import Halt
+from forkpoint.backends.remote.booking import Account
+from forkpoint.backends.remote.discovery.refusals import Corrections
+from forkpoint.backends.remote.discovery.server import Server
+from forkpoint.backends.remote.resuming import Resumer
+from forkpoint.backends.remote.wire.chunks import Choice, read_chunk
+from forkpoint.backends.remote.wire.events import Event, Finish, ModelName, Reader
+from forkpoint.backends.remote.wire.openai import ChunkReader
+from forkpoint.backends.remote.wire.reply import Reply
+from forkpoint.backends.remote.wire.request import DraftRequest
+from forkpoint.backends.remote.wire.route import Post
 from forkpoint.core.errors import BackendError
 from forkpoint.core.request.prompt import ATTACHMENTS
 
 _ABOUT_N = re.compile(r"\b(n|choices?|candidates?|candidateCount)\b", re.IGNORECASE)
 _COLDEST = 0.3  # below this temperature, some APIs refuse an `n` that they otherwise take
 _SPARE_CHUNKS = 64  # for each choice, beside two for each token
+_MIXED = "The server sent text for no open choice, so samples that shared its reply may be mixed or cut."
 
 
 class NotShared(Exception):
-    """The request gave no choice for this draft."""
+    """The shared request gave no choice for this draft."""
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """A cursor whose first draft has been announced."""
+
+    group: list[Member]
+    """The members that will ask alike, and are in no request yet."""
+    choice: SharedChoice | None = None
 
 
 class Sharing:
-    """Gathers the drafts of one call into requests."""
+    """Gathers the first drafts of one call into requests."""
 
-    def __init__(self, server: Server, recovery: Recovery) -> None:
+    def __init__(self, server: Server, account: Account, corrections: Corrections) -> None:
         self.server = server
-        self.recovery = recovery
-        self.is_off = False
-        """Set for the rest of the call, once a shared request has been refused."""
-        self._gathering: dict[Hashable, SharedRequest] = {}
+        self.account = account
+        self.corrections = corrections
+        self.is_off = not server.route.takes_n
+        self._groups: dict[Hashable, list[Member]] = {}
 
-    async def join(self, exchange: Exchange) -> SharedRequest | None:
-        """The request that the draft will share. None if no other wants the same."""
-        limit = self._limit
-        if limit == 1:
-            return None
-        key = (exchange.sampling, exchange.ranks, exchange.length, exchange.form, exchange.barred_ids)
-        if key not in self._gathering or len(self._gathering[key].seats) == limit:
-            self._gathering[key] = SharedRequest(self)
-        request = self._gathering[key]
-        seat = _Seat(exchange)
-        request.seats.append(seat)
-        try:
-            await asyncio.sleep(0)  # the branches that were started with this one join meanwhile
-        except asyncio.CancelledError:
-            await request.leave(seat)
-            raise
-        finally:
-            self._gathering.pop(key, None)
-        return request if len(request.seats) > 1 else None
+    def announce(self, key: Hashable) -> Member:
+        member = Member(self._groups.setdefault(key, []))
+        member.group.append(member)
+        return member
 
-    @property
-    def _limit(self) -> int:
-        if self.is_off or not self.server.route.takes_n:
-            return 1
-        return self.server.dialect.max_n or 1
+    def join(self, member: Member, request: DraftRequest) -> SharedChoice | None:
+        """The member's choice in a shared request. None if the draft needs a request of its own."""
+        room = 1 if self.is_off else request.dialect.max_n or 1
+        if member.choice is None and min(room, len(member.group)) > 1:
+            members = [member, *(other for other in member.group if other is not member)][:room]
+            SharedRequest(self, request, members)
+        return member.choice if member.choice and member.choice.serves(request) else None
+
+    async def withdraw(self, member: Member) -> None:
+        if member.choice:
+            await member.choice.leave()
+        else:
+            member.group.remove(member)
 
 
-@dataclass(slots=True, eq=False)
-class _Seat:
-    """One draft's place in a shared request."""
+class SharedChoice(Reply):
+    """One choice of a shared request, read as if it were a reply of its own."""
 
-    exchange: Exchange
-    chunks: asyncio.Queue[Chunk | Exception | None] = field(default_factory=asyncio.Queue)
-    """None follows the last."""
-    has_begun: bool = False
-    has_finished: bool = False
-    has_left: bool = False
+    def __init__(self, shared: SharedRequest, request: DraftRequest, post: Post, account: Account) -> None:
+        super().__init__(request, post, account.ledger)
+        self.inbox: asyncio.Queue[Sequence[Event] | Exception | None] = asyncio.Queue()
+        """The events of each chunk. None or an error follows the last."""
+        self.has_begun = False
+        self.has_finished = False
+        self.has_left = False
+        self._shared = shared
+
+    def serves(self, request: DraftRequest) -> bool:
+        asked = self._shared.request
+        return replace(request, seed=asked.seed, prompt_tokens=asked.prompt_tokens) == asked
+
+    async def leave(self) -> None:
+        self.has_left = True
+        await self._shared.close_if_deserted()
+
+    async def _next_events(self) -> Sequence[Event] | None:
+        events = await self.inbox.get()
+        if isinstance(events, Exception):
+            raise events
+        return events
 
 
-class SharedRequest:
-    """A task of its own reads the stream, so that no draft depends on another's being read."""
+class SharedRequest(Reader):
+    """A task of its own reads the stream, so that no choice depends on another's being read."""
 
-    def __init__(self, sharing: Sharing) -> None:
-        self.seats: list[_Seat] = []
+    def __init__(self, sharing: Sharing, request: DraftRequest, members: Sequence[Member]) -> None:
+        self.request = request
         self._sharing = sharing
-        self._server = sharing.server
-        self._recovery = sharing.recovery.fork()
-        self._task: asyncio.Task[None] | None = None
-        self._has_ended = False
-        self._is_deserted = asyncio.Event()
+        self._members = members
+        self._choices: list[SharedChoice] = []
+        self._chunks = 0
+        self._resumer = Resumer(sharing.server, sharing.account.ledger)
+        for member in members:
+            member.group.remove(member)
+            member.choice = SharedChoice(self, request, sharing.server.route.write(request), sharing.account)
+            self._choices.append(member.choice)
+        self._task = asyncio.create_task(self._run())
 
-    @asynccontextmanager
-    async def seat_of(self, exchange: Exchange) -> AsyncIterator[None]:
-        """While inside, the route reads this draft's chunks from the shared stream."""
-        seat = next(seat for seat in self.seats if seat.exchange is exchange)
-        exchange.shared = functools.partial(self._chunks_for, seat)
-        try:
-            yield
-        finally:
-            await self.leave(seat)
-
-    async def leave(self, seat: _Seat) -> None:
-        """The last to leave closes the stream, or waits for its usage if only that is still to come."""
-        seat.has_left = True
-        task = self._task
-        if task is None or task.done():
+    async def close_if_deserted(self) -> None:
+        """The last member to leave closes the stream, or waits for the usage if only that is left."""
+        if not all(choice.has_left for choice in self._choices):
             return
-        reader = asyncio.current_task()
-        is_cancelled = reader is not None and reader.cancelling() > 0
-        if all(other.has_left for other in self.seats):
-            self._is_deserted.set()
-            if is_cancelled or not all(other.has_finished for other in self.seats):
-                task.cancel()
-        elif seat.has_begun or is_cancelled or not self._has_ended:
-            return
-        # Those that got no choice wait too, so that they ask again together.
+        leaver = asyncio.current_task()
+        if (leaver and leaver.cancelling()) or not all(choice.has_finished for choice in self._choices):
+            self._task.cancel()
         try:
-            await asyncio.wait([task])
+            await asyncio.wait([self._task])
         finally:
-            if self._is_deserted.is_set():
-                task.cancel()
+            self._task.cancel()
 
-    async def _chunks_for(
-        self, seat: _Seat, url: str, body: Mapping[str, Any]
-    ) -> AsyncGenerator[Chunk, None]:
-        if self._task is None:  # the bodies differ only in their seeds, so the first serves
-            self._task = asyncio.create_task(self._run(url, body))
-        while True:
-            chunk = await seat.chunks.get()
-            if chunk is None:
-                return
-            if isinstance(chunk, Exception):
-                raise chunk
-            yield chunk
-
-    async def _run(self, url: str, body: Mapping[str, Any]) -> None:
+    async def _run(self) -> None:
+        """Retrying here keeps the drafts together. After backoffs of their own they would come apart."""
         try:
-            await self._send_until_answered(url, body)
+            outcome = await self._resumer.open(self._send)
         except Exception as error:  # each draft meets it as it would in a request of its own
-            if not isinstance(error, Halt):
-                self._recovery.end_outage()
-            for seat in self.seats:
-                seat.chunks.put_nowait(error)
+            outcome = error
+        if isinstance(outcome, BackendError):
+            self._resumer.end_outage()
 
-    async def _send_until_answered(self, url: str, body: Mapping[str, Any]) -> None:
-        """Retrying here keeps the drafts together. After their own backoffs they would come apart."""
-        while True:
-            try:
-                return await self._send(url, body)
-            except BackendError as error:
-                if any(seat.has_begun for seat in self.seats):
-                    raise
-                if error.status in (400, 422, 500, 501) and _ABOUT_N.search(str(error)):
-                    self._remember_refusal()
-                    raise NotShared from None
-                if error.status in (413, 429) and "too large" in str(error):  # for a minute's tokens
-                    self._sharing.is_off = True
-                    raise NotShared from None
-                if not isinstance(error, RetryableError):
-                    raise
-                self._recovery.begin_outage(error)
-                await self._recovery.back_off(error, is_midway=False, progress=0)
+        begun = [choice for choice in self._choices if choice.has_begun]
+        if 0 < len(begun) < len(self._choices) and all(choice.has_finished for choice in begun):
+            self._sharing.server.adopt({"max_n": len(begun)})
+            outcome = NotShared()
+        for member, choice in zip(self._members, self._choices, strict=True):
+            choice.inbox.put_nowait(None if choice.has_begun and isinstance(outcome, NotShared) else outcome)
+            if not (choice.has_begun or choice.has_left):  # those that got no choice ask again together
+                choice.has_left = True
+                member.choice = None
+                member.group.append(member)
 
-    async def _send(self, url: str, body: Mapping[str, Any]) -> None:
-        whole = replace(self.seats[0].exchange, shared=None)
-        dialect = whole.dialect
-        async with booked(self._server.endpoint, self._recovery, whole, n=len(self.seats)):
-            for seat in self.seats:
-                seat.exchange.length = whole.length
-            length = max(whole.length, dialect.least_max_tokens)
-            body = {**body, "n": len(self.seats), dialect.max_tokens_field: length}
-            try:
-                await self._hand_out(read_chunks(self._server.route, url, body, whole), whole, length)
-                await self._is_deserted.wait()  # the drafts count their own tokens
-            finally:
-                whole.drafted = sum(seat.exchange.drafted + _unread(seat) for seat in self.seats)
+    async def _send(self) -> Exception | None:
+        """Raises the errors that another attempt may mend, and returns the others."""
+        try:
+            whole = replace(self.request, n=len(self._choices))
+            async with self._sharing.account.send(whole, self._write) as reply:
+                await reply.next()  # `feed` gives all the steps to the choices
+        except BackendError as error:
+            if any(choice.has_begun for choice in self._choices):
+                return error
+            refuses_n = error.status in (400, 422, 500, 501) and _ABOUT_N.search(str(error))
+            if refuses_n and self.request.sampling.temperature >= _COLDEST:
+                self._sharing.corrections.fields["max_n"] = 1
+            if refuses_n or (error.status in (413, 429) and "too large" in str(error)):
+                return self._stop_sharing()
+            raise
+        return None
 
-    async def _hand_out(self, stream: AsyncGenerator[Chunk, None], whole: Exchange, length: int) -> None:
-        """Give each choice to its seat. `whole` shows the endpoint that the stream is not stalled."""
-        async with aclosing(stream) as chunks:
-            async for chunk in chunks:
-                for place, choice in enumerate(chunk.choices or ()):
-                    index = place if choice.index is None else choice.index
-                    if 0 <= index < len(self.seats) and not self.seats[index].has_finished:
-                        self._deliver(choice, chunk.model, self.seats[index])
-                    elif self._is_stray(choice):
-                        self._distrust(whole)
-                    whole.drafted += _has_output(choice)
-                if all(seat.has_finished for seat in self.seats):
-                    whole.finish = "stop"
-                # A server that ignores `n` may go on with a choice that nobody reads, even past max_tokens.
-                begun = [seat for seat in self.seats if seat.has_begun]
-                is_unread = bool(begun) and all(seat.has_left and not seat.has_finished for seat in begun)
-                is_endless = whole.drafted > len(self.seats) * (2 * length + _SPARE_CHUNKS)
-                if is_unread or is_endless:
-                    self._sharing.is_off = True
-                    break
+    def _write(self, whole: DraftRequest) -> Post:
+        for choice in self._choices:
+            choice.request = replace(choice.request, length=whole.length)  # the budget may have cut it
+        return replace(self._sharing.server.route.write(whole), reader=self, strip=None)
 
-        self._has_ended = True
-        begun = [seat for seat in self.seats if seat.has_begun]
-        has_fewer = 0 < len(begun) < len(self.seats) and all(seat.has_finished for seat in begun)
-        if has_fewer:
-            self._server.dialect = replace(self._server.dialect, max_n=len(begun))
-        for seat in self.seats:
-            must_ask_again = not seat.has_begun and (has_fewer or self._sharing.is_off)
-            seat.chunks.put_nowait(NotShared() if must_ask_again else None)
+    def feed(self, payload: bytes) -> Sequence[Event]:
+        chunk = read_chunk(payload)
+        choices = self._choices
+        for place, part in enumerate(chunk.choices or ()):
+            index = place if part.index is None else part.index
+            if 0 <= index < len(choices) and not choices[index].has_finished:
+                self._deliver(part, chunk.model, choices[index])
+            elif self._is_stray(part):
+                self._sharing.server.adopt({"max_n": 1})
+                self._sharing.account.ledger.note("unverified_end", _MIXED)
+            self._chunks += 1 if _has_output(part) else 0
+        self.drafted = sum(choice.drafted for choice in choices)
 
-    def _deliver(self, choice: Choice, model: str | None, seat: _Seat) -> None:
-        if choice.finish_reason or _has_output(choice):
-            seat.has_begun = True
-            self._recovery.end_outage()
-        seat.chunks.put_nowait(Chunk(choices=[choice], model=model))
-        if choice.finish_reason:
-            seat.has_finished = True
-            seat.chunks.put_nowait(None)
+        # A server that ignores `n` may go on with a choice that nobody reads, even past max_tokens.
+        begun = [choice for choice in choices if choice.has_begun]
+        is_unread = bool(begun) and all(choice.has_left and not choice.has_finished for choice in begun)
+        if is_unread or self._chunks > len(choices) * (2 * self.request.length + _SPARE_CHUNKS):
+            raise self._stop_sharing()
+        events: list[Event] = [chunk.usage.event()] if chunk.usage else []
+        if begun and all(choice.has_finished for choice in begun):
+            events.append(Finish("stop"))
+        return events
 
-    def _is_stray(self, choice: Choice) -> bool:
-        """Whether a choice that has no open seat holds something of a reply, or ends one that never began."""
-        is_attached = any(getattr(choice.delta, name, None) for name in ATTACHMENTS)
-        ends_another = bool(choice.finish_reason) and not all(seat.has_begun for seat in self.seats)
-        return _has_output(choice) or is_attached or ends_another
+    def _deliver(self, part: Choice, model: str | None, choice: SharedChoice) -> None:
+        reader = choice.post.reader
+        assert isinstance(reader, ChunkReader)
+        if part.finish_reason or _has_output(part):
+            choice.has_begun = True
+            self._resumer.end_outage()
+        choice.inbox.put_nowait([*([ModelName(model)] if model else []), *reader.read_choice(part)])
+        if part.finish_reason:
+            choice.has_finished = True
+            choice.inbox.put_nowait(reader.close())
+            choice.inbox.put_nowait(None)
 
-    def _distrust(self, whole: Exchange) -> None:
-        self._server.dialect = replace(self._server.dialect, max_n=1)
-        message = (
-            "The server sent text for no open choice, so samples that shared its reply may be mixed or cut."
-        )
-        whole.ledger.note("unverified_end", message)
+    def _is_stray(self, part: Choice) -> bool:
+        """Whether a part for no open choice holds something of a reply, or ends one that never began."""
+        is_attached = any(getattr(part.delta, name, None) for name in ATTACHMENTS)
+        ends_another = bool(part.finish_reason) and not all(choice.has_begun for choice in self._choices)
+        return _has_output(part) or is_attached or ends_another
 
-    def _remember_refusal(self) -> None:
+    def _stop_sharing(self) -> NotShared:
         self._sharing.is_off = True
-        if self.seats[0].exchange.sampling.temperature >= _COLDEST:
-            self._server.dialect = replace(self._server.dialect, max_n=1)
+        return NotShared()
 
 
-def _has_output(choice: Choice) -> bool:
-    delta = choice.delta or choice.message
-    if choice.text or choice.tokens or choice.logprobs:
+def _has_output(part: Choice) -> bool:
+    delta = part.delta or part.message
+    if part.text or part.tokens or part.logprobs:
         return True
     if delta is None:
         return False
     reasoning = delta.reasoning_content or delta.reasoning or delta.reasoning_text
     return bool(delta.content or delta.refusal or delta.tool_calls or reasoning)
-
-
-def _unread(seat: _Seat) -> int:
-    """The tokens that came after a draft was left, by a stop string for one. They are billed all the same."""
-    waiting = [seat.chunks.get_nowait() for _ in range(seat.chunks.qsize())]
-    for item in waiting:
-        seat.chunks.put_nowait(item)
-    return sum(_has_output(item.choices[0]) for item in waiting if isinstance(item, Chunk) and item.choices)

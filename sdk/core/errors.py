@@ -28,6 +28,13 @@ class ConfigError(ForkpointError, ValueError):
 class CapabilityError(ForkpointError):
     """The backend cannot do what was asked, or cannot do it exactly under `strict=True`."""
 
+    @classmethod
+    def invalid_reply(cls, fault: str) -> CapabilityError:
+        return cls(
+            f"The reply did not keep to the schema: {fault}. The error's `partial` has the reply. Ask again, "
+            "state the rule in the prompt, or use a backend that can enforce it."
+        )
+
 
 class BackendError(ForkpointError):
     """The server or the model failed. `status` is the HTTP status, where there was one."""

@@ -49,7 +49,7 @@ EXPLANATIONS: dict[Code, str] = {
     "emulated_prefill": "The opening was asked for by instruction, which changes the prompt.",
     "emulated_tools": "The template has no usable form for tools, so they were written into the messages.",
     "resumed_call": "A tool call began within steered text, so the server was asked for it in a new request.",
-    "split_character": "A character of several tokens cannot be steered here, so the server's draw stood.",
+    "split_character": "A character of several tokens was taken or refused whole, as the server drafted it.",
     "retokenized": "The server hid some token ids, and more than one set of ids fits the text.",
     "unverified_end": "The server gives no logprobs where it ends the text, so its ending stood.",
     "unsteered_reasoning": "The server keeps reasoning apart and cannot resume it, so it was not steered.",

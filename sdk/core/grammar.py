@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import copy
 import functools
 import json
@@ -10,10 +11,18 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import llguidance
+import regex
 
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.json_schema import ASSERTIONS, Schema, is_well_formed, map_subschemas
 
 _END = 256
+_TOWARDS_THE_END = b'"}],0'  # the bytes to prefer where the model's wishes are not known
+# Escapes and character classes are skipped, so that a bracket in them is not taken for a group's.
+_LOOK_AROUND = regex.compile(
+    r"(?P<atom>\\.|\[(?:\\.|[^]\\])*+\])(*SKIP)(*FAIL)"
+    r"|\(\?<?[=!](?P<inside>(?:(?&atom)|[^()]|\((?&inside)\))*+)\)"
+)
 
 
 class _Bytes:
@@ -39,14 +48,66 @@ def regex_lark(pattern: str) -> str:
     return f"start: /{llguidance.regex_to_lark(unanchored, 'dws')}/"
 
 
-def schema_lark(schema: Mapping[str, Any]) -> str:
+def schema_lark(schema: Schema) -> str:
     """A grammar for JSON on one line. Given free whitespace, a small model can write it for ever."""
-    options = {
-        "whitespace_flexible": False,
-        "item_separator": ", ?",
-        "key_separator": ": ?",
-    }
-    return "start: %json " + json.dumps({**schema, "x-guidance": options})
+    options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    return f"start: {json_lark(enforceable(schema), options)}"
+
+
+def server_schema_lark(schema: Schema) -> str:
+    """A grammar for JSON as any server's grammar lets it come: indented, or with the required keys first."""
+
+    def required_first(subschema: dict[str, Any], _: str) -> dict[str, Any]:
+        properties = subschema.get("properties")
+        required = subschema.get("required")
+        if isinstance(properties, Mapping) and isinstance(required, list):
+            ordered = sorted(properties, key=lambda key: key not in required)
+            subschema["properties"] = {key: properties[key] for key in ordered}
+        return subschema
+
+    schema = enforceable(schema)
+    orders = dict.fromkeys(json_lark(each, {}) for each in (schema, map_subschemas(schema, required_first)))
+    return f"start: SPACE? ({' | '.join(orders)}) SPACE?\nSPACE: /[ \\t\\n]{{1,32}}/"
+
+
+def json_lark(schema: Schema, options: Mapping[str, Any]) -> str:
+    """The expression for a value of the schema. A `oneOf` is read as an `anyOf`."""
+    return "%json " + json.dumps({**schema, "x-guidance": {"coerce_one_of": True, **options}})
+
+
+def enforceable(schema: Schema, dropped: set[str] | None = None) -> Schema:
+    """The schema without what llguidance lacks, such as a look-ahead. A reply must be checked for that.
+
+    Args:
+        dropped: Receives each keyword that is left out, with its value.
+
+    Raises:
+        ConfigError: If such a keyword has a value that no schema may have.
+    """
+
+    def loosen(subschema: dict[str, Any], path: str) -> dict[str, Any]:
+        for keyword in sorted(ASSERTIONS & subschema.keys()):
+            alone = {keyword: subschema[keyword]}
+            if _compiles(alone):
+                continue
+            if not is_well_formed(alone):
+                raise ConfigError(
+                    f"The schema's {keyword} at {path} is not valid: {alone!r:.200}. Correct it."
+                )
+            value = subschema.pop(keyword)
+            if dropped is not None:
+                dropped.add(f"{keyword} {value!r:.60}")
+            if keyword == "pattern" and _compiles({"pattern": _LOOK_AROUND.sub("", value)}):
+                subschema["pattern"] = _LOOK_AROUND.sub("", value)
+        return subschema
+
+    loosened: Schema = schema if _compiles(schema) else map_subschemas(schema, loosen)
+    return loosened
+
+
+def _compiles(schema: Schema) -> bool:
+    grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {json_lark(schema, {})}")
+    return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
 
 
 class Matcher:
@@ -100,7 +161,22 @@ class Matcher:
         """The text that must come next, which may be none."""
         return b"" if self._matcher.is_stopped() else self._matcher.compute_ff_bytes()
 
+    def completion(self, attempt: int = 0) -> str:
+        """Whole characters that must or may come next, and head for the end. Each attempt gives others."""
+        ahead = copy.deepcopy(self)
+        text = ahead.forced_bytes()
+        while not text or codecs.utf_8_decode(text, "ignore")[1] < len(text):  # it ends inside a character
+            ahead.move_to(self._text + text)
+            allowed = sorted(ahead.next_bytes(), key=_preference)
+            text += bytes([allowed[attempt % len(allowed)]])
+        return text.decode()
+
     def _require_no_error(self) -> None:
         if self._matcher.is_error():
             cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())[:300]
             raise ConfigError(f"The constraint cannot be enforced: {cause}. Correct or simplify it.")
+
+
+def _preference(byte: int) -> tuple[int, bool]:
+    rank = _TOWARDS_THE_END.find(byte)
+    return len(_TOWARDS_THE_END) if rank < 0 else rank, byte <= 0x20

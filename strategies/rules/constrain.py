@@ -6,7 +6,6 @@ enforce it. Thinking is free, and the grammar begins with the answer.
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -15,14 +14,14 @@ from typing import Any, ClassVar
 
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
-from forkpoint.core.errors import ConfigError
-from forkpoint.core.grammar import Matcher, regex_lark, schema_lark
+from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.grammar import Matcher, regex_lark, schema_lark, server_schema_lark
+from forkpoint.core.json_schema import violation
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token, ends_inside_character
 from forkpoint.core.settings import Text
 
 _TRIES = 32
-_TOWARDS_THE_END = b'"}],0'  # the bytes to prefer where the model's wishes are not known
 
 
 @dataclass(slots=True)
@@ -109,7 +108,7 @@ class Constrain(Rule[ConstrainState]):
             return None
         if run.is_thinking:
             return Rewind(run.position - 1, then=run.format.thinking.end_reasoning)
-        is_valid = run.state.matcher.move_to(answer)
+        is_valid = run.state.matcher.move_to(answer) or self._accept_servers_layout(answer, run.state)
         if kept.token.is_end and is_valid and run.state.matcher.may_end:
             return None
         if not kept.token.is_end and (is_valid or _may_open_thinking(answer, run)):
@@ -131,11 +130,24 @@ class Constrain(Rule[ConstrainState]):
         run.state.ends_after = before
         return Rewind(position)
 
+    def _accept_servers_layout(self, answer: bytes, state: ConstrainState) -> bool:
+        """A server's grammar lets a model indent its JSON. If nothing else is amiss, go on in that layout."""
+        if self.schema is None:
+            return False
+        matcher = Matcher(server_schema_lark(self.schema))
+        if not matcher.move_to(answer):
+            return False
+        state.matcher = matcher
+        return True
+
     def ending(self, run: Run[ConstrainState]) -> None:
-        if run.end < len(run.text):
-            answer = bytes(run.text[_answer_start(run) : run.end])
-            if not (run.state.matcher.move_to(answer) and run.state.matcher.may_end):
-                run.note("cut_short", "A stop string ended the answer before it kept to the constraint.")
+        answer = bytes(run.text[_answer_start(run) : run.end])
+        is_whole = run.state.matcher.move_to(answer) and run.state.matcher.may_end
+        if not is_whole and run.end < len(run.text):
+            run.note("cut_short", "A stop string ended the answer before it kept to the constraint.")
+        # A grammar cannot express every keyword.
+        if is_whole and self.schema is not None and (fault := violation(answer.decode(), self.schema)):
+            raise CapabilityError.invalid_reply(fault)
 
     def reach(self, position: int, run: Run[ConstrainState]) -> int:
         start = _answer_start(run)
@@ -171,7 +183,7 @@ def _fitting(run: Run[ConstrainState]) -> Callable[[Token], bool]:
     may_think = _may_open_thinking(answer, run)
 
     def fits(token: Token) -> bool:
-        data = token.bytes
+        data = token.rest_of_character or token.bytes
         if not data:
             return token.is_end and may_end
         if may_think and _may_open_thinking(answer + data, run):
@@ -201,7 +213,7 @@ def _may_open_thinking(answer: bytes, run: Run[ConstrainState]) -> bool:
 
 def _completion(run: Run[ConstrainState], answer: bytes) -> str:
     """Whole characters that go on from `answer`, and head for the end. Empty if it can end as it is."""
-    matcher = copy.deepcopy(run.state.matcher)
+    matcher = run.state.matcher
     matcher.move_to(answer)
     if matcher.may_end:
         if matcher.next_bytes():
@@ -210,16 +222,5 @@ def _completion(run: Run[ConstrainState], answer: bytes) -> str:
             )
         return ""
     run.note("completed_text")
-    tries = run.state.tries[answer]
     run.state.tries[answer] += 1
-    text = matcher.forced_bytes()
-    while not text or ends_inside_character(text):
-        matcher.move_to(answer + text)
-        allowed = sorted(matcher.next_bytes(), key=_preference)
-        text += bytes([allowed[tries % len(allowed)]])
-    return text.decode()
-
-
-def _preference(byte: int) -> tuple[int, bool]:
-    rank = _TOWARDS_THE_END.find(byte)
-    return len(_TOWARDS_THE_END) if rank < 0 else rank, byte <= 0x20
+    return matcher.completion(attempt=run.state.tries[answer] - 1)

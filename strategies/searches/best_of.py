@@ -1,7 +1,7 @@
 """The best of several whole samples. With a scorer it needs neither logprobs nor prefill."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Needs
@@ -38,12 +38,12 @@ class BestOf(Search):
         return max(self.width, n)
 
     async def run(self, root: Branch, n: int) -> Sequence[Branch]:
-        branches = await together(self._draw(root.fork()) for _ in range(self.breadth(n)))
+        branches = await together(self._scored(root.fork().extend()) for _ in range(self.breadth(n)))
         branches.sort(key=_rank)
         return branches[:n]
 
-    async def _draw(self, branch: Branch) -> Branch:
-        await branch.extend()
+    async def _scored(self, extending: Awaitable[Branch]) -> Branch:
+        branch = await extending
         branch.selected = True
         if not branch.tokens:
             return branch

@@ -7,7 +7,7 @@ later draws go one by one, each biased against the openings so far, and so succe
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,33 +37,42 @@ class DistinctOpenings:
         self._can_stream = not any(rule.intervenes for rule in rules)  # else an opening may be taken back
 
     async def draw(self, n: int) -> list[Branch]:
-        return await together(self._draw_sample(sample) for sample in range(n))
+        return await together(self._draw_sample(sample, self._begin_try(sample)) for sample in range(n))
 
-    async def _draw_sample(self, sample: int) -> Branch:
-        branch = await self._try(sample, is_redraw=False)
+    async def _draw_sample(self, sample: int, first_try: Awaitable[Branch | None]) -> Branch:
+        branch = await first_try
         while branch is None:
-            branch = await self._try(sample, is_redraw=True)
+            branch = await self._redraw(sample)
         branch.publish(sample)
         return branch
 
-    async def _try(self, sample: int, is_redraw: bool) -> Branch | None:
-        """None if it was dropped."""
+    async def _redraw(self, sample: int) -> Branch | None:
+        """Under a bias, redraws open one at a time, so that each is kept from all the openings before it."""
         with ExitStack() as turn:
-            if is_redraw and self._root.capabilities.biases_tokens:
+            if self._root.capabilities.biases_tokens:
                 await self._turn.acquire()
                 turn.callback(self._turn.release)
-
-            def may_open(token: str) -> bool:
-                may_stand = self._claim(token, sample)
-                turn.close()
-                if may_stand and self._can_stream:
-                    branch.publish(sample)
-                return may_stand
-
             taken = tuple(claim.token for claim in self._claims.values() if claim.sample != sample)
-            guard = _OpeningGuard(may_open, taken if is_redraw else ())
-            branch = self._root.fork([*self._rules, guard])
-            await branch.extend()
+            return await self._begin_try(sample, taken, on_opened=turn.close)
+
+    def _begin_try(
+        self, sample: int, taken: tuple[str, ...] = (), on_opened: Callable[[], None] = lambda: None
+    ) -> Awaitable[Branch | None]:
+        """The branch is extended at once, so that the first tries can share a request."""
+
+        def may_open(token: str) -> bool:
+            is_allowed = self._claim(token, sample)
+            on_opened()
+            if is_allowed and self._can_stream:
+                branch.publish(sample)
+            return is_allowed
+
+        guard = _OpeningGuard(may_open, taken)
+        branch = self._root.fork([*self._rules, guard])
+        return self._unless_dropped(branch.extend(), guard)
+
+    async def _unless_dropped(self, extending: Awaitable[Branch], guard: _OpeningGuard) -> Branch | None:
+        branch = await extending
         if any(kept is last for kept in guard.dropped_at for last in branch.tokens[-1:]):
             branch.discard()
             return None

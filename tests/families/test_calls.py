@@ -65,7 +65,7 @@ def accepts(format, text, reply=REPLY):
     vocabulary = llguidance.LLTokenizer("byte")
     grammars = [
         llguidance.grammar_from("gbnf", call_grammar(Gbnf(), format, reply)),
-        llguidance.grammar_from("lark", call_grammar(Lark(False, (", ?", ": ?")), format, reply)),
+        llguidance.grammar_from("lark", call_grammar(Lark(), format, reply)),
     ]
     verdicts = set()
     for grammar in grammars:

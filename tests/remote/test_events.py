@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import forkpoint as fp
-from forkpoint.backends.remote.events import EventParser
+from forkpoint.backends.remote.http.framing import EventParser
 from tests.support.http_server import Reply
 from tests.support.simulated import UNPROBED
 

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.remote import faults
+from forkpoint.backends.remote.http import errors, retry
 from forkpoint.batch import job
 from forkpoint.batch.rows import Source
 from forkpoint.testing import ToyModel
@@ -178,9 +178,13 @@ async def test_the_wait_is_the_servers_or_a_jittered_backoff(monkeypatch, header
         for k, v in headers.items()
     }
 
-    backoff = faults.Backoff(max_retries=3, first_wait=0.25)
-    for _ in range(3):
-        await backoff.wait(faults.error_from_response("here", 429, "", headers))
+    refusals = [errors.error_from_response("here", 429, "", headers)] * 3
+
+    async def attempt():
+        if refusals:
+            raise refusals.pop()
+
+    await retry.Retries(max_retries=3, first_wait=0.25, on_fault=lambda fault: None).run(attempt)
     assert [least <= wait <= most for wait in waits] == [True] * 3
     assert least > 0 or len(set(waits)) == 3
 
@@ -204,7 +208,7 @@ async def test_a_limit_that_says_when_to_come_back_is_waited_out_whatever_its_wo
 def backoffs(monkeypatch):
     """The longest that each backoff could have lasted."""
     longest = []
-    monkeypatch.setattr(faults.random, "uniform", lambda low, high: longest.append(high) or 0)
+    monkeypatch.setattr(random, "uniform", lambda low, high: longest.append(high) or 0)
     return longest
 
 
@@ -308,7 +312,7 @@ async def test_a_passing_fault_that_looks_like_a_lasting_one_is_retried(serve, f
 )
 def test_a_wait_that_is_stated_in_the_body(stated, seconds):
     body = f"You exceeded your current quota. Please retry in {stated}."
-    assert faults.error_from_response("url", 429, body, {}).wait == seconds
+    assert errors.error_from_response("url", 429, body, {}).wait == seconds
 
 
 async def test_a_deadline_that_passes_while_connecting_names_the_fault(serve):

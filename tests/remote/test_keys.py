@@ -8,8 +8,8 @@ import openai
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.remote.address import Address
-from forkpoint.backends.remote.dialects import DIALECTS, Choice
+from forkpoint.backends.remote.dialects import DIALECTS, DialectOverrides
+from forkpoint.backends.remote.http.address import Address
 from forkpoint.backends.tinker import TinkerBackend
 from forkpoint.backends.tinker.sampler import translated_errors
 from forkpoint.testing import ToyModel
@@ -22,7 +22,7 @@ HI = Simulated(ToyModel.script("Hi"))
 
 def headers_for(url, dialect=None):
     address = Address.parse(url)
-    address.authorize(None, {}, Choice.parse(dialect))
+    address.authorize(None, {}, DialectOverrides.parse(dialect))
     return address.headers
 
 

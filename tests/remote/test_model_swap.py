@@ -6,7 +6,7 @@ import json
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.remote import endpoint
+from forkpoint.backends.remote.http import endpoint
 from forkpoint.batch.lines import result_line
 from forkpoint.batch.rows import Row
 from forkpoint.testing import ToyModel

@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 import forkpoint as fp
-from forkpoint.backends.remote import endpoint, spares
+from forkpoint.backends.remote.http import endpoint, senders, spares
 from forkpoint.testing import ToyModel
 from tests.support.http_server import HttpServer, eventually
 from tests.support.simulated import UNPROBED, Simulated
@@ -25,7 +25,7 @@ async def server(request, monkeypatch):
     authority.configure_trust(ours)
     theirs = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(theirs)
-    monkeypatch.setattr(endpoint, "_ssl_context", lambda: ours)
+    monkeypatch.setattr(senders, "ssl_context", lambda: ours)
     simulated = Simulated(ToyModel.random("abc"))
 
     async def handler(request):

@@ -10,7 +10,6 @@ import forkpoint as fp
 from forkpoint.testing import check_backend
 from tests.support.helpers import Avoid, Insert, RewindOnce, read
 from tests.support.real_servers import llama_server
-from tests.support.recording import forward
 
 pytestmark = pytest.mark.slow
 
@@ -101,7 +100,7 @@ async def test_inserted_text_is_tokenized_by_the_server(llm):
 async def test_both_end_of_text_tokens_are_known(llm):
     await llm.generate("Hi", max_tokens=1)
     route = (await llm.backend._server()).route
-    assert {0, 2} <= set(route._end_ids)
+    assert {0, 2} <= set(route._vocabulary.end_ids)
 
 
 async def test_the_servers_draws_follow_the_q_that_verification_assumes(llm):
@@ -140,21 +139,6 @@ async def test_a_guessed_prompt_has_the_servers_own_ids(llm, llama_url, text):
     rendered = await post(llama_url, "/apply-template", messages=[{"role": "user", "content": text}])
     encoded = await post(llama_url, "/tokenize", content=rendered["prompt"] + "An")
     assert list(result.prompt_ids) == encoded["tokens"]
-
-
-async def test_the_template_and_the_tokenizer_are_asked_side_by_side(serve, llama_url):
-    is_tokenizing = asyncio.Event()
-
-    async def proxy(request):
-        if "tree" in str(request.body) and request.path == "/tokenize":
-            is_tokenizing.set()
-        elif "tree" in str(request.body):
-            await is_tokenizing.wait()
-        return forward(llama_url, request)
-
-    _, llm = await serve(proxy)
-    await llm.generate("Hello", max_tokens=1)
-    assert (await llm.generate("Name a tree.", max_tokens=1, deadline=60)).text
 
 
 async def test_a_prompt_that_is_too_long(llm):

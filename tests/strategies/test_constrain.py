@@ -124,7 +124,7 @@ def test_a_pattern_that_is_not_translated_is_kept_from_the_server(pattern):
         ({}, "either"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"schema": "x.json"}, "as a mapping"),
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"type": "array", "uniqueItems": "yes"}}, "uniqueItems at"),
     ],
 )
 def test_a_constraint_that_cannot_be_enforced_is_refused_at_once(settings, cause):
@@ -173,7 +173,24 @@ async def test_after_a_prefill_no_thinking_opens(row):
     assert result.text == "Yes sir."
 
 
-def test_one_of_is_taken_only_where_its_cases_cannot_overlap():
-    Constrain(schema={"oneOf": [{"type": "integer"}, {"type": "string"}]})
-    with pytest.raises(fp.ConfigError, match="oneOf"):
-        Constrain(schema={"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]})
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid", "fault"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1,2]", "[1,1]", r"at \$, .*keyword uniqueItems"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "1.5", "1", "keyword oneOf"),
+        (
+            {"properties": {"price": {"type": "string", "pattern": r"^(?!0+$)\d+$"}}, "type": "object"},
+            '{"price":"10"}',
+            '{"price":"00"}',
+            r"at \$.price, .*keyword pattern",
+        ),
+    ],
+)
+async def test_a_keyword_that_no_grammar_has_is_checked_afterwards(schema, valid, invalid, fault):
+    def writing(text):
+        return toy(table({text[:end]: {text[end]: 1} for end in range(len(text))}))
+
+    assert (await writing(valid).generate("x", strategy=Constrain(schema=schema))).text == valid
+    with pytest.raises(fp.CapabilityError, match=fault) as caught:
+        await writing(invalid).generate("x", strategy=Constrain(schema=schema))
+    assert caught.value.partial.text == invalid

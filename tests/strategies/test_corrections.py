@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import forkpoint as fp
-from forkpoint.backends.remote.routes import llamacpp_samplers
+from forkpoint.backends.remote.servers.llamacpp import samplers as llamacpp_samplers
 from forkpoint.core.sampling.step import Draft
 from forkpoint.strategies import Ban, Dry, Sample, Xtc
 from forkpoint.testing import END, ToyBackend, ToyModel, distance, outcomes, text_distribution

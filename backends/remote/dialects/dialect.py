@@ -10,22 +10,22 @@ from forkpoint.core.sampling.distribution import COUNT_PENALTIES, NEUTRAL, Sampl
 from forkpoint.core.sampling.step import TYPICAL_VOCABULARY
 from forkpoint.core.settings import Count, Natural, Positive, Settings
 
-RouteName = Literal[
-    "chat", "completions", "llamacpp", "vllm", "sglang", "ollama", "mlx", "fireworks", "cerebras"
-]
-Sampler = Literal["repetition_penalty", "temperature", "min_p", "top_k", "top_p"]
+SamplerName = Literal["repetition_penalty", "temperature", "min_p", "top_k", "top_p"]
 
 
-def samplers(*names: Sampler, **renamed: str) -> dict[str, str]:
+def samplers(*names: SamplerName, **renamed: str) -> dict[str, str]:
     return {"temperature": "temperature", "top_p": "top_p", **{name: name for name in names}, **renamed}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect(Settings):
     name: str = "generic"
-    route: RouteName = "chat"
-    tokenizer_route: RouteName = "completions"
-    """The one to take when the endpoint is given a `tokenizer`."""
+    route: str = "chat"
+    """The file in `servers/` that writes its requests and reads its replies."""
+    tokenizer_route: str = "completions"
+    """The route to take when the endpoint is given a `tokenizer`."""
+    on_openai_routes: dict[str, Any] = field(default_factory=dict)
+    """The fields below that differ when the server is reached by its chat or completions route."""
 
     # Identity.
     hosts: tuple[str, ...] = ()
@@ -33,6 +33,14 @@ class Dialect(Settings):
     key_variable: str | None = None
     """The vendor's usual variable. It is read only for a URL on one of `hosts`."""
     key_header: str = "Authorization"
+    watches_model: bool = False
+    """Whether to look at /models again at each call, because the server's replies do not name their model."""
+    answers_any_name: bool = False
+    """Whether the server ignores a wrong model name, so that the name must be checked against /models."""
+    names_adapters: bool = False
+    """Whether a LoRA adapter is named as `base:adapter`, and is ignored under any other name."""
+    default_model: str | None = None
+    """The name under which the server serves what it was started with, adapter included."""
 
     # Prefill, on the chat route.
     prefill: bool = True
@@ -86,6 +94,8 @@ class Dialect(Settings):
     own_samplers: bool = True
     """Whether rules such as xtc are handed to the server's own samplers, on a route that has them."""
     seed_field: str | None = "seed"
+    seeds_every_request: bool = True
+    """False if a seed slows the server down, so that only a call with a seed of its own sends one."""
 
     # Tools and typed output.
     tool_choice: Literal["named", "required", "ignored"] = "named"
@@ -122,6 +132,10 @@ class Dialect(Settings):
     """Ask for the slot that served the draft before, which has the prompt in its cache."""
     body: dict[str, Any] = field(default_factory=dict)
     """Sent with every draft request."""
+    thinking_off: dict[str, Any] = field(default_factory=dict)
+    """Sent unless a call asks for reasoning, because the model ignores its sampler while it thinks."""
+    ignored_fields: tuple[str, ...] = ()
+    """OpenAI's fields that its chat route accepts and does not apply. A call that sets one gets a note."""
     tiktoken: bool = False
     advice: str = ""
     """What to do where a strategy cannot run."""
@@ -134,6 +148,11 @@ class Dialect(Settings):
     def settings(self) -> frozenset[str]:
         """The fields of `Sampling` that it applies."""
         return frozenset([*self.samplers, *self.count_penalties])
+
+    @property
+    def continues(self) -> bool:
+        """Whether a request can go on from given output. Every route but chat can."""
+        return self.prefill or self.route != "chat"
 
     def serves(self, host: str) -> bool:
         return any(fnmatch(host, pattern) for pattern in self.hosts)

@@ -54,7 +54,8 @@ DEEPSEEK = _hosted(
     seed_field=None,
     reasoning_field="reasoning_content",
     attachments=(),
-    body={"thinking": {"type": "disabled"}},  # while thinking it ignores temperature
+    thinking_off={"thinking": {"type": "disabled"}},
+    ignored_fields=("logit_bias", "verbosity"),
 )
 
 MISTRAL = _hosted(
@@ -189,6 +190,7 @@ ANTHROPIC = _hosted(
     seed_field=None,
     reasoning_field="none",
     attachments=(),
+    ignored_fields=("logit_bias", "reasoning_effort", "verbosity"),
     advice="This API gives no logprobs, and models from Claude 4.6 on refuse a prefill.",
 )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -13,6 +13,7 @@ from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.fidelity import Note
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
@@ -140,6 +141,10 @@ class Ask:
     """Whether no rule will drop the draft, so that it can share a request with those of other branches."""
     samplers: Sequence[Sampler] = ()
     """A chain that its `runs_samplers` has accepted, to draft under in place of `sampling`."""
+    reads_windows: bool = True
+    """False if a window is read only after a rewind. The backend may then leave it to `Step.decode`."""
+    constraint: ReplyFormat | None = None
+    """A grammar that a rule will hold the prose to. A backend may hold its first draft to it as well."""
 
 
 class Node:
@@ -207,6 +212,9 @@ class Cursor(ABC):
     async def tokenize(self, text: str) -> list[Token]:
         """Tokens whose bytes are exactly `text`."""
 
+    def expect_draft(self, group: Hashable) -> None:  # noqa: B027
+        """Hear that a first draft is about to be asked for. Cursors of one `group` will ask alike."""
+
     async def release(self) -> None:  # noqa: B027
         """Let go of streams and memory. The cursor stays usable."""
 
@@ -230,10 +238,12 @@ class Cursor(ABC):
     async def peek(self, ask: Ask) -> Step:
         """The next step: from memory and without a draft if this position has been seen."""
         node = self.node
-        if node.step is not None and self.can_reuse(node.step, ask):
-            return node.step.without_draft()
+        if node.step is not None:
+            node.step = node.step.decoded()
+            if self.can_reuse(node.step, ask):
+                return node.step.without_draft()
         step = await self.fetch(ask)
-        if 0 < len(step.tokens) <= _WIDEST_REMEMBERED:
+        if step.decode or 0 < len(step.tokens) <= _WIDEST_REMEMBERED:
             node.step = step
         return step
 

@@ -17,6 +17,7 @@ REQUIRED_HOOKS: dict[Source, frozenset[str]] = {
     "chosen": frozenset({"exclude"}),
     "inserted": frozenset({"exclude"}),
     "draft": frozenset({"exclude", "force"}),
+    "constrained": frozenset(),
     "reserved": frozenset({"exclude", "force"}),
     "drawn": frozenset({"exclude", "force", "reshape"}),
     "dead_end": frozenset(),

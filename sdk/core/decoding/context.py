@@ -36,6 +36,11 @@ class SharedState:
         return max(self.top_logprobs, self.search_ranks)
 
     @functools.cached_property
+    def records_windows(self) -> bool:
+        """Whether the caller, the search or the trace reads the window of every token."""
+        return self.kept_ranks > 0 or self.trace is not None
+
+    @functools.cached_property
     def recorded_ranks(self) -> int:
         """The window that the caller, the search and the trace read, whatever the rules need."""
         if not self.capabilities.ranks:

@@ -14,6 +14,7 @@ from forkpoint.core.sampling.tokens import Origin, Token
 
 Source = Literal[
     "draft",  # the backend's draft, which already follows the rules or came without a window
+    "constrained",  # the backend's draft under the grammar of the only rule that excludes or forces
     "drawn",  # drawn from the rules' distribution
     "reserved",  # drawn with the model's own probability, which the rules may not reshape
     "chosen",  # picked by a search or a rule

@@ -14,10 +14,12 @@ from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Draft, Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Origin, Token
 
 Outcome = Decision | Literal["dead_end", "split_character"]
 """A token, or why there is none: the rules left nothing, or they want a character that needs a new draft."""
+
+_TRIED_CHARACTERS = 2  # drafts in the hope of a split character that the rules want, before a whole token
 
 
 class Drawer:
@@ -71,6 +73,9 @@ class Drawer:
             return None
         if step.channel not in STEERED_CHANNELS:
             return Decision(draft.token, "exempt", step, draft.logprob, draft.behavior_logprob)
+        if draft.is_constrained:
+            origin: Origin = "forced" if draft.is_forced else "sampled"
+            return Decision(draft.token, "constrained", step, draft.logprob, draft.behavior_logprob, origin)
         if not self._plan.trusts_drafts or self._sequence.excluded(step):
             return None
         if self._plan.samplers:
@@ -82,21 +87,28 @@ class Drawer:
         offered = self._sequence.shared.capabilities.ranks
         ranks = self._ranks_read(step)
         if step.tokens:
+            if step.lacks(offered) and self._sequence.excluded(step).issuperset(step.tokens):
+                return offered
             can_widen = self.ranks < min(ranks, step.vocabulary) <= offered
             return ranks if can_widen and step.lacks(ranks) else 0
         # A window that was asked for and withheld would be withheld again.
         was_withheld = self._allows_draft(step) and not self._plan.trusts_drafts
         return ranks if offered and step.channel == "answer" and not was_withheld else 0
 
-    def draw(self, step: Step, may_redraft: bool) -> Outcome:
-        """Draw from the rules' distribution, and keep the draft as often as that allows."""
+    def draw(self, step: Step, redrafts: int) -> Outcome:
+        """Draw from the rules' distribution, and keep the draft as often as that allows.
+
+        `redrafts` counts the drafts at this position that were asked for in vain.
+        """
         if step.tokens:
-            return self._draw_from_window(step, may_redraft)
+            return self._draw_from_window(step, redrafts)
         self._sequence.rules.evidence.short_windows["reshape"] = step
         if step.draft and self._allows_draft(step):
             draw_logprob = verify.draft_logprob(step, step.draft) if self._plan.trusts_drafts else None
             return Decision(step.draft.token, "draft", step, step.draft.logprob, draw_logprob)
-        return "dead_end"
+        sequence = self._sequence
+        begins_character = not sequence.transcript.is_inside_character(sequence.position)
+        return "split_character" if step.withheld == "split_character" and begins_character else "dead_end"
 
     def draw_without_rules(self, step: Step) -> Decision | None:
         """The model's own token, for a dead end. None if the window has no token to go on from."""
@@ -114,8 +126,8 @@ class Drawer:
     def _ranks_read(self, step: Step) -> int:
         return min(self._plan.target_ranks + len(self._sequence.excluded(step)), ALL)
 
-    def _draw_from_window(self, step: Step, may_redraft: bool) -> Outcome:
-        return self._sample(self._target(step, self._sequence.excluded(step)), step, may_redraft)
+    def _draw_from_window(self, step: Step, redrafts: int) -> Outcome:
+        return self._sample(self._target(step, self._sequence.excluded(step)), step, redrafts)
 
     def _target(
         self, step: Step, excluded: Collection[Token], refused: Collection[Token] = ()
@@ -141,7 +153,7 @@ class Drawer:
             rules.evidence.short_windows["reshape"] = step
         return listed.probabilities
 
-    def _sample(self, target: Target | None, step: Step, may_redraft: bool, logprob: float = 0.0) -> Outcome:
+    def _sample(self, target: Target | None, step: Step, redrafts: int, logprob: float = 0.0) -> Outcome:
         """`logprob` is that of the draws that were made before this one, at the same step."""
         if target is None:
             return "dead_end"
@@ -151,19 +163,29 @@ class Drawer:
         drafted_rank = step.draft.rank if step.draft else None
         if rank == drafted_rank or step.tokens[rank].resumable:
             return _drawn(rank, logprob + math.log(target[rank]), step)
+        return self._instead_of_part(target, step, redrafts)
 
-        # The draw fell on part of a character, and the server can go on only from a part that it drafted.
-        # Any draft that the rules allow is the next best thing. Whole tokens come last, because in a script
-        # of split characters they are the ones that do not belong.
+    def _instead_of_part(self, target: Target, step: Step, redrafts: int) -> Outcome:
+        """The draw fell on part of a character, and the server can go on only from a part that it drafted.
+
+        Any draft that the rules allow is the next best thing. Whole tokens come last, because in a script of
+        split characters they are the ones that do not belong.
+        """
+        sequence = self._sequence
         sequence.shared.ledger.note("split_character")
-        if drafted_rank is not None and target[drafted_rank] > 0:
-            return _drawn(drafted_rank, None, step)
-        if may_redraft:
+        excluded = sequence.excluded(step)
+        draft = step.draft
+        if draft and draft.token not in excluded:
+            is_split = not draft.token.resumable or draft.logprob is None
+            if is_split or (draft.rank is not None and target[draft.rank] > 0):
+                return Decision(draft.token, "drawn", step, draft.logprob)
+
+        refused_characters = sum(not token.resumable or token not in step.tokens for token in excluded)
+        if max(redrafts, refused_characters - 1) < _TRIED_CHARACTERS:
             return "split_character"
-        partial = [token for token in step.tokens if not token.resumable]
-        whole = self._target(step, sequence.excluded(step).union(partial))
+        whole = self._target(step, excluded.union(token for token in step.tokens if not token.resumable))
         if whole is None:
-            return "dead_end"
+            return "split_character"
         return _drawn(sequence.rng.pick(np.asarray(whole)), None, step)
 
     def _corrected(self, draft: Draft, step: Step) -> Decision | None:

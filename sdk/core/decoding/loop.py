@@ -14,13 +14,15 @@ from forkpoint.core.decoding.draw import Drawer
 from forkpoint.core.decoding.rewinds import REDRAW_MARGIN, carry_out
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.errors import BackendError
+from forkpoint.core.sampling.distribution import NEUTRAL
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 
 _STEPS_PER_TOKEN = 50  # ends a generation whose rules undo each other for ever
 _STEPS_BETWEEN_YIELDS = 64  # a remembered window never waits, and must not starve the event loop
-_REDRAFTS = 2  # in the hope that the server begins a split character that the rules want
+_MOST_DRAFTS = 16  # at one position, where the rules leave only characters that the server must draft itself
 _CHARACTER_ROOM = 8  # a server shows a character only once it is whole, so drafts run past a pause
+_WINDOW_HOOKS = ("exclude", "force")
 
 _NOT_FETCHED = Step(withheld="partial_window")
 """The step of an inserted token, unless something reads its window."""
@@ -42,6 +44,7 @@ class TokenLoop:
         plan = sequence.plan
         is_corrected = bool(plan.samplers) and any(rule.uses("correction") for rule in plan.rules)
         intervenes = is_corrected or plan.intervenes
+        only_reviews = plan.trusts_drafts and not plan.samplers and self._hooks.isdisjoint(_WINDOW_HOOKS)
         return Ask(
             ranks=self._drawer.ranks,
             limit=min(until + _CHARACTER_ROOM, self._shared.max_tokens),
@@ -54,6 +57,8 @@ class TokenLoop:
             samplers=plan.samplers,
             # A reply that a rule drops would go on being billed until the others of its request end.
             may_share=plan.trusts_drafts and not (intervenes or self._shared.has_one_branch),
+            reads_windows=self._shared.records_windows or not only_reviews,
+            constraint=None if sequence.rewinds else plan.draft_constraint,
         )
 
     def ask_for_window(self, ranks: int) -> Ask:
@@ -83,6 +88,8 @@ class TokenLoop:
                 step = await self._instead_of_empty(step, ask)
         if "force" not in self._hooks or step.channel not in STEERED_CHANNELS:
             return step
+        if step.draft and step.draft.is_constrained:
+            return step
 
         sequence.excluded(step)  # the docs promise that `exclude` runs before `force`
         action = sequence.rules.force(step)
@@ -100,17 +107,19 @@ class TokenLoop:
     async def draw(self, step: Step, ask: Ask) -> Decision | None:
         """Draw the token under the rules. None if they left nothing, and the token before was taken back."""
         drawer = self._drawer
+        if step.decode:
+            if decision := drawer.accept_draft(step):
+                return decision
+            step = step.decoded()
         if step.draft is None and self._lacks_only_a_draft(step, ask):
             step = await self._new_draft(ask)
-        may_widen = True
-        for redrafts in range(_REDRAFTS + 2):
+        for redrafts in range(_MOST_DRAFTS):
             decision = drawer.accept_draft(step)
-            if decision is None and may_widen and (ranks := drawer.missing_ranks(step)):
-                may_widen = False
+            if decision is None and (ranks := drawer.missing_ranks(step)):
                 step = await self._widen(step, ranks, ask)
                 decision = drawer.accept_draft(step)
 
-            outcome = decision or drawer.draw(step, may_redraft=redrafts < _REDRAFTS)
+            outcome = decision or drawer.draw(step, redrafts)
             if isinstance(outcome, Decision):
                 return outcome
             if outcome == "dead_end":
@@ -118,8 +127,14 @@ class TokenLoop:
                     return None
                 if decision := drawer.draw_without_rules(step):
                     return decision
-            step = await self._new_draft(ask)
-        raise _no_token_error()
+            # A greedy server would only draft the same character again.
+            is_stuck = self._sequence.plan.is_greedy and step.draft is not None
+            fresh = await self._new_draft(replace(ask, sampling=NEUTRAL) if is_stuck else ask)
+            step = step.with_draft(fresh.draft) if step.tokens and not fresh.tokens else fresh
+        if outcome == "dead_end":
+            raise _no_token_error()
+        self._shared.ledger.note("cut_short", "The server kept drafting characters that a rule excludes.")
+        raise Halt("rejected")
 
     def choose(self, token: Token, step: Step) -> Decision | None:
         """Take a search's token, or draw one if it is excluded. None if that draw needs a request."""
@@ -127,7 +142,7 @@ class TokenLoop:
         if chosen := self._drawer.take_chosen(token, step):
             return chosen
         self._shared.ledger.note("overruled")
-        outcome = None if self._drawer.missing_ranks(step) else self._drawer.draw(step, may_redraft=True)
+        outcome = None if self._drawer.missing_ranks(step) else self._drawer.draw(step, redrafts=0)
         return outcome if isinstance(outcome, Decision) else None
 
     async def fetch_unsteered(self, ask: Ask) -> Step:
@@ -222,7 +237,7 @@ class TokenLoop:
 
     async def _new_draft(self, ask: Ask) -> Step:
         self._sequence.cursor.forget()
-        step = await self._sequence.cursor.peek(ask)
+        step = (await self._sequence.cursor.peek(ask)).decoded()
         if not step.tokens and step.draft is None:
             raise _no_token_error()
         return step
@@ -230,7 +245,7 @@ class TokenLoop:
     async def _widen(self, step: Step, ranks: int, ask: Ask) -> Step:
         cursor = self._sequence.cursor
         cursor.forget()
-        wider = await cursor.peek(replace(ask, ranks=ranks, sampling=None, binding=False, samplers=()))
+        wider = await cursor.peek(Ask(ranks, ask.limit, ask.rng, attention=ask.attention))
         if not wider.tokens:
             return step
         # The draft is kept, because drawing anew only after some drafts would favour the others.

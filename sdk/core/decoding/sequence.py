@@ -23,6 +23,7 @@ from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, KeptWithoutLogprob, Token
 from forkpoint.core.text.transcript import Transcript
 
+_UNTRACED = ("constrained", "reserved", "chosen", "inserted", "dead_end")
 _NOT_GREEDY = Note(
     "ignored_setting", "Greedy text would only come again, so a redraw was made at temperature 1."
 )
@@ -159,6 +160,8 @@ class SequenceState:
     def take_back_and_forbid(self, position: int, by: AnyRule | None = None, then: str = "") -> None:
         """As `take_back`. The token that stood at `position` must not come there again."""
         token = self.transcript.kept[position].token
+        if not token.resumable:  # a later window may list the token, and yet not show which it is
+            self.shared.ledger.note("split_character")
         self.take_back(position, by, then)
         self.rules.forbid(position, lambda: [token])
 
@@ -245,9 +248,7 @@ class SequenceState:
         target = self.rules.evidence.target
         if decision.source == "drawn":
             return None if target is None else np.asarray(target)
-        if decision.source in ("reserved", "chosen", "inserted", "dead_end") or not (
-            step.tokens and step.draft
-        ):
+        if decision.source in _UNTRACED or not (step.tokens and step.draft):
             return None
         sampling = step.draft.sampling or (
             plan.sampling if plan.trusts_drafts and not plan.samplers else None

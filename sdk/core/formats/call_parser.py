@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from forkpoint.core.formats.calls import CallFormat, QuotedArguments, TaggedArguments, markup_pattern
-from forkpoint.core.formats.schemas import Schema, enumerated, json_type, properties_of, types_of
+from forkpoint.core.formats.schemas import enumerated, json_type, properties_of, types_of
+from forkpoint.core.json_schema import Schema
 from forkpoint.core.sampling.calls import ToolCall, new_call_id
 
 _NAME = r"\s*(?P<name>[\w.:-]+)"

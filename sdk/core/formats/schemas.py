@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-Schema = Mapping[str, Any]
+from forkpoint.core.json_schema import Schema
 
 _DEEPEST = 16  # references may go round in a circle
 

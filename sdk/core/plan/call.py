@@ -88,6 +88,7 @@ def plan_call(call: Call, capabilities: Capabilities) -> CallPlan:
         search_mode = "fall_back"
 
     rules = plan_rules(_active_rules(call, runs_search=search_mode == "run"), capabilities)
+    rules = _with_draft_constraint(rules, call.prompt, capabilities)
     unsteered = _plain_sampling(_rules_beside_search(call) if reply.is_constrained else call.rules, call)
     notes = [*_notes_on_constrained_reply(call), *rules.notes]
     if not reply.is_prose:
@@ -140,6 +141,17 @@ def _with_enforced_constraint(call: Call, capabilities: Capabilities) -> Call:
         return call
     format = format_for(constraint, prompt, plan.sampling, capabilities)
     return replace(call, rules=others, prompt=replace(prompt, format=format)) if format else call
+
+
+def _with_draft_constraint(plan: RulePlan, prompt: Prompt, capabilities: Capabilities) -> RulePlan:
+    """Beside rules that only review, the first draft is the one that the constraint alone would give."""
+    deciding = [each for each in plan.declarations if not each.hooks.isdisjoint({"exclude", "force"})]
+    if len(deciding) != 1 or not plan.trusts_drafts or plan.samplers:
+        return plan
+    constraint = deciding[0].native_constraint
+    if constraint is None or not prompt.format.is_prose or prompt.prefill:
+        return plan
+    return replace(plan, draft_constraint=format_for(constraint, prompt, plan.sampling, capabilities))
 
 
 def _usable(call: Call, capabilities: Capabilities) -> Capabilities:

@@ -13,6 +13,7 @@ from forkpoint.core.contracts.rule import AnyRule
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.fidelity import NOTES, Note
 from forkpoint.core.plan.declarations import Declaration, declaration_of
+from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.distribution import COUNT_PENALTIES, NEUTRAL, Sampling
 from forkpoint.core.sampling.samplers import Sampler, samplers_of
 from forkpoint.core.sampling.step import ALL
@@ -68,6 +69,8 @@ class RulePlan:
     """Texts for the backend to bias against, where no token can be excluded."""
     samplers: Sequence[Sampler] = ()
     """The chain of the server's own samplers, if that does the reshaping."""
+    draft_constraint: ReplyFormat | None = None
+    """The grammar of a rule, if the backend can enforce it until another rule first rewinds."""
     ignored_settings: tuple[str, ...] = ()
     notes: Sequence[Note] = ()
     """What the backend cannot give these rules, as far as that is known before any request."""

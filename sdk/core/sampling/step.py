@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from forkpoint.core.fidelity import Code
@@ -26,7 +27,7 @@ TYPICAL_VOCABULARY = 128_000
 ESTIMATED_RANKS = 256
 """How far the tail is spelled out for a rule that reads the whole vocabulary."""
 
-_NO_LOGPROBS: Floats = np.empty(0)
+_NO_LOGPROBS: Floats = read_only(np.empty(0))
 _ROUNDING_MASS = 1e-7  # servers sum in float32
 _LN2 = math.log(2)
 
@@ -57,6 +58,8 @@ class Draft(NamedTuple):
     """ln q(token), if the backend computed it."""
     is_forced: bool = False
     """Whether a grammar left no choice about it."""
+    is_constrained: bool = False
+    """Whether the backend drew it under the grammar of `Ask.constraint`."""
 
 
 @dataclass(slots=True)
@@ -80,6 +83,8 @@ class Step:
     """Why there is no window, if there is none."""
     tool_calls: tuple[ToolCall, ...] = ()
     """The parts of calls that the draft spells."""
+    decode: Callable[[], Step] | None = None
+    """Returns this step with its window, if the backend has left that undecoded. See `Ask.reads_windows`."""
 
     estimated: bool = field(default=False, init=False)
     """Whether someone has read an entropy that rests on the tail."""
@@ -90,6 +95,10 @@ class Step:
     _tail: Tail | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if self.logprobs is _NO_LOGPROBS:
+            self._short = []
+            self.unlisted_mass = 1.0
+            return
         self.logprobs = read_only(self.logprobs)
         if len(self.logprobs) <= LONGEST:
             self._short = list(map(math.exp, self.logprobs.tolist()))
@@ -141,11 +150,15 @@ class Step:
         """Whether some of the `ranks` likeliest tokens are not listed."""
         return self.unlisted_mass > 0 and len(self.tokens) < ranks
 
+    def decoded(self) -> Step:
+        """This step with its window, if it has one."""
+        return self.decode() if self.decode else self
+
     def with_draft(self, draft: Draft | None) -> Step:
         """This window with the draft of another one at the same position."""
         if draft is not None:
-            is_listed = draft.token in self.tokens
-            draft = draft._replace(rank=self.tokens.index(draft.token) if is_listed else None)
+            listed = msgspec.structs.replace(draft.token, rest_of_character=b"")
+            draft = draft._replace(rank=self.tokens.index(listed) if listed in self.tokens else None)
         return replace(self, draft=draft, moments=None if self.estimated else self.moments)
 
     def with_candidate(self, token: Token) -> Step:
@@ -163,7 +176,7 @@ class Step:
         return longer
 
     def without_draft(self) -> Step:
-        return self.with_draft(None)
+        return self.decoded().with_draft(None)
 
     def _estimate_ranks(self, last_rank: int) -> Floats:
         return self._fit_tail().probabilities(last_rank)

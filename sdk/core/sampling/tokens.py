@@ -28,6 +28,11 @@ class Token(msgspec.Struct, frozen=True, gc=False):
     """False if the backend can go on from this token only when it drafted the token itself."""
     name: str = ""
     """How a special token is spelled, such as "<|im_start|>". No reply shows the name."""
+    rest_of_character: builtins.bytes = b""
+    """For a drafted part of a character that is not `resumable`: the bytes from here to the character's end.
+
+    Such parts can look alike. This field lets a rule judge, and exclude, the whole character at once.
+    """
 
     @property
     def text(self) -> str:

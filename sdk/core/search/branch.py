@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -177,8 +177,18 @@ class Branch:
         has_ended = self.tokens[position - 1].token.is_end
         return is_prose and not has_ended and not transcript.is_inside_character(position)
 
-    async def extend(self, tokens: int | None = None) -> Branch:
-        """Decode until the branch ends, or has grown by `tokens`. Returns the branch."""
+    def extend(self, tokens: int | None = None) -> Coroutine[Any, Any, Branch]:
+        """Decode until the branch ends, or has grown by `tokens`. Awaiting the result gives the branch.
+
+        Empty branches that are all extended before any is awaited may share one request, by the API's `n`.
+        """
+        plan = self._sequence.plan
+        if not self._sequence.position:
+            asks_alike = (tokens, plan.sampling, plan.ranks, plan.avoid, plan.trusts_drafts, plan.intervenes)
+            self._sequence.cursor.expect_draft((*asks_alike, repr(plan.samplers)))
+        return self._extend(tokens)
+
+    async def _extend(self, tokens: int | None) -> Branch:
         may_start_again = self._sequence.plan.rewind_methods & {"whole_reply", "auto"}
         try:
             if tokens is None and may_start_again and not self.finish_reason:

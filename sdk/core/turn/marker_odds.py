@@ -54,12 +54,12 @@ class MarkerDrawer(Drawer):
             return super()._ranks_read(step)
         return max(min(self._plan.target_ranks + len(set_aside), ALL), self._ranks_for_odds(markers))
 
-    def _draw_from_window(self, step: Step, may_redraft: bool) -> Outcome:
+    def _draw_from_window(self, step: Step, redrafts: int) -> Outcome:
         sequence = self._sequence
         markers, set_aside = self._split(step)
         if not (markers or self._looks_for_calls):
             target = self._target(step, sequence.excluded(step), self._refused(step))
-            return self._sample(target, step, may_redraft)
+            return self._sample(target, step, redrafts)
         if step.lacks(self._ranks_for_odds(markers)):
             sequence.rules.evidence.short_windows["markers"] = step
 
@@ -72,7 +72,7 @@ class MarkerDrawer(Drawer):
                 return Decision(
                     step.tokens[rank], "reserved", step, step.logprobs.item(rank), math.log(odds[rank])
                 )
-        return self._sample(self._target(step, set_aside), step, may_redraft, math.log1p(-marker_probability))
+        return self._sample(self._target(step, set_aside), step, redrafts, math.log1p(-marker_probability))
 
     def _split(self, step: Step) -> tuple[Markers, frozenset[Token]]:
         """The markers that may come next, and all the tokens that the rules do not choose among."""
@@ -118,7 +118,7 @@ class MarkerDrawer(Drawer):
         transcript = self._sequence.transcript
         if place.redraws_left or not self._shape.second_try_may_call(place, transcript):
             return {}
-        markers = self._shape.openers.towards_call(transcript, step, with_draft=True)
+        markers = self._shape.openers.towards_call(transcript, step.decoded(), with_draft=True)
         rules_out_only_calls = all(markers.values()) and self._begins_second_try()
         if markers and not rules_out_only_calls:
             self._sequence.shared.ledger.note("skewed_call")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import msgspec
@@ -12,9 +13,11 @@ from forkpoint.core.decoding.loop import TokenLoop
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.json_schema import violation
 from forkpoint.core.plan.rules import unsupported_settings, without_settings
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.step import ALL
 from forkpoint.core.sampling.tokens import Origin
 from forkpoint.core.turn.parts import Handover, ReplyShape
@@ -50,6 +53,7 @@ class UnsteeredWriter:
             if self._is_retry(handover):
                 decision = msgspec.structs.replace(decision, draw_logprob=None)
             sequence.add(decision)
+        self._check_typed_output(handover.start)
         return reason
 
     async def write_calls(self, handover: Handover, open_ask: Ask | None) -> FinishReason:
@@ -66,7 +70,11 @@ class UnsteeredWriter:
             if decision.step.channel == "tool":
                 parser = None  # the server parses this call itself
             sequence.add(self._as_call(decision, handover, parser))
-        if parser is None or reason != "stop":
+        if reason != "stop":
+            return reason
+        if handover.form == "call" and self._shape.is_raw:
+            self._check_arguments()
+        if parser is None:
             return reason
 
         if handover.form == "any" and not parser.names:
@@ -93,6 +101,43 @@ class UnsteeredWriter:
             ]
             self._sequence.relabel(start, as_call)
 
+    def _check_typed_output(self, start: int) -> None:
+        """No grammar expresses every keyword, and some servers take a schema and then ignore it."""
+        transcript = self._sequence.transcript
+        reply = self._shape.reply
+        if not transcript.kept[-1].token.is_end or any(kept.tool_calls for kept in transcript.kept):
+            return
+        written = transcript.kept[start:]
+        answer = b"".join(kept.token.bytes for kept in written if kept.channel == "answer").decode(
+            errors="replace"
+        )
+        if not self._shape.is_raw:  # a chat route may leave the thinking in the text
+            answer = answer.rpartition(transcript.format.thinking.closer)[2]
+        if reply.regex is None:
+            if fault := violation(answer, reply.schema or {}):
+                raise CapabilityError.invalid_reply(fault)
+        elif (
+            not re.fullmatch(reply.regex, answer, re.ASCII)
+            and self._sequence.shared.capabilities.enforces != "all"
+        ):
+            raise CapabilityError(
+                "The server ignored the grammar: its reply does not match the regex. Upgrade it."
+            )
+
+    def _check_arguments(self) -> None:
+        """A required call must keep to its schema. A chosen call is delivered, for the agent to correct."""
+        transcript = self._sequence.transcript
+        reply = self._shape.reply
+        if not transcript.kept[-1].token.is_end:
+            return
+        for call in join_calls(part for kept in transcript.kept for part in kept.tool_calls):
+            fault = violation(call.arguments, reply.parameters.get(call.name, {}))
+            if fault and reply.choice == "required":
+                raise CapabilityError.invalid_reply(f"in the call to {call.name}, {fault}")
+            if fault:
+                message = f"The grammar could not hold a call to {call.name} to its schema: {fault}."
+                self._sequence.shared.ledger.note("ignored_setting", message)
+
     def _ask_for(self, form: Form, is_opening: bool = False) -> Ask:
         """An opening may be dropped, so it shares no request. A call that it begins goes on under its ask."""
         if form not in self._asks:
@@ -106,6 +151,7 @@ class UnsteeredWriter:
                 binding=True,
                 form=form,
                 may_share=not (is_opening or shared.has_one_branch),
+                reads_windows=shared.records_windows or form != "any",
             )
         return self._asks[form]
 

@@ -1,0 +1,97 @@
+"""Which sampler settings to send to a server, and what its logprobs mean under them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.wire.extra_body import SHAPING_FIELDS
+from forkpoint.core.contracts.ledger import Ledger
+from forkpoint.core.fidelity import Note
+from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.step import Draft, Step
+
+_COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
+_CUTS = {"top_k", "top_p", "min_p"}
+
+
+def binding(sampling: Sampling, dialect: Dialect, ledger: Ledger) -> Sampling:
+    """Settings that the server must follow, with a note wherever it may not."""
+    if not dialect.known_sampler:
+        ledger.note("unknown_sampler")
+    if sampling.repetition_penalty != 1 and not dialect.penalizes_prompt:
+        ledger.note(
+            "ignored_setting",
+            "The server's repetition_penalty leaves out the prompt, and any output from before a request.",
+        )
+    refused = sampling.changed() - dialect.settings
+    if "temperature" in sampling.changed() - refused and not dialect.top_p_beside_temperature:
+        refused |= sampling.changed() & {"top_p"}
+    for name in sorted(refused):
+        ledger.note("ignored_setting", f"The endpoint refused {name}, so it was left out.")
+        sampling = replace(sampling, **{name: getattr(NEUTRAL, name)})
+    caps: dict[str, Any] = {"temperature": dialect.max_temperature, "top_k": dialect.max_top_k}
+    for name, cap in caps.items():
+        if cap is not None and getattr(sampling, name) > cap:
+            ledger.note("ignored_setting", f"The endpoint caps {name} at {cap:g}, so that was used.")
+            sampling = replace(sampling, **{name: cap})
+    if dialect.may_reorder(sampling):
+        ledger.note("sampler_order")
+    return sampling
+
+
+def for_draft(hint: Sampling, dialect: Dialect, ranks: int) -> Sampling:
+    """The settings nearest to `hint` that leave logprobs raw, and q known where it can be."""
+    if dialect.logprobs == "processed" or "temperature" not in dialect.samplers:
+        return NEUTRAL
+    if not (dialect.known_sampler and "top_k" in dialect.samplers):
+        # An independent draw from a sharp target agrees most often with the likeliest token.
+        return Sampling(temperature=0) if hint.temperature < 1 else NEUTRAL
+
+    top_k = min(hint.top_k or ranks, ranks, dialect.max_top_k or ranks)
+    draft = replace(hint, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0, top_k=top_k)
+    if dialect.may_reorder(draft) or draft.changed() - dialect.samplers.keys():
+        draft = Sampling(temperature=_COOLING * draft.temperature, top_k=top_k)
+    if dialect.logprobs == "tempered" and draft.temperature > 0:
+        return replace(draft, temperature=1.0)
+    return replace(draft, temperature=min(draft.temperature, dialect.max_temperature or draft.temperature))
+
+
+def note_processed_windows(dialect: Dialect, ledger: Ledger) -> None:
+    """Where logprobs come after the samplers, a server's unknown defaults are in the windows too."""
+    if dialect.logprobs == "processed" and not dialect.known_sampler:
+        ledger.note("unknown_sampler")
+
+
+def draft_only_shaping(extra_body: Mapping[str, Any]) -> tuple[Note, ...]:
+    """What the server does to its drafts that a draw from its window leaves out."""
+    names = sorted(SHAPING_FIELDS & extra_body.keys())
+    return tuple(
+        Note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
+        for name in names
+    )
+
+
+def as_behavior(step: Step, sampling: Sampling, dialect: Dialect) -> Step:
+    """A step whose logprobs came after the samplers, stripped of all that would pass for the model's own."""
+    assert step.draft is not None
+    as_drawn = dialect.logprobs == "processed" or not sampling.changed() & _CUTS
+    behavior = step.draft.logprob if as_drawn else None
+    return _without_raw_values(step, step.draft._replace(behavior_logprob=behavior))
+
+
+def after_mask(step: Step, keeps_window: bool, ledger: Ledger) -> Step:
+    """A step whose logprobs came after a grammar. They are behaviour logprobs, and not the model's own."""
+    assert step.draft is not None
+    draft = step.draft._replace(behavior_logprob=verify.draft_logprob(step, step.draft))
+    if not keeps_window:
+        return _without_raw_values(step, draft)
+    if step.tokens:
+        ledger.note("no_logprobs", "Under a grammar, this server gives logprobs only after its mask.")
+    return replace(step, draft=draft)
+
+
+def _without_raw_values(step: Step, draft: Draft) -> Step:
+    bare = Draft(draft.token, behavior_logprob=draft.behavior_logprob, is_forced=draft.is_forced)
+    return Step(draft=bare, channel=step.channel, tool_calls=step.tool_calls)

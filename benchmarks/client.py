@@ -27,9 +27,9 @@ async def cpu(url):
         openai.AsyncOpenAI(base_url=url, api_key="none") as sdk,
     ):
 
-        async def ours(tokens, requests=1):
+        async def ours(tokens, requests=1, strategy="entropy"):
             for _ in range(requests):
-                stream = llm.stream(QUESTION, strategy="entropy", max_tokens=tokens)
+                stream = llm.stream(QUESTION, strategy=strategy, max_tokens=tokens)
                 async for _ in stream:
                     pass
                 usage = stream.result.usage
@@ -42,7 +42,14 @@ async def cpu(url):
                     pass
 
         clock = time.process_time
-        short, long, peer = await medians(clock, lambda: ours(500), lambda: ours(5000), lambda: theirs(500))
+        short, long, ban, loop_guard, peer = await medians(
+            clock,
+            lambda: ours(500),
+            lambda: ours(5000),
+            lambda: ours(500, strategy={"name": "ban", "phrases": ["delve", "a testament to"]}),
+            lambda: ours(500, strategy="loop_guard"),
+            lambda: theirs(500),
+        )
         request, call, peer_request = await medians(
             clock,
             lambda: stepping.generate(QUESTION, strategy="entropy", max_tokens=100),
@@ -50,7 +57,9 @@ async def cpu(url):
             lambda: theirs(1, 100),
         )
     return [
-        row("CPU per accepted token, against the openai SDK", short / 500, peer / 500, most=1.2),
+        row("CPU per accepted token of entropy, against the openai SDK", short / 500, peer / 500, most=0.65),
+        row("The same for ban", ban / 500, peer / 500, most=0.5),
+        row("The same for loop_guard", loop_guard / 500, peer / 500, most=0.5),
         row("CPU per request, against the openai SDK", request / 100, peer_request / 100, most=1),
         row("CPU for a whole call of one token, against the same", call / 100, peer_request / 100),
         row("CPU per token of 5,000, against 500", long / 5000, short / 500, most=1.5),

@@ -14,6 +14,7 @@ from contextlib import AsyncExitStack
 from dataclasses import asdict
 
 import httpx
+import openai
 
 import forkpoint as fp
 from benchmarks.common import PROMPTS, hardware, report, verdict
@@ -116,9 +117,15 @@ async def far(url, arguments):
 
 
 async def tls(url, arguments):
-    async with delayed(url, 0.1, handshake_trips=2) as relay:
+    """Spare connections are not opened through an `AsyncOpenAI`, which so shows what they gain."""
+    async with (
+        delayed(url, 0.1, handshake_trips=2) as relay,
+        openai.AsyncOpenAI(base_url=relay, api_key="none") as sdk,
+    ):
         title = "100 ms round trip, and two more to connect, as over TLS"
-        got = await compare(title, relay, {"entropy": entropy(), PLAIN: None}, ENGLISH, arguments, seeds=1)
+        variants = {"entropy": entropy(), "without spares": entropy(target=sdk), PLAIN: None}
+        got = await compare(title, relay, variants, ENGLISH, arguments, seeds=1)
+    yield row("spare connections there", speed(got["entropy"]) / speed(got["without spares"]), least=1.1)
     yield row(
         "the same, where connecting costs two round trips",
         speed(got["entropy"]) / speed(got[PLAIN]),

@@ -12,6 +12,7 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.strategies.folding import QUOTES, Folded, for_patterns, for_phrases
 from forkpoint.strategies.gaps import GappedPhrases
 
+_KNOWN_TOKENS = 1 << 14
 _PATTERN_CONTEXT = 256  # bytes of final text that a regular expression can look back on
 _PATTERN_SECONDS = 0.25  # for one search; it runs on the event loop, where no deadline can interrupt it
 _CODE_POINT = re.compile(r"\\[uUxN]")
@@ -107,6 +108,16 @@ class Matcher:
         longest = max((len(phrase.encode()) for phrase in phrases), default=0)
         self.context = max(3 * longest + 8, _PATTERN_CONTEXT if self._patterns or skip_stop_words else 0)
         """How many bytes before new text can bear on a match."""
+        self.is_inert = functools.lru_cache(maxsize=_KNOWN_TOKENS)(self._is_inert)
+
+    def _is_inert(self, token: bytes) -> bool:
+        """Whether no match can begin within this token, whatever comes before it and after it."""
+        text = token.decode(errors="replace")
+        return token.isascii() and self.is_clear_after(text) and not any(self.matches(text, 0, ended=True))
+
+    def is_clear_after(self, text: str) -> bool:
+        """Whether it is certain that no match which begins in this text can go on past its end."""
+        return not (self._patterns or self._gapped) and self._earliest_open_phrase(text, 0) == len(text)
 
     def matches(self, text: str, start: int, ended: bool) -> Iterator[range]:
         """Those from `start` on that no later text could undo."""

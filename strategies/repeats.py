@@ -48,7 +48,6 @@ class _Sentence(NamedTuple):
     end: int
     key: bytes
     line: Line
-    is_sentence: bool
     ends_line: bool
     fence: bytes
     """That of the code block which is open after it, if any."""
@@ -56,7 +55,8 @@ class _Sentence(NamedTuple):
     """For each period from 1, how many in a row up to this one equal the one that far back."""
 
 
-_BEFORE_TEXT = _Sentence(0, 0, b"", "prose", False, True, b"", (0,) * _LONGEST_CYCLE)
+_NO_RUNS = (0,) * _LONGEST_CYCLE
+_BEFORE_TEXT = _Sentence(0, 0, b"", "prose", True, b"", _NO_RUNS)
 
 
 class Repeats:
@@ -65,6 +65,8 @@ class Repeats:
     def __init__(self, copies: int) -> None:
         self._copies = copies
         self._sentences = [_BEFORE_TEXT] * _LONGEST_CYCLE
+        self._unfinished: _Sentence | None = None
+        """The sentence at the end of the text, as `find` last read it."""
 
     def __deepcopy__(self, memo: object) -> Self:
         twin = type(self)(self._copies)
@@ -76,6 +78,7 @@ class Repeats:
         while True:
             count = len(self._sentences)
             sentence, is_whole = self._next(count, text, len(text))
+            self._unfinished = None if is_whole else sentence
             may_grow = not (is_whole or has_ended or _ENDS_SENTENCE.search(sentence.key[-16:]))
             loop = None if may_grow else self._loop_at(sentence)
             if loop or not is_whole:
@@ -87,6 +90,7 @@ class Repeats:
 
     def truncate(self, length: int) -> None:
         """The text has been cut back. What ended a sentence may have gone with it."""
+        self._unfinished = None
         while len(self._sentences) > _LONGEST_CYCLE and self._sentences[-1].end + 3 > length:
             self._sentences.pop()
         if len(self._sentences) == _LONGEST_CYCLE:
@@ -94,10 +98,12 @@ class Repeats:
 
     def open_from(self, text: bytes, end: int) -> int:
         """Where the second copy begins of any loop that the text up to `end` may yet become."""
-        count = bisect.bisect_right(self._sentences, end, key=lambda sentence: sentence.end)
-        count = max(count, _LONGEST_CYCLE)
+        count = len(self._sentences)
+        begun = self._unfinished
+        if begun is None or begun.end != end:
+            count = max(bisect.bisect_right(self._sentences, end, key=lambda each: each.end), _LONGEST_CYCLE)
+            begun, _ = self._next(count, text, end)
         last = self._sentences[count - 1]
-        begun, _ = self._next(count, text, end)
         if begun.line in ("code", "table"):
             return end
         earliest = end
@@ -107,7 +113,7 @@ class Repeats:
                 earliest = min(earliest, self._sentences[count - run].start if run else begun.start)
         period = _period(text, end)
         cycle = text[end - period : end]
-        if _is_words(cycle) and b"\n" not in cycle:
+        if period and _is_words(cycle) and b"\n" not in cycle:
             earliest = min(earliest, max(0, end - _loop_length(period)))
         return earliest
 
@@ -126,19 +132,15 @@ class Repeats:
             line = "code"
         elif b"| " in key:
             line = "table"
-        earlier = reversed(self._sentences[count - _LONGEST_CYCLE : count])
+        earlier = [other.key for other in self._sentences[count - _LONGEST_CYCLE : count]]
+        runs = _NO_RUNS
+        if key and key in earlier:
+            pairs = zip(last.runs, reversed(earlier), strict=True)
+            runs = tuple(run + 1 if key == other else 0 for run, other in pairs)
+        start = last.end + len(written) - len(written.lstrip())
+        ends_line = written.endswith(b"\n")
         sentence = _Sentence(
-            start=last.end + len(written) - len(written.lstrip()),
-            end=last.end + len(written),
-            key=key,
-            line=line,
-            is_sentence=_is_sentence(key, line),
-            ends_line=written.endswith(b"\n"),
-            fence=_fence_after(key, last.fence),
-            runs=tuple(
-                run + 1 if key and key == other.key else 0
-                for run, other in zip(last.runs, earlier, strict=True)
-            ),
+            start, last.end + len(written), key, line, ends_line, _fence_after(key, last.fence), runs
         )
         return sentence, found is not None or len(rest) == _LONGEST_SENTENCE
 
@@ -150,7 +152,7 @@ class Repeats:
             is_long = period > 1 and newest.end - cycle[0].start >= _PARAGRAPH
             repeats = period * (max(2, self._copies - 1) - 1 if is_long else self._copies - 1)
             is_prose = all(sentence.line in ("prose", "item") for sentence in cycle)
-            if run >= repeats and is_prose and any(sentence.is_sentence for sentence in cycle):
+            if run >= repeats and is_prose and any(_is_sentence(each.key, each.line) for each in cycle):
                 repeated = [*self._sentences[len(self._sentences) - repeats + 1 :], newest]
                 return Loop(repeated[0].start, repeated[period - 1].end)
         return None
@@ -159,7 +161,7 @@ class Repeats:
 def _fence_after(key: bytes, open_fence: bytes) -> bytes:
     if open_fence:
         return b"" if key.endswith(open_fence) else open_fence
-    found = _FENCE.search(key[-64:])
+    found = _FENCE.search(key[-64:]) if b"```" in key or b"~~~" in key else None
     return found[1] if found and key.count(found[1]) == 1 else b""  # not one that its own line closes
 
 

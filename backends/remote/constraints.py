@@ -72,7 +72,9 @@ class SentSchema:
     def loosen(self, request: DraftRequest, error: BackendError) -> bool:
         """Leave more of the schema to the client, if `error` refuses it. Says whether to ask again."""
         refused = request.chat_turn.schema if request.chat_turn else request.schema
-        if refused is None or not _ABOUT_GRAMMAR.search(str(error).partition(": ")[2]):
+        names_schema = _ABOUT_GRAMMAR.search(str(error).partition(": ")[2]) is not None
+        may_hide_cause = error.status == 500 and request.rendered.is_raw  # as vLLM does with a bad pattern
+        if refused is None or not (names_schema or may_hide_cause):
             return False
         if refused is not self.schema:
             return True  # another branch has loosened it meanwhile
@@ -80,7 +82,7 @@ class SentSchema:
         can_verify = request.rendered.is_raw and request.dialect.max_logprobs > 0
         if structure != refused:
             self.schema = structure
-        elif can_verify and structure.keys() - {"type"}:  # a bare type is refused only by a broken server
+        elif names_schema and can_verify and structure.keys() - {"type"}:  # any server compiles a bare type
             self.schema = None
         return self.schema is not refused
 

@@ -32,9 +32,11 @@ _SEARCHES_PER_LENGTH = 8
 @dataclass(slots=True)
 class BanState:
     reach: int | None = None
-    """Its last answer, since the newest token."""
+    """The last answer of `reach`, since the newest token."""
     searched_to: int = 0
     """How long the text was when it was last searched."""
+    clear_to: int | None = 0
+    """The latest offset that no match can cross, whatever text follows. None if none is known."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,19 +103,29 @@ class Ban(Rule[BanState]):
     def review(self, kept: Kept, run: Run[BanState]) -> Rewind | None:
         if kept.token.name and kept.token.name in self._phrases:  # a special token, which has no text
             return Rewind(run.position - 1, exclude=True)
+        state = run.state
+        length = len(run.text)
+        token_start = length - len(kept.token.bytes)
+        follows_clear_text = state.clear_to == token_start and not self._lead(token_start, run)
+        if follows_clear_text and self._matcher.is_inert(kept.token.bytes):  # as most tokens are
+            state.clear_to = state.searched_to = length
+            state.reach = None
+            return None
         # An open pattern can hold any amount of text back. All of it is searched again only once it has
         # grown by a share of its length, so that the cost a token stays the same.
-        state = run.state
-        held = len(run.text) - run.offset_of(run.final)
-        if held > _LONG_OPEN and 0 <= len(run.text) - state.searched_to < held // _SEARCHES_PER_LENGTH:
+        held = length - run.offset_of(run.final)
+        if held > _LONG_OPEN and 0 <= length - state.searched_to < held // _SEARCHES_PER_LENGTH:
             state.reach = run.final
             return None
         state.reach = None
-        state.searched_to = len(run.text)
-        return self._rewind_to_match(run, len(run.text), ended=False)
+        state.searched_to = length
+        return self._rewind_to_match(run, length, ended=False)
 
     def ending(self, run: Run[BanState]) -> Rewind | None:
         return self._rewind_to_match(run, run.end, ended=True)
+
+    def rewound(self, position: int, own: bool, run: Run[BanState]) -> None:
+        run.state.clear_to = None
 
     def objects_to(self, text: str) -> bool:
         return any(self._matcher.matches(text, 0, ended=True))
@@ -173,15 +185,20 @@ class Ban(Rule[BanState]):
 
     def _open_from(self, position: int, run: Run[BanState]) -> int:
         """Where a match might begin that goes on past `position`."""
-        open_from = run.offset_of(run.final)
         end = run.offset_of(position)
+        if end == run.state.clear_to:
+            return position
+        open_from = run.offset_of(run.final)
         section = max((span.start for span in run.sections if span and span.start <= end), default=0)
         start, text = run.text_between(max(section, open_from - self._matcher.context), end)
         settled = len(run.text_between(start, open_from)[1])
         lead = self._lead(start, run)
         index = self._matcher.earliest_open(lead + text, len(lead) + settled if open_from else 0)
         index = max(0, index - len(lead))
-        return min(position, run.position_of(start + len(text[:index].encode())))
+        offset = start + len(text[:index].encode())
+        if offset == len(run.text) and self._matcher.is_clear_after(lead + text):
+            run.state.clear_to = offset
+        return min(position, run.position_of(offset))
 
     @functools.cached_property
     def _listed(self) -> BanList:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import socket
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest import mock
 
 from forkpoint.batch.job import Doer, Done, Task
 from forkpoint.batch.rows import Row
@@ -21,6 +21,7 @@ from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
 
 LOCAL = "local"
 
+_LOOPBACK = "127.0.0.1"
 _RESTART_SECONDS = 600  # with no worker up
 _SHARED_LOSSES = 2  # of workers under one row, after which it gets one to itself
 _OWN_LOSSES = 3  # of those, after which the row is taken to be what kills them
@@ -198,9 +199,16 @@ def _connected(address: str) -> Iterator[Any]:
         raise missing_extra("ray", "--ray", error) from None
     try:
         # Even with the dashboard and statistics off, Ray starts a process that asks the clouds' metadata
-        # services where it runs. No setting prevents that, and nothing here needs the process.
-        with mock.patch("ray._private.node.Node.start_api_server"):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        # services where it runs. No setting prevents that, but Ray skips the process if its port is taken.
+        with socket.create_server((_LOOPBACK, 0)) as taken:
+            ray.init(
+                address,
+                include_dashboard=False,
+                dashboard_host=_LOOPBACK,
+                dashboard_port=taken.getsockname()[1],
+                logging_level=logging.CRITICAL,
+                log_to_driver=False,
+            )
     except (ConnectionError, ValueError) as error:
         raise ConfigError(
             f"Cannot join Ray at {address!r}: {error} Check the address, or leave it out."

@@ -150,3 +150,10 @@ async def test_errors(llm, url):
     async with fp.connect("tinker://run/missing", api_key=KEY, base_url=url) as other:
         with pytest.raises(fp.BackendError, match="no such model"):
             await other.generate("x")
+
+
+async def test_the_parts_of_a_character_are_steered_like_any_token(llm):
+    strategy = [{"name": "constrain", "regex": "[你他😀]{2}"}, {"name": "ban", "phrases": "你"}]
+    result = await llm.generate("x", strategy=strategy, seed=0)
+    assert (len(result.text), set(result.text) <= set("他😀")) == (2, True)
+    assert "split_character" not in result.fidelity.codes

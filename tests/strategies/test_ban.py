@@ -220,3 +220,18 @@ async def test_a_pattern_that_would_run_for_ever_is_refused(pattern):
     llm = toy(ToyModel.script("a" * 60, ".", " b"))
     with pytest.raises(fp.ConfigError, match=r"a\|aa.* took over"):
         await llm.generate("x", strategy=Ban(patterns=pattern))
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+async def test_skipping_inert_tokens_changes_no_reply(depth, monkeypatch):
+    llm = toy(ToyModel.random([" a", "b", " c", "ab", " ", ".", "é", "B", b"\xc3", b"\xa9"]))
+    ban = Ban(phrases=["a b", "bab", "é c", "c."], depth=depth)
+
+    async def replies():
+        calls = [{"seed": seed, "max_tokens": 24, "prefill": " a" if seed % 2 else ""} for seed in range(25)]
+        return [await read(llm.stream("x", strategy=ban, **call)) for call in calls]
+
+    skipping = await replies()
+    monkeypatch.setattr(ban._matcher, "is_inert", lambda token: False)
+    monkeypatch.setattr(ban._matcher, "is_clear_after", lambda text: False)
+    assert await replies() == skipping

@@ -3,13 +3,14 @@
 rules/      decide one step
 searches/   fork, score and pick
 answers/    find, compare and count final answers
-Beside them are scoring for the searches, repeats for `loop_guard`, and for `ban`:
+Beside them are scoring for the searches, repeats and repeated_calls for `loop_guard`, and for `ban`:
 
 phrases          finds phrases and patterns, in text that folding has made plain; gaps skips stop words
 phrase_files     reads a list, whose notes and tables are phrase_layouts'
 """
 
 from forkpoint.strategies.rules.ban import Ban
+from forkpoint.strategies.rules.check import Check, Piece
 from forkpoint.strategies.rules.constrain import Constrain
 from forkpoint.strategies.rules.creative import Creative
 from forkpoint.strategies.rules.dry import Dry
@@ -33,6 +34,7 @@ __all__ = [
     "AdaptiveTemperature",
     "Ban",
     "BestOf",
+    "Check",
     "Constrain",
     "Cot",
     "Creative",
@@ -44,6 +46,7 @@ __all__ = [
     "Greedy",
     "LoopGuard",
     "PLess",
+    "Piece",
     "Power",
     "Replace",
     "Sample",

@@ -15,7 +15,8 @@ QUOTES = str.maketrans(
 """One character for one, so that indices stay as they are."""
 
 _HYPHENS = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2212", "-"))  # a dash is another mark
-_SPACE = re.compile(r"\s")
+EMPHASIS = "*_"
+_GAP = re.compile(r"(?<![*_])[*_]*+\s[\s*_]*")
 
 
 class Folded(NamedTuple):
@@ -32,13 +33,16 @@ class Folded(NamedTuple):
 
 
 def for_phrases(text: str, ignore_case: bool) -> Folded:
-    """Decomposed, so that a letter's start is a start of its folding. Each run of whitespace is one space."""
+    """Decomposed, so that a letter's start is a start of its folding.
+
+    Each gap between words is one space. Marks of emphasis that touch the gap belong to it.
+    """
     folded = _fold(text, "NFKD", ignore_case)
-    spaced = _SPACE.sub(" ", folded.text)
-    if "  " not in spaced:
+    spaced = _GAP.sub(" ", folded.text)
+    if len(spaced) == len(folded.text):
         return Folded(spaced, folded.origins)
-    kept = [index for index in range(len(spaced)) if spaced[max(0, index - 1) : index + 1] != "  "]
-    return Folded("".join(spaced[index] for index in kept), [*(folded.origins[i] for i in kept), len(text)])
+    dropped = {index for gap in _GAP.finditer(folded.text) for index in range(gap.start() + 1, gap.end())}
+    return Folded(spaced, [origin for index, origin in enumerate(folded.origins) if index not in dropped])
 
 
 def for_patterns(text: str) -> Folded:

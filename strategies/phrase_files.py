@@ -11,7 +11,7 @@ from forkpoint.core.files import decode
 from forkpoint.strategies.phrase_layouts import REGEX, Line, entries_of
 from forkpoint.strategies.phrases import Pattern
 
-_UNCLEAR = re.compile(r"\\[bswd]|^[^*]*\w\*$|[\0-\x08]|^\^\w|\w\[\w+\]|s\? [a-z]")
+_UNCLEAR = re.compile(r"\\[bswd]|[\0-\x08]|^\^\w|\w\[\w+\]|s\? [a-z]")
 _SAY_WHICH = 'Say which in a .json file: {"phrases": [...], "patterns": [...]}.'
 
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.strategies.folding import QUOTES, Folded, for_patterns, for_phrases
+from forkpoint.strategies.folding import EMPHASIS, QUOTES, Folded, for_patterns, for_phrases
 from forkpoint.strategies.gaps import GappedPhrases
 
 _KNOWN_TOKENS = 1 << 14
 _PATTERN_CONTEXT = 256  # bytes of final text that a regular expression can look back on
 _PATTERN_SECONDS = 0.25  # for one search; it runs on the event loop, where no deadline can interrupt it
 _CODE_POINT = re.compile(r"\\[uUxN]")
+_STEM = re.compile(r"(?<=\w)\*(?=\s|$)")
+_MARK_BESIDE_GAP = re.compile(r"(^|\s)[*_]|[*_](\s|$)")
 _LOOKAHEAD = re.compile(r"\(\?[=!]")
 
 
@@ -95,14 +97,24 @@ class Matcher:
         self._whole_words = whole_words
         self._patterns = [Pattern(source, ignore_case) for source in patterns]
         self._phrases = ahocorasick.Automaton(ahocorasick.STORE_LENGTH)
-        folded = [for_phrases(phrase, ignore_case).text.strip() for phrase in phrases]
-        for phrase, plain in zip(phrases, folded, strict=True):
+        self._stems: set[str] = set()
+        """The phrases whose last word may go on in any way."""
+        folded = []
+        for phrase in phrases:
+            has_stem = _STEM.search(phrase) is not None and not phrase.startswith("*")
+            words = phrase.removesuffix("*") if has_stem else phrase
+            plain = for_phrases(words, ignore_case).text.strip()
             is_typography = plain != phrase and not any(character.isalnum() for character in plain)
             if is_typography:  # a curly quote or an invisible character is itself what is banned
                 code_points = "".join(f"\\U{ord(character):08x}" for character in phrase)
                 self._patterns.append(Pattern(code_points, ignore_case))
+            elif _MARK_BESIDE_GAP.search(words):
+                self._patterns.append(Pattern(_as_pattern(phrase, has_stem, whole_words), ignore_case))
             else:
+                folded.append(plain)
                 self._phrases.add_word(plain)
+                if words != phrase:
+                    self._stems.add(plain)
         self._phrases.make_automaton()
         self._gapped = GappedPhrases(folded) if skip_stop_words else None
         longest = max((len(phrase.encode()) for phrase in phrases), default=0)
@@ -146,11 +158,9 @@ class Matcher:
             may_grow = (
                 is_at_end and not ended and self._whole_words and _is_in_word(text[folded.origins[last]])
             )
-            if (
-                self._is_boundary(text, folded, start)
-                and self._is_boundary(text, folded, last + 1)
-                and not may_grow
-            ):
+            ends_word = self._is_boundary(text, folded, last + 1) and not may_grow
+            is_stem = folded.text[start : last + 1] in self._stems
+            if self._is_boundary(text, folded, start) and (ends_word or is_stem):
                 yield folded.original(start, last + 1)
         if self._gapped:
             yield from (folded.original(*span) for span in self._gapped.matches(folded.text, ended))
@@ -159,7 +169,8 @@ class Matcher:
         folded = for_phrases(text, self._ignore_case)
         first = bisect.bisect_left(folded.origins, start)
         end = self._gapped.earliest_open(folded.text, first) if self._gapped else len(folded.text)
-        begun = (index for index in range(first, end) if self._phrases.match(folded.text[index:]))
+        words = folded.text.rstrip(EMPHASIS)  # a gap may follow those marks
+        begun = (index for index in range(first, min(end, len(words))) if self._phrases.match(words[index:]))
         return folded.origins[next((index for index in begun if self._is_boundary(text, folded, index)), end)]
 
     def _views(self, text: str) -> list[tuple[Pattern, Folded]]:
@@ -180,6 +191,17 @@ class Matcher:
 
 
 matcher = functools.lru_cache(maxsize=16)(Matcher)
+
+
+def _as_pattern(phrase: str, has_stems: bool, whole_words: bool) -> str:
+    """For a phrase with a stem before its last word, or with marks that folding would take for emphasis."""
+    words = []
+    for word in phrase.split():
+        is_stem = has_stems and _STEM.search(word)
+        words.append(re.escape(word[:-1]) + r"\w*" if is_stem else re.escape(word))
+    start = r"\b" if whole_words and _is_in_word(phrase[0]) else ""
+    end = r"\b" if whole_words and _is_in_word(phrase[-1]) else ""
+    return start + (r"[*_]*\s[\s*_]*" if has_stems else r"\s+").join(words) + end
 
 
 def _is_in_word(character: str) -> bool:

@@ -7,6 +7,7 @@ exact repeat of a few bytes, such as one word. Offsets are in UTF-8.
 from __future__ import annotations
 
 import bisect
+import math
 import re
 from typing import Literal, NamedTuple, Self
 
@@ -18,7 +19,7 @@ _PARAGRAPH = 200  # bytes; a cycle this long is a loop one copy sooner
 
 _STOPS = "|".join("\u3002\uff01\uff1f\u061f\u0964").encode()  # of Chinese, Japanese, Arabic and Hindi
 _CLOSERS = rb"(?:[\"')\]*_]|%s)*" % "|".join("\u201d\u2019\u300d").encode()
-_BREAK = re.compile(rb"\n|[.!?]%s(?=\s)|(?:%s)%s(?=[\x00-\xff]{3})" % (_CLOSERS, _STOPS, _CLOSERS))
+SENTENCE_BREAK = re.compile(rb"\n|[.!?]%s(?=\s)|(?:%s)%s(?=[\x00-\xff]{3})" % (_CLOSERS, _STOPS, _CLOSERS))
 _ENDS_SENTENCE = re.compile(rb"(?:[.!?]|%s)%s$" % (_STOPS, _CLOSERS))
 _MARKER = re.compile(rb"\s*(?:(?:\d+[.)]|[-*+]|\xe2\x80\xa2)(?:\s+|$)|\d+$)")
 _LETTER = re.compile(rb"[A-Za-z\xc3-\xe1\xe3-\xed]")  # lead bytes of scripts, and not of symbols
@@ -31,6 +32,7 @@ _LONGEST_PERIOD = 200
 _WORD_COPIES = 12
 _WORD_BYTES = 160
 _LINE_COPIES = 100  # of a short line, which may be an answer in a list or a row of data
+_FILE_COPIES = 20  # in a tool call, since files have equal lines
 _DATA_BYTES = 4096  # for code, tables and digits, which have good reasons to repeat
 
 
@@ -63,6 +65,8 @@ class Repeats:
     """Follows one growing text. `copies` of a sentence in a row are a loop."""
 
     def __init__(self, copies: int) -> None:
+        self.is_file = False
+        """Whether the text is an argument of a tool call, where a loop takes more copies."""
         self._copies = copies
         self._sentences = [_BEFORE_TEXT] * _LONGEST_CYCLE
         self._unfinished: _Sentence | None = None
@@ -70,6 +74,7 @@ class Repeats:
 
     def __deepcopy__(self, memo: object) -> Self:
         twin = type(self)(self._copies)
+        twin.is_file = self.is_file
         twin._sentences = self._sentences.copy()
         return twin
 
@@ -82,7 +87,8 @@ class Repeats:
             may_grow = not (is_whole or has_ended or _ENDS_SENTENCE.search(sentence.key[-16:]))
             loop = None if may_grow else self._loop_at(sentence)
             if loop or not is_whole:
-                return loop or _exact_repeat(text, (sentence if sentence.key else self._sentences[-1]).line)
+                line = (sentence if sentence.key else self._sentences[-1]).line
+                return loop or _exact_repeat(text, line, _FILE_COPIES if self.is_file else _WORD_COPIES)
             if sentence.key:
                 self._sentences.append(sentence)
             else:  # blank lines lie between sentences, and do not count
@@ -114,7 +120,8 @@ class Repeats:
         period = _period(text, end)
         cycle = text[end - period : end]
         if period and _is_words(cycle) and b"\n" not in cycle:
-            earliest = min(earliest, max(0, end - _loop_length(period)))
+            length = _loop_length(period, _FILE_COPIES if self.is_file else _WORD_COPIES)
+            earliest = min(earliest, max(0, end - length))
         return earliest
 
     def _next(self, count: int, text: bytes, end: int) -> tuple[_Sentence, bool]:
@@ -122,7 +129,7 @@ class Repeats:
         last = self._sentences[count - 1]
         rest = bytes(text[last.end : min(end, last.end + _LONGEST_SENTENCE)])
         marker = _MARKER.match(rest.partition(b"\n")[0]) if last.ends_line else None
-        found = _BREAK.search(rest, marker.end() if marker else 0)
+        found = SENTENCE_BREAK.search(rest, marker.end() if marker else 0)
         written = rest[: found.end()] if found else rest
         key = b" ".join(written[marker.end() if marker else 0 :].lower().split())
 
@@ -151,6 +158,10 @@ class Repeats:
             cycle = [*self._sentences[len(self._sentences) - period + 1 :], newest]
             is_long = period > 1 and newest.end - cycle[0].start >= _PARAGRAPH
             repeats = period * (max(2, self._copies - 1) - 1 if is_long else self._copies - 1)
+            if self.is_file:
+                cycle_bytes = newest.end - cycle[0].start + 1
+                copies = min(_FILE_COPIES, math.ceil(_DATA_BYTES / cycle_bytes))
+                repeats = max(repeats, period * (copies - 1))
             is_prose = all(sentence.line in ("prose", "item") for sentence in cycle)
             if run >= repeats and is_prose and any(_is_sentence(each.key, each.line) for each in cycle):
                 repeated = [*self._sentences[len(self._sentences) - repeats + 1 :], newest]
@@ -183,7 +194,7 @@ def _is_sentence(key: bytes, line: Line) -> bool:
     return has_words and not _CODE_SYMBOL.search(key)
 
 
-def _exact_repeat(text: bytes, line: Line) -> Loop | None:
+def _exact_repeat(text: bytes, line: Line, copies: int) -> Loop | None:
     end = len(text)
     period = _period(text, end)
     if not period:
@@ -194,7 +205,7 @@ def _exact_repeat(text: bytes, line: Line) -> Loop | None:
     elif b"\n" in cycle:
         start = end - min(_LINE_COPIES * period, _DATA_BYTES)
     else:
-        start = end - _loop_length(period)
+        start = end - _loop_length(period, copies)
     if start < 0 or text[start : end - period] != text[start + period : end]:
         return None
     return Loop(start + period, start + 2 * period)
@@ -212,5 +223,5 @@ def _is_words(cycle: bytes) -> bool:
     return _LETTER.search(cycle) is not None and not _CODE_SYMBOL.search(cycle)
 
 
-def _loop_length(period: int) -> int:
-    return max(_WORD_COPIES * period, _WORD_BYTES)
+def _loop_length(period: int, copies: int) -> int:
+    return max(copies * period, _WORD_BYTES)

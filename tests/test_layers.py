@@ -56,8 +56,8 @@ def test_there_is_no_circle():
 
 
 CORE = [
-    *("errors", "escapes", "files", "once", "settings", "fidelity", "json_schema", "grammar"),
-    *("sampling", "formats", "request", "results", "text", "contracts"),
+    *("errors", "escapes", "files", "once", "settings", "fidelity", "json_schema"),
+    *("sampling", "formats", "request", "grammars", "results", "text", "contracts"),
     *("plan", "decoding", "turn", "search", "choice"),
 ]
 

@@ -5,8 +5,5 @@ history    messages in the shape that a chat template takes
 trials     what a chat template does with trial conversations
 derive     finds a model's format, from those trials and its control tokens
 prompts    fits a prompt to that format, and writes the tools in where the template has no place for them
-notations  the two grammar languages: GBNF for servers, and Lark for llguidance
-values     grammars of the values that a JSON schema allows
-grammar    the grammar of a turn of tool calls
 masks      llguidance's token masks, for the backends that hold the tokenizer
 """

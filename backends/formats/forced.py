@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from forkpoint.backends.formats.grammar import call_grammar
-from forkpoint.backends.formats.notations import Lark
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.formats.calls import CallFormat
-from forkpoint.core.grammar import Matcher, regex_lark, schema_lark
+from forkpoint.core.grammars.calls import call_grammar
+from forkpoint.core.grammars.matcher import Matcher, regex_lark, schema_lark
+from forkpoint.core.grammars.notations import Lark
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.tokens import Token
 

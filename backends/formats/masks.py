@@ -9,12 +9,12 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from forkpoint.backends.formats.grammar import call_grammar
-from forkpoint.backends.formats.notations import Lark
 from forkpoint.backends.templates import ANCHORS, spelling_of
 from forkpoint.core.errors import BackendError, ConfigError
 from forkpoint.core.formats.calls import CallFormat
-from forkpoint.core.grammar import regex_lark
+from forkpoint.core.grammars.calls import call_grammar
+from forkpoint.core.grammars.matcher import regex_lark
+from forkpoint.core.grammars.notations import Lark
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.tokens import Token, ids_of
 

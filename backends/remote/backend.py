@@ -123,10 +123,14 @@ class RemoteBackend(Backend):
         endpoint = self._endpoint
         await endpoint.retrying((await self._server()).watch.check_after_interruption)
         route = (await self._server()).route
-        async with endpoint.slot():
-            await endpoint.rates.requests.acquire(1)
-            await endpoint.rates.tokens.acquire(len(token_ids))
-            scored = await route.score(token_ids, ranks)
+
+        async def attempt() -> Sequence[Kept] | None:
+            async with endpoint.slot():
+                await endpoint.rates.requests.acquire(1)
+                await endpoint.rates.tokens.acquire(len(token_ids))
+                return await route.score(token_ids, ranks)
+
+        scored = await endpoint.retrying(attempt)
         return await super().score_tokens(token_ids, ranks) if scored is None else scored
 
     async def ping(self) -> None:

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from forkpoint.backends.formats.families import HERMES
-from forkpoint.backends.formats.grammar import call_grammar
-from forkpoint.backends.formats.notations import Gbnf
 from forkpoint.backends.remote.dialects import Dialect
+from forkpoint.backends.remote.http.errors import RetryableError
 from forkpoint.backends.remote.wire.request import ChatTurn, DraftRequest, RenderedPrompt
 from forkpoint.backends.remote.wire.route import Route, chat_fields
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError
-from forkpoint.core.formats.calls import CallFormat
 from forkpoint.core.formats.patterns import regex_gbnf
+from forkpoint.core.grammars.calls import call_grammar, call_schema
+from forkpoint.core.grammars.notations import Gbnf
 from forkpoint.core.json_schema import without_assertions
 from forkpoint.core.request.prompt import Message
 from forkpoint.core.request.tools import Json, ReplyFormat
-
-JSON_CALL = CallFormat('{"name": "', '", "arguments": ', "}")
-"""The form of a call that is asked for by JSON schema."""
 
 _ABOUT_GRAMMAR = re.compile(r"schema|grammar|pattern|regex", re.IGNORECASE)
 
@@ -49,9 +46,9 @@ class Constraint:
             return cls(reply, form, schema=reply.schema)
         if rendered.is_raw:
             grammar = _own_form_grammar(rendered, route)
-            return cls(reply, form, grammar, _call_schema(reply) if grammar is None else None)
+            return cls(reply, form, grammar, call_schema(reply) if grammar is None else None)
         ignores_choice = rendered.prompt.tools_in_messages or dialect.tool_choice == "ignored"
-        return cls(reply, form, schema=_call_schema(reply) if form == "call" and ignores_choice else None)
+        return cls(reply, form, schema=call_schema(reply) if form == "call" and ignores_choice else None)
 
     @property
     def is_call_by_schema(self) -> bool:
@@ -64,6 +61,7 @@ class SentSchema:
     def __init__(self, constraint: Constraint) -> None:
         self.constraint = constraint
         self.schema = constraint.schema
+        self._bare_failures = 0
 
     @property
     def is_loosened(self) -> bool:
@@ -73,7 +71,10 @@ class SentSchema:
         """Leave more of the schema to the client, if `error` refuses it. Says whether to ask again."""
         refused = request.chat_turn.schema if request.chat_turn else request.schema
         names_schema = _ABOUT_GRAMMAR.search(str(error).partition(": ")[2]) is not None
-        may_hide_cause = error.status == 500 and request.rendered.is_raw  # as vLLM does with a bad pattern
+        is_bare = type(error) is RetryableError and error.status == 500 and error.wait is None
+        self._bare_failures += 1 if is_bare else 0
+        # vLLM answers a bad pattern with a bare 500, which only comes again and again.
+        may_hide_cause = is_bare and self._bare_failures > 1 and request.rendered.is_raw
         if refused is None or not (names_schema or may_hide_cause):
             return False
         if refused is not self.schema:
@@ -130,33 +131,3 @@ def _messages(request: DraftRequest, ledger: Ledger) -> Sequence[Message]:
         return messages
     nudge = {"role": "user", "content": "Go on: make that tool call."}
     return [*messages, {"role": "assistant", "content": prose}, nudge]
-
-
-def _call_schema(reply: ReplyFormat) -> Json:
-    """One call to any callable tool. Each schema lies under $defs, with its references moved along."""
-    calls = []
-    definitions = {}
-    for index, (name, parameters) in enumerate(reply.parameters.items()):
-        home = f"#/$defs/tool{index}"
-        definitions[f"tool{index}"] = _moved(parameters, home)
-        properties = {"name": {"const": name}, "arguments": {"$ref": home}}
-        calls.append(
-            {
-                "type": "object",
-                "properties": properties,
-                "required": [*properties],
-                "additionalProperties": False,
-            }
-        )
-    return {"anyOf": calls, "$defs": definitions}
-
-
-def _moved(schema: Any, home: str) -> Any:
-    if isinstance(schema, list):
-        return [_moved(part, home) for part in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = home + target[1:]
-    return moved

@@ -97,14 +97,15 @@ class Drafter:
         constraint = self.constraint(ask, len(request.output))
         if self.dialect != request.dialect:
             return True  # another branch has met the same refusal
-        if refusal.status != 500 and self.corrections.learn(request, str(refusal)):
-            return True
         if constraint and constraint.loosen(request, refusal):
             return True
+        if refusal.status != 500 and self.corrections.learn(request, str(refusal)):
+            return True
+        dialect = self.dialect
         # Plain sampling asks for logprobs unprobed, and only to record them. They may be what was refused.
         if refusal.status != 500 and ask.binding and not ask.ranks and self.form(ask) == "prose":
             await self.server.verify(Needs(ranks=1))
-        return self.dialect != request.dialect
+        return self.dialect != dialect
 
     def confirm(self, request: DraftRequest) -> None:
         """The server has taken the request, so later calls may have the corrections that it was sent with."""

@@ -15,14 +15,22 @@ from dataclasses import replace
 import numpy as np
 
 from forkpoint.backends.formats.forced import ForcedText
-from forkpoint.backends.remote.constraints import JSON_CALL, SentSchema
+from forkpoint.backends.remote.constraints import SentSchema
+from forkpoint.backends.remote.sampling import draft_only_shaping
 from forkpoint.backends.remote.wire.request import RenderedPrompt
 from forkpoint.backends.remote.wire.route import Route
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.formats.call_parser import ToolCallParser
-from forkpoint.core.grammar import Matcher, regex_lark, schema_lark, server_schema_lark
+from forkpoint.core.grammars.calls import JSON_CALL
+from forkpoint.core.grammars.matcher import (
+    Matcher,
+    may_be_other_spelling,
+    regex_lark,
+    schema_lark,
+    server_schema_lark,
+)
 from forkpoint.core.json_schema import without_assertions
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.distribution import NEUTRAL, Distribution
@@ -42,7 +50,7 @@ class ConstrainedPart:
         self._constraint = sent.constraint
         self._is_raw = rendered.is_raw
         self._url = route.base
-        self._verifier = _Verifier(sent, ask, route, ledger) if rendered.is_raw else None
+        self._verifier = _Verifier(sent, ask, rendered, route, ledger) if rendered.is_raw else None
         self._parser = ToolCallParser(JSON_CALL, self._constraint.reply.parameters)
         self._called: list[str] = []
         self._forced: ForcedText | None = None
@@ -80,7 +88,10 @@ class ConstrainedPart:
 class _Verifier:
     """Holds a reply on a raw route to its grammar, where the server may not."""
 
-    def __init__(self, sent: SentSchema, ask: Ask, route: Route, ledger: Ledger) -> None:
+    def __init__(
+        self, sent: SentSchema, ask: Ask, rendered: RenderedPrompt, route: Route, ledger: Ledger
+    ) -> None:
+        self._drawn_notes = draft_only_shaping(rendered.prompt.extra_body)
         self._sent = sent
         self._ask = ask
         self._route = route
@@ -103,7 +114,11 @@ class _Verifier:
                 self._has_begun = True
                 self._matcher = self._first_matcher()
             if self._matcher and step.draft and not self._fits(step.draft.token):
-                step = await self._verified_step(fetch, self._take_over())
+                schema = self._sent.constraint.schema
+                if schema and may_be_other_spelling(self._written, step.draft.token.bytes, schema):
+                    self._matcher = None  # the whole reply is checked at its end
+                else:
+                    step = await self._verified_step(fetch, self._take_over())
         if self._matcher and step.draft:
             self._written += step.draft.token.bytes
             self._matcher.move_to(self._written)
@@ -146,6 +161,9 @@ class _Verifier:
         ]
         if len(unfit) == len(step.tokens):
             return await self._completion()
+        self._ledger.record(self._drawn_notes)
+        if sampling.has_penalty:
+            self._ledger.note("ignored_setting", "Tokens that were redrawn here went without the penalties.")
         if step.unlisted_mass and sampling.temperature:
             self._ledger.note("partial_window")
         fitting = Distribution(step.tokens, step.probabilities).without_ranks(unfit)
@@ -164,15 +182,11 @@ class _Verifier:
 
     def _fits(self, token: Token) -> bool:
         assert self._matcher is not None
-        if token.is_end:
-            return self._matcher.may_end
-        data = token.rest_of_character or token.bytes
-        return bool(data) and self._matcher.allows(data)
+        return self._matcher.fits(token)
 
 
 def _forced_text(sent: SentSchema, rendered: RenderedPrompt) -> ForcedText:
     constraint = sent.constraint
     if constraint.schema is None:
         return ForcedText(constraint.reply, rendered.format.calls if constraint.form == "call" else None)
-    typed = {"type": "json_schema", "json_schema": {"schema": constraint.schema}}
-    return ForcedText(ReplyFormat(response_format=typed), None)
+    return ForcedText(ReplyFormat.of_schema(constraint.schema), None)

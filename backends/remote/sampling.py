@@ -66,7 +66,8 @@ def note_processed_windows(dialect: Dialect, ledger: Ledger) -> None:
 
 def draft_only_shaping(extra_body: Mapping[str, Any]) -> tuple[Note, ...]:
     """What the server does to its drafts that a draw from its window leaves out."""
-    names = sorted(SHAPING_FIELDS & extra_body.keys())
+    groups = [extra_body, *(value for value in extra_body.values() if isinstance(value, Mapping))]
+    names = sorted(SHAPING_FIELDS & {name for group in groups for name in group})
     return tuple(
         Note("ignored_setting", f"extra_body's {name} shapes only drafts, not what rules draw.")
         for name in names

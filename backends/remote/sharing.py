@@ -110,6 +110,7 @@ class SharedRequest(Reader):
         self._members = members
         self._choices: list[SharedChoice] = []
         self._chunks = 0
+        self._has_ended_cleanly = False
         self._resumer = Resumer(sharing.server, sharing.account.ledger)
         for member in members:
             member.group.remove(member)
@@ -140,7 +141,8 @@ class SharedRequest(Reader):
 
         begun = [choice for choice in self._choices if choice.has_begun]
         if 0 < len(begun) < len(self._choices) and all(choice.has_finished for choice in begun):
-            self._sharing.server.adopt({"max_n": len(begun)})
+            if self._has_ended_cleanly:
+                self._sharing.server.adopt({"max_n": len(begun)})
             outcome = NotShared()
         for member, choice in zip(self._members, self._choices, strict=True):
             choice.inbox.put_nowait(None if choice.has_begun and isinstance(outcome, NotShared) else outcome)
@@ -155,6 +157,7 @@ class SharedRequest(Reader):
             whole = replace(self.request, n=len(self._choices))
             async with self._sharing.account.send(whole, self._write) as reply:
                 await reply.next()  # `feed` gives all the steps to the choices
+                self._has_ended_cleanly = not reply.was_cut
         except BackendError as error:
             if any(choice.has_begun for choice in self._choices):
                 return error

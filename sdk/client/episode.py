@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import numbers
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self, Unpack, cast
 
@@ -100,9 +101,13 @@ class Episode:
         fork._forks = 0
         if sample is not None:
             count = len(self._turns[-1].result.samples) if self._turns else 0
+            if not isinstance(sample, numbers.Integral):
+                raise ConfigError(
+                    f"fork takes the index of a sample, such as 1, and not a {type(sample).__name__}."
+                )
             if sample not in range(count):
                 raise ConfigError(
-                    f"There is no sample {sample!r}: the latest turn has {count}. Set n for more."
+                    f"There is no sample {sample}: the latest turn has {count}. Set n for more."
                 )
             del fork._messages[self._answered - 1 :]
             fork._keep(dataclasses.replace(fork._turns.pop(), index=sample))

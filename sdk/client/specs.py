@@ -21,7 +21,9 @@ StrategySpec: TypeAlias = Part | str | Mapping[str, Any] | Sequence[object]
 """A list holds any of the first three. Type checkers infer no more than `object` for such a mixture."""
 
 _BUILT_IN: dict[str, type[Part]] = {
-    getattr(built_in, name).name: getattr(built_in, name) for name in built_in.__all__
+    kind.name: kind
+    for kind in map(vars(built_in).__getitem__, built_in.__all__)
+    if issubclass(kind, Rule | Search)
 }
 
 

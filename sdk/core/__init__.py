@@ -4,10 +4,11 @@ Each part imports only those listed before it.
 
 errors, escapes, files, once, settings    plumbing
 fidelity     the ways in which a result can fall short of exact
-json_schema, grammar    checking a reply against a schema, and following it through a grammar
+json_schema  checking a reply against a schema
 sampling/    tokens, a step's window, distributions, and the draw that verifies a draft
 formats/     how a model marks its thinking, its tool calls and the end of its turn
 request/     what a caller asks for: options, the prompt, tools
+grammars/    the grammars of tool calls and typed output
 results/     what a call returns, and what that converts to
 text/        from tokens to the text that is streamed
 contracts/   what a backend and a rule implement

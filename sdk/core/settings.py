@@ -59,7 +59,7 @@ class Settings:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Build from a user's mapping, naming any key that is unknown or missing."""
         fields = cls.fields()
-        if values and not dataclasses.is_dataclass(cls):
+        if values.keys() - fields.keys() and "__dataclass_fields__" not in vars(cls):
             raise ConfigError(
                 f"{cls.title()} takes no settings, since it is not a dataclass. Add @dataclass."
             )
@@ -102,9 +102,12 @@ def _choices(annotation: Any) -> list[Any]:
 @functools.cache
 def _checked_fields(cls: type[Settings]) -> dict[str, tuple[Any, Any]]:
     """The annotation and the default of each field that holds plain data."""
-    bases = [base for base in cls.__mro__ if not dataclasses.is_dataclass(base)]
     for name in cls.fields():
-        if any(inspect.isroutine(vars(base).get(name)) for base in bases):
+        if any(
+            inspect.isroutine(vars(base).get(name))
+            for base in cls.__mro__[1:]
+            if name not in vars(base).get("__annotations__", ())
+        ):
             raise ConfigError(f"{cls.__name__}'s field {name!r} hides the method of that name. Rename it.")
     try:
         annotations = typing.get_type_hints(cls, include_extras=True)

@@ -90,7 +90,7 @@ def check_strategy(spec: Any, limits: Limits) -> None:
                 raise ConfigError(f"{name} of {kind.title()} is over {_LARGEST_SETTING:,}. Set it lower.")
             if isinstance(value, int | float | None) or typing.get_origin(field.type) is typing.Literal:
                 continue
-            if name not in kind.plain_text:
+            if name not in kind.plain_text and name != "where":
                 raise ConfigError(
                     f"A request cannot set {name} of {kind.title()} to text, since that might name a file, a "
                     "regular expression or code. Set it in a profile, and name that as the model."

@@ -129,6 +129,8 @@ def _card(token: TracedToken) -> str:
     ]
     if token.entropy is not None:
         facts.insert(1, f"{token.entropy:.2f} bits")
+    if token.rejection:
+        facts.append(" ".join([f"taken back by {token.rejection.rule}.", token.rejection.reason]).strip())
     cells = [("wide faint", " · ".join(facts)), ("", ""), ("faint", "model"), ("faint", "target")]
     for it in token.alternatives:
         kind = "taken" * it.taken

@@ -11,10 +11,15 @@ from typing import Literal
 
 import numpy as np
 
+from forkpoint.backends.formats.families import HERMES
 from forkpoint.core.contracts.backend import Ask, Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.drafts import DraftCursor
 from forkpoint.core.contracts.ledger import Halt, Ledger
-from forkpoint.core.errors import CapabilityError
+from forkpoint.core.errors import BackendError, CapabilityError
+from forkpoint.core.formats.model_format import ModelFormat
+from forkpoint.core.grammars.calls import call_grammar
+from forkpoint.core.grammars.matcher import Matcher, server_schema_lark
+from forkpoint.core.grammars.notations import Lark
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import NEUTRAL, SETTINGS, Distribution, Sampling
 from forkpoint.core.sampling.step import ALL, Attention, Draft, Step
@@ -70,6 +75,8 @@ class ToyModel:
 
 @dataclass
 class ToyBackend(Backend):
+    """Its model writes a call as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
     toy: ToyModel
     window: int = ALL
     """The most tokens that it lists. Like an endpoint, it lists no more than it is asked for."""
@@ -87,10 +94,10 @@ class ToyBackend(Backend):
     async def capabilities(self, needs: Needs) -> Capabilities:
         settings = SETTINGS - {"repetition_penalty"}  # it has no logits
         prefill: Literal["ids", "none"] = "ids" if self.prefill else "none"
-        return Capabilities(self.window, prefill, attention=self.attention is not None, settings=settings)
+        return Capabilities(self.window, prefill, self.attention is not None, settings, tools=True)
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
-        return _ToyCursor(self, prompt, ledger)
+        return (_ToyCursor if prompt.format.is_prose else _AgentCursor)(self, prompt, ledger)
 
 
 class _ToyCursor(DraftCursor):
@@ -143,12 +150,15 @@ class _ToyCursor(DraftCursor):
             attention=backend.attention,
         )
 
+    def _allowed(self, whole: Step) -> Distribution:
+        return Distribution(whole.tokens, whole.probabilities)
+
     def _draft_token(self, whole: Step, ranks: int, ask: Ask) -> Draft:
         backend = self._backend
         sampling = ask.sampling or NEUTRAL
         if backend.draft and not ask.binding:
             sampling = backend.draft
-        q = sampling.apply(Distribution(whole.tokens, whole.probabilities)).probabilities
+        q = sampling.apply(self._allowed(whole)).probabilities
         rank = ask.rng.pick(q)
         # A backend that has all the logits, as a local model does, knows what it drew from.
         knows_q = backend.window == ALL and backend.reveals_sampling and ranks > 0
@@ -159,6 +169,43 @@ class _ToyCursor(DraftCursor):
             sampling=sampling if backend.reveals_sampling else None,
             behavior_logprob=math.log(q[rank]) if knows_q else None,
         )
+
+
+class _AgentCursor(_ToyCursor):
+    """Holds a required call or typed output to its grammar, as a server does."""
+
+    is_raw = True
+    binds_calls = False
+    format = ModelFormat(calls=HERMES)
+
+    def __init__(self, backend: ToyBackend, prompt: Prompt, ledger: Ledger) -> None:
+        super().__init__(backend, prompt, ledger)
+        self.call_openers = self.format.call_openers(prompt.format.parameters)
+        self._reply = prompt.format
+        self._matcher: Matcher | None = None
+        self._grammar_start = 0
+
+    def draft(self, ask: Ask, length: int) -> AsyncGenerator[Step, None]:
+        self._matcher = None
+        if ask.form == "call":
+            self._matcher = Matcher(call_grammar(Lark(), HERMES, self._reply))
+        elif ask.form == "typed":
+            self._matcher = Matcher(server_schema_lark(self._reply.schema or {}))
+        self._grammar_start = len(self._prefill) + sum(len(token.bytes) for token in self.tokens)
+        return super().draft(ask, length)
+
+    def _step(self, text: bytes, ask: Ask) -> Step:
+        if self._matcher:
+            self._matcher.move_to(text[self._grammar_start :])
+        return super()._step(text, ask)
+
+    def _allowed(self, whole: Step) -> Distribution:
+        distribution = super()._allowed(whole)
+        if matcher := self._matcher:
+            distribution = distribution.without(*(token for token in whole.tokens if not matcher.fits(token)))
+        if distribution.is_empty:
+            raise BackendError("No next piece of the toy model keeps to the schema. Add one that does.")
+        return distribution
 
 
 def _bytes(piece: Piece) -> bytes:

@@ -18,6 +18,7 @@ from typing import Any
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Rewind, Run
+from forkpoint.core.contracts.where import EVERYWHERE
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import require_unicode
 from forkpoint.core.sampling.tokens import Kept
@@ -87,6 +88,10 @@ class Ban(Rule[BanState]):
     def needs(self) -> Needs:
         return Needs(ranks=self.ranks, prefill=True, fallback="whole_reply", tries=self.tries)
 
+    @property
+    def default_where(self) -> tuple[str, ...]:
+        return EVERYWHERE
+
     @functools.cached_property
     def avoids(self) -> Sequence[str]:
         texts = []
@@ -102,7 +107,7 @@ class Ban(Rule[BanState]):
 
     def review(self, kept: Kept, run: Run[BanState]) -> Rewind | None:
         if kept.token.name and kept.token.name in self._phrases:  # a special token, which has no text
-            return Rewind(run.position - 1, exclude=True)
+            return Rewind(run.position - 1, exclude=True, reason=_reason(kept.token.name))
         state = run.state
         length = len(run.text)
         token_start = length - len(kept.token.bytes)
@@ -146,23 +151,23 @@ class Ban(Rule[BanState]):
             end = run.offset_of(position)
             if not self._patterns and run.text[end : end + 1] == b" ":
                 break  # the text ends its word there anyway
-            starts = [first for first, _ in self._matches(run, end, ended=True) if first < position]
+            starts = [first for first, _, _ in self._matches(run, end, ended=True) if first < position]
             if not starts:
                 break
             position = min(starts)
         return position
 
     def _rewind_to_match(self, run: Run[BanState], end: int, ended: bool) -> Rewind | None:
-        for first, last in self._matches(run, end, ended):
+        for first, last, text in self._matches(run, end, ended):
             # Where the first token is final, a later one breaks the match too.
             position = max(first, run.final)
             if position <= last and position < run.position:
-                return Rewind(position, exclude=True)
+                return Rewind(position, exclude=True, reason=_reason(text))
             run.note("dead_end", "A banned phrase stands, since a fork had made all of it final.")
         return None
 
-    def _matches(self, run: Run[BanState], end: int, ended: bool) -> Iterator[tuple[int, int]]:
-        """The position of each one's first character, and of the character after it."""
+    def _matches(self, run: Run[BanState], end: int, ended: bool) -> Iterator[tuple[int, int, str]]:
+        """For each match: the positions of its first character and of the one after it, and its text."""
         open_from = run.offset_of(run.final)
         for section in run.sections:
             if not section or section.stop < open_from:
@@ -177,7 +182,11 @@ class Ban(Rule[BanState]):
                 if match.stop > len(lead):  # else it is wholly the caller's own text
                     first = start + len(text[: max(0, match.start - len(lead))].encode())
                     last = start + len(text[: match.stop - len(lead)].encode())
-                    yield run.position_of(first), run.position_of(last)
+                    yield (
+                        run.position_of(first),
+                        run.position_of(last),
+                        (lead + text)[match.start : match.stop],
+                    )
 
     def _lead(self, start: int, run: Run[BanState]) -> str:
         """The end of the prefill, in which a match may begin, if the text from `start` on follows it."""
@@ -223,6 +232,10 @@ class Ban(Rule[BanState]):
         return matcher(
             self._phrases, self._patterns, self.ignore_case, self.whole_words, self.skip_stop_words
         )
+
+
+def _reason(match: str) -> str:
+    return f'It has "{match:.200}", which is banned.'
 
 
 def _many(given: str | Sequence[str]) -> tuple[str, ...]:

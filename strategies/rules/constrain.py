@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
 from forkpoint.core.errors import CapabilityError, ConfigError
-from forkpoint.core.grammar import Matcher, regex_lark, schema_lark, server_schema_lark
+from forkpoint.core.grammars.matcher import Matcher, regex_lark, schema_lark, server_schema_lark
 from forkpoint.core.json_schema import violation
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Kept, Token, ends_inside_character

@@ -3,7 +3,7 @@
 It costs one request for each swap. Without prefill the text is edited as it streams, at no cost.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -40,6 +40,10 @@ class Replace(Rule[list[Swap]]):
     def needs(self) -> Needs:
         return Needs(prefill=True, fallback="edit")
 
+    @property
+    def default_where(self) -> tuple[str, ...]:
+        return ()  # it would damage names and ids
+
     def start(self) -> list[Swap]:
         return []
 
@@ -56,7 +60,7 @@ class Replace(Rule[list[Swap]]):
         else:
             return None
         swaps.append(Swap(rewind.position, offset + len(self.text.encode())))
-        return rewind
+        return replace(rewind, reason=f'It has "{self.find}" where "{self.text}" is wanted.')
 
     def _next_match(self, run: Run[list[Swap]]) -> int | None:
         wanted = self.find.encode()
@@ -88,9 +92,6 @@ class Replace(Rule[list[Swap]]):
         if run.is_thinking:
             return run.start_of(thinking.closer, position)
         return 0 if run.start_of(thinking.opener, position) == 0 else position
-
-    def objects_to(self, text: str) -> bool:
-        return self.find in text
 
     def rewound(self, position: int, own: bool, run: Run[list[Swap]]) -> None:
         if own:

@@ -48,7 +48,7 @@ class BestOf(Search):
         if not branch.tokens:
             return branch
         if self.score:
-            branch.score = await scoring.apply(self.score, branch.text)
+            branch.score = await scoring.apply(self.score, scoring.text_with_calls(branch.sample()))
         elif logprobs := [kept.logprob for kept in branch.tokens if kept.logprob is not None]:
             branch.score = sum(logprobs) / (len(logprobs) if self.per_token else 1)
         else:

@@ -7,9 +7,9 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from forkpoint.backends.formats.families import FAMILIES, HERMES
-from forkpoint.backends.formats.grammar import call_grammar
-from forkpoint.backends.formats.notations import Gbnf, Lark
 from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.grammars.calls import call_grammar
+from forkpoint.core.grammars.notations import Gbnf, Lark
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.calls import join_calls
 from tests.families.table import TABLE

@@ -41,7 +41,7 @@ SERVERS = {
 
 @pytest.mark.parametrize("behavior", SERVERS)
 async def test_the_reply_has_the_masked_distribution(serve, behavior):
-    _, llm = await serve(IdServer(MODEL, **SERVERS[behavior]), probe=False, max_retries=0)
+    _, llm = await serve(IdServer(MODEL, **SERVERS[behavior]), probe=False, max_retries=1)
     result = await llm.generate("x", strategy="sample", response_format=typed(CODE), n=80, seed=0)
     shares = {text: count / 80 for text, count in Counter(it.text for it in result.samples).items()}
     assert shares.keys() == {'"1"', '"2"'}

@@ -235,3 +235,29 @@ async def test_skipping_inert_tokens_changes_no_reply(depth, monkeypatch):
     monkeypatch.setattr(ban._matcher, "is_inert", lambda token: False)
     monkeypatch.setattr(ban._matcher, "is_clear_after", lambda text: False)
     assert await replies() == skipping
+
+
+@pytest.mark.parametrize(
+    ("phrase", "written", "is_banned"),
+    [
+        ("delv*", "We are delving.", True),
+        ("delv*", "They undelve.", False),
+        ("delv* into", "It delves **into** it.", True),
+        ("delv* into", "It delves deep.", False),
+        ("a testament to", "It is a **testament** to it.", True),
+        ("a testament to", "It is _a_ *testament to* it.", True),
+        ("*nods*", "He nods.", False),
+        ("*nods*", "Yes. *nods*", True),
+        ("snake_case", "A snake_case name.", True),
+    ],
+)
+async def test_stems_and_emphasis(phrase, written, is_banned):
+    chunks, result = await read(
+        toy(insistent(*written)).stream("x", strategy=[Ban(phrases=phrase), "greedy"])
+    )
+    assert (result.text != written, "".join(chunks)) == (is_banned, result.text)
+
+
+async def test_a_file_may_list_stems():
+    Path("list.txt").write_text("realm\ndelv*\n")
+    assert await text(insistent("We", " delved"), Ban(file="list.txt")) == "We!"

@@ -112,7 +112,7 @@ def test_patterns_are_told_from_phrases_and_both_are_counted(name, text, caplog)
         ("a.txt", "realm\nshivers? down", "line 2: .* pattern or a phrase"),
         ("a.csv", "realm\ndelve (verb)", "line 2: .* remark"),
         ("a.txt", "word\ndelve", "line 1: .* title or a phrase"),
-        ("a.txt", "realm\ndelv*", "line 2: .* pattern or a phrase"),
+        ("a.txt", "realm\n^delve", "line 2: .* pattern or a phrase"),
         ("a.txt", "realm\n(?i)(not", "line 2: .* not a regular expression"),
         ("a.csv", "delve,often\ntapestry,rare", "line 1: .* more than one column"),
         ("a.csv", "delve;often\ntapestry;rare", "line 1: .* more than one column"),

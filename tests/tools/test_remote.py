@@ -46,7 +46,7 @@ async def test_typed_output_needs_neither_logprobs_nor_prefill(serve):
 @pytest.mark.parametrize("options", [{"response_format": CITY_FORMAT}, {"tool_choice": "required"}])
 @pytest.mark.parametrize(
     ("strategy", "is_applied"),
-    [("sample", True), ("greedy", True), ("vote", True), ("entropy", False), (Avoid("Paris"), False)],
+    [("sample", True), ("greedy", True), ("vote", True), ("entropy", True), (Avoid("Paris"), False)],
 )
 async def test_a_rule_that_cannot_be_applied_is_noted_before_any_request(
     serve, options, strategy, is_applied

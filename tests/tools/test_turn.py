@@ -8,7 +8,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.strategies import Ban, Think
-from forkpoint.testing import END, ToyModel, outcomes
+from forkpoint.testing import END, ToyBackend, ToyModel, outcomes
 from tests.support.agents import CITY_FORMAT, WEATHER
 from tests.support.helpers import Avoid, read, table, toy
 from tests.support.quirky import QuirkyBackend
@@ -180,9 +180,13 @@ async def test_a_conclusion_that_think_forces_is_kept_beside_tools():
     ("arguments", "codes"),
     [('{"delve": "look"}', ()), ('{"to": ["We\\ndelve in"]}', ("unsteered_output",))],
 )
-async def test_a_banned_phrase_in_a_call_is_noted(arguments, codes):
+async def test_a_rule_without_a_where_has_its_objection_to_a_call_noted(arguments, codes):
+    class NoDelving(Avoid):
+        def objects_to(self, text):
+            return self.phrase in text
+
     llm = fp.connect(QuirkyBackend(ToyModel.script(CALL), arguments=arguments))
-    result = await llm.generate("x", strategy=Ban(phrases="delve"), tools=[WEATHER])
+    result = await llm.generate("x", strategy=NoDelving("delve"), tools=[WEATHER])
     assert (result.samples[0].tool_calls[0].arguments, result.fidelity.codes) == (arguments, codes)
 
 
@@ -202,8 +206,12 @@ async def test_diverse_never_opens_with_a_call_that_the_model_did_not_choose():
 
 
 async def test_a_backend_without_tools_says_so():
+    class ProseOnly(ToyBackend):
+        async def capabilities(self, needs):
+            return fp.Capabilities()
+
     with pytest.raises(fp.CapabilityError, match="takes no tools"):
-        await toy(ToyModel.random()).generate("x", tools=[WEATHER])
+        await fp.connect(ProseOnly(ToyModel.random())).generate("x", tools=[WEATHER])
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ class Identity:
     """The fields of the dialect that the server has stated."""
     listed: ListedModel | None = None
     """The server's entry for the model, unless a change of model would show in its replies or its errors."""
+    adapter: str = ""
     is_gateway: bool = False
 
 
@@ -74,11 +75,12 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
     if dialect.answers_any_name and models:
         name = _served_name(name, models, dialect)
 
-    base, _, adapter = name.partition(":") if dialect.names_adapters else (name, "", "")
     by_id = {listed.id: listed for listed in models}
+    has_adapter = dialect.names_adapters and ":" in name and name not in by_id
+    base, _, adapter = name.rpartition(":") if has_adapter else (name, "", "")
     entry = by_id.get(adapter or base)
     is_watched = dialect.watches_model or model is None
-    return Identity(dialect, name, _sizes(by_id.get(base), dialect), entry if is_watched else None)
+    return Identity(dialect, name, _sizes(by_id.get(base), dialect), entry if is_watched else None, adapter)
 
 
 async def _recognize(endpoint: Endpoint, models: list[ListedModel], model: str | None) -> Dialect:
@@ -104,7 +106,7 @@ def _served_name(name: str, models: list[ListedModel], dialect: Dialect) -> str:
     if name in bases:
         return name
     if dialect.names_adapters:
-        adapter = name.split(":", 1)[-1]
+        adapter = name.rpartition(":")[2]
         for listed in models:
             if listed.parent and listed.id == adapter:
                 return f"{listed.parent}:{adapter}"

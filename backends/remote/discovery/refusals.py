@@ -23,12 +23,14 @@ _UNSUPPORTED = re.compile(
 )
 _NOT_TOGETHER = re.compile(r"\bboth\b|only one of|at the same time", re.IGNORECASE)
 _OUT_OF_RANGE = re.compile(
-    r"\b(above|below|over|exceeds?|at most|at least|than|between|range)\b", re.IGNORECASE
+    r"\b(above|below|over|exceeds?|at most|at least|than|between|range)\b|[<>]", re.IGNORECASE
 )
 _ACCEPTED_FIELDS = re.compile(
     r"\b(expected one of|(supported|allowed|valid) (fields|parameters))\b.*", re.IGNORECASE
 )
-_ABOUT_SCHEMA = re.compile(r"\bschema\b|\b(tools|functions?|response_format)(\[|\.\w)", re.IGNORECASE)
+_ABOUT_SCHEMA = re.compile(
+    r"\b(schema|grammar|regex|property)\b|\b(tools|functions?|response_format)(\[|\.\w)", re.IGNORECASE
+)
 _LOCATION = re.compile(r"""['"]loc['"]: ?[\[(]([^\])]*)""")  # pydantic's, beside which it quotes the input
 _OVERFLOW = re.compile(r"maximum context length (?:is|of) (\d+).*?requested (?:a total of )?(\d+)")
 _OTHER_LENGTH_FIELD = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
@@ -41,6 +43,8 @@ class Corrections:
     def __init__(self) -> None:
         self.fields: dict[str, Any] = {}
         self._refused: list[Dialect] = []
+        self._answers: dict[str, list[str]] = {}
+        """The fields that were changed in answer to each refusal."""
 
     def over(self, dialect: Dialect) -> Dialect:
         return replace(dialect, **self.fields) if self.fields else dialect
@@ -49,12 +53,14 @@ class Corrections:
         """Correct the request's dialect, if it can do without what `refusal` names. Says whether it can."""
         sent = request.dialect
         self._refused.append(sent)
+        for name in self._answers.pop(refusal, ()):  # the same refusal again shows that these did not help
+            self.fields.pop(name, None)
         corrected = _corrected(request, refusal)
         if corrected in self._refused:
             return False
-        self.fields |= {
-            name: value for name, value in vars(corrected).items() if value != getattr(sent, name)
-        }
+        changes = {name: value for name, value in vars(corrected).items() if value != getattr(sent, name)}
+        self.fields |= changes
+        self._answers[refusal] = list(changes)
         return True
 
     def take_proven(self, accepted: Dialect) -> dict[str, Any]:

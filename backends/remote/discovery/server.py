@@ -44,7 +44,7 @@ class Server:
     async def set_up(cls, endpoint: Endpoint, identity: Identity, overrides: DialectOverrides) -> Server:
         dialect = overrides.over(identity.dialect, **identity.fields)
         dialect = _on_route(dialect, _suited_route(dialect, overrides, endpoint), overrides)
-        route = route_named(dialect.route)(endpoint, identity.model)
+        route = route_named(dialect.route)(endpoint, identity.model, identity.adapter)
         try:
             dialect = overrides.updated(dialect, await route.setup(dialect))
         except BackendError as error:

@@ -78,7 +78,7 @@ class SGLangRoute(TokenizingRoute):
         body = {**self._body(ids, {"max_new_tokens": 1, "temperature": 1}), "logprob_start_len": 0}
         if ranks:
             body["top_logprobs_num"] = ranks
-        meta = (await self.endpoint.call(f"{self.root}/generate", _Chunk, body)).meta_info
+        meta = (await self.endpoint.call_once(f"{self.root}/generate", _Chunk, body)).meta_info
         logprobs = [logprob for logprob, *_ in meta.input_token_logprobs or ()]
         tops = (meta.input_top_logprobs or []) if ranks else [None] * len(ids)
         windows: list[Window] = [
@@ -89,8 +89,7 @@ class SGLangRoute(TokenizingRoute):
     def _body(self, ids: Sequence[int], settings: Mapping[str, Any]) -> dict[str, Any]:
         """This route has no field for the model. It takes the adapter of `base:adapter` by `lora_path`."""
         body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
-        _, _, adapter = self.model.partition(":")
-        return {**body, "lora_path": adapter} if adapter else body
+        return {**body, "lora_path": self.adapter} if self.adapter else body
 
 
 class _Reader(Reader):

@@ -61,7 +61,7 @@ class VllmRoute(TokenizingRoute):
         body = {"model": self.model, "prompt": ids, "echo": True, "logprobs": ranks, "max_tokens": 0}
         if ranks:
             body["return_tokens_as_token_ids"] = True
-        reply = await self.endpoint.call(f"{self.base}/completions", _Echo, body)
+        reply = await self.endpoint.call_once(f"{self.base}/completions", _Echo, body)
         logprobs = reply.choices[0].logprobs
         tops = (logprobs.top_logprobs or []) if ranks else [None] * len(ids)
         windows: list[Window] = [

@@ -17,11 +17,15 @@ SHAPING_FIELDS = frozenset(
     {
         *("logit_bias", "presence_penalty", "frequency_penalty", "bad_words", "allowed_token_ids"),
         *("min_tokens", "ignore_eos", "grammar", "json_schema", "response_format", "structured_outputs"),
+        *("min_new_tokens", "regex", "ebnf", "structural_tag", "custom_logit_processor", "typical_p"),
     }
 )
 """The fields that change which token the server draws, and that a draw from its window leaves out."""
 
-_LABEL = re.compile(r"(^|_)(id|identifier|user|metadata|trace|tags|key|store|priority|salt|tier)$")
+_LABEL = re.compile(
+    r"(^|_)(identifier|user|metadata|trace|tags|key|store|priority|salt|tier)$"
+    r"|(^|_)(user|request|session|trace|span|run|job|task|thread|conversation|correlation|customer|project)_id$"
+)
 
 
 def is_label(name: str) -> bool:

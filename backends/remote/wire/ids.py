@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from forkpoint.backends.remote.wire.entries import Entry, text_only_step, to_step, without_window
 from forkpoint.backends.remote.wire.events import Event, Steps
 from forkpoint.backends.remote.wire.request import DraftRequest
+from forkpoint.core.errors import BackendError
 from forkpoint.core.formats.calls import TAG
 from forkpoint.core.sampling.tokens import Token
 
@@ -25,6 +26,8 @@ class IdSteps:
 
     def feed(self, entries: Sequence[Entry], text: str, has_stopped: bool) -> list[Event]:
         """`text` is what these entries add to the reply."""
+        if text and len(entries) == 1 and not self._unspelled:
+            self._require_known(entries[0].token)
         tokens = [self._settled(entry.token, text, has_stopped and entry is entries[-1]) for entry in entries]
         unknown = [index for index, token in enumerate(tokens) if not token.resumable]
         if self._request.window_only or not (unknown or self._unspelled):
@@ -45,8 +48,15 @@ class IdSteps:
             events.append([text_only_step(Token(b"", kind="end"), "unverified_end", self._request)])
         return events
 
+    def _require_known(self, token: Token) -> None:
+        """A fault may have passed for the end of the vocabulary, and the token would then lose its text."""
+        if token.id is not None and token.id >= self._request.dialect.vocabulary:
+            raise BackendError(
+                f"The server wrote the token {token.id}, which it had not listed. Connect anew."
+            )
+
     def _settled(self, token: Token, text: str, is_last: bool) -> Token:
-        if is_last and not (token.text and text.endswith(token.text)):
+        if is_last and not (token.bytes and text.encode().endswith(token.bytes)):
             return Token(b"", token.id, "end")
         is_tag = token.bytes.startswith((b"<", b"[")) and TAG.fullmatch(token.text)
         if is_tag and token.text not in text and token.text not in self._request.dialect.markup:

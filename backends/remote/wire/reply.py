@@ -24,6 +24,8 @@ class Reply(ABC):
         self.usage = Usage()
         self.model: str | None = None
         self.attachments: list[Json] = []
+        self.was_cut = False
+        """Whether the stream broke off after its finish reason."""
         self._ledger = ledger
         self._ready: deque[Steps] = deque()
         self._has_end_token = False
@@ -117,6 +119,7 @@ class StreamedReply(Reply):
         except RetryableError:
             if self.finish is None:  # after the finish reason, only the usage is lost
                 raise
+            self.was_cut = True
         self._has_closed_reader = True
         return self.post.reader.close()
 

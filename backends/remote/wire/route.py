@@ -70,9 +70,11 @@ class Route(ABC):
     grammar_shapes_logprobs: ClassVar[bool] = False
     """Whether a constrained draft's logprobs are those after the mask, and so not the model's own."""
 
-    def __init__(self, endpoint: Endpoint, model: str) -> None:
+    def __init__(self, endpoint: Endpoint, model: str, adapter: str = "") -> None:
         self.endpoint = endpoint
         self.model = model
+        self.adapter = adapter
+        """The LoRA adapter in `model`, for a route that takes it as a field of its own."""
         self.base = endpoint.address.base
         self.root = endpoint.address.root
         self.format_choice = FormatChoice.of(endpoint.settings.format)
@@ -104,7 +106,7 @@ class Route(ABC):
         return [Token(text.encode())]
 
     async def score(self, ids: Sequence[int], ranks: int) -> Sequence[Kept] | None:
-        """As `Backend.score_tokens`. None if the server cannot score given tokens."""
+        """As `Backend.score_tokens`, in one attempt. None if the server cannot score given tokens."""
         return None
 
     def placement(self) -> Placement:

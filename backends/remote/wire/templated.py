@@ -17,6 +17,8 @@ from forkpoint.core.errors import CapabilityError, ForkpointError
 from forkpoint.core.request.prompt import Message, Prompt
 from forkpoint.core.request.tools import Json, ReplyFormat
 
+_UNLIKE = {"none": "default", "high": "low"}
+"""An effort that a template which applies this one must render differently."""
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -80,7 +82,7 @@ class TemplatedRoute(Route):
         asked = other = None
         if prompt.messages is not None and effort in _EFFORTS:
             asked = await self._try_effort(effort, dialect)
-            other = await self._try_effort("low" if effort == "high" else "high", dialect)
+            other = await self._try_effort(_UNLIKE.get(effort, "high"), dialect)
         if asked is None or asked == other:
             ledger.note(
                 "ignored_setting", f"No chat template applies the reasoning_effort {effort!r:.40} here."
@@ -125,8 +127,8 @@ class TemplatedRoute(Route):
 
 
 def _switches(effort: str) -> dict[str, Any]:
-    if effort == "none":
-        return {"enable_thinking": False}
+    if effort in ("none", "default"):
+        return {"enable_thinking": effort == "default"}
     return {"enable_thinking": True, "reasoning_effort": effort}
 
 

@@ -26,6 +26,7 @@ from forkpoint.core.sampling.tokens import Token, ids_of
 _SEPARATOR = "Q~"
 _PAGE = 1 << 15
 _LARGEST_VOCABULARY = 1 << 20
+_CONFIRMATIONS = 8
 _UNKNOWN_ID = (400, 500)  # SGLang refuses such an id, and on vLLM some tokenizers raise
 
 
@@ -100,15 +101,14 @@ class TokenizingRoute(TemplatedRoute, OpenAIRoute):
         return texts
 
     async def _first_unknown(self, page: range) -> int:
-        """Bisect. An id counts as unknown if it fails twice, around a success: a passing fault would not."""
+        """Bisect, and then confirm the boundary: a passing fault, as of one replica, looks just the same."""
         known, unknown = page.start - 1, page.stop
         while unknown - known > 1:
             middle = (known + unknown) // 2
-            is_known = await self._is_known(middle)
-            if not is_known:
-                await self._decode(self._separator)
-                is_known = await self._is_known(middle)
-            known, unknown = (middle, unknown) if is_known else (known, middle)
+            known, unknown = (middle, unknown) if await self._is_known(middle) else (known, middle)
+        for _ in range(_CONFIRMATIONS if unknown < page.stop else 0):
+            if await self._is_known(unknown):
+                return await self._first_unknown(range(unknown + 1, page.stop))
         return unknown
 
     async def _is_known(self, id: int) -> bool:

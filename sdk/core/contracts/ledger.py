@@ -7,6 +7,7 @@ import functools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from forkpoint.core.errors import BackendError, CapabilityError, unknown_name_error
 from forkpoint.core.fidelity import NOTES, Code, Fidelity, Note
@@ -60,6 +61,8 @@ class Ledger:
     outages: dict[object, BackendError] = field(default_factory=dict)
     """For each cursor that is waiting to try again, the fault that it met."""
     last_fault: BackendError | None = None
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    """Work that rules have started, and that must not outlive the call."""
     _open_requests: int = 0
     _request_closed: asyncio.Event = field(default_factory=asyncio.Event)
     _notes: dict[tuple[Code, str], Note] = field(default_factory=dict)
@@ -96,7 +99,7 @@ class Ledger:
             if self.strict:
                 raise CapabilityError(
                     f"The result would not be exact ({note.code}): {note.message} "
-                    "Use a backend that offers more, or leave strict off to accept this."
+                    "docs/fidelity.md says what avoids each note. Or leave strict off to accept it."
                 )
             if note.code in _LOGGED:
                 _warn_once(note.message)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, Generic
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop
+from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop, Wait
+from forkpoint.core.contracts.where import checked_where
+from forkpoint.core.request.prompt import Message
 from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.samplers import Correction, Sampler
 from forkpoint.core.sampling.step import ALL, Step
@@ -19,6 +23,19 @@ STEP_HOOKS = frozenset({"exclude", "force", "reshape"})
 """The hooks that decide the next token."""
 TEXT_HOOKS = frozenset({"review", "ending"})
 """The hooks that judge the tokens so far."""
+
+Judges = Literal["strings", "calls", "replies"]
+"""What a rule is shown of tool calls and typed output: each string, each call, or the whole text."""
+
+
+class RefusedCall(NamedTuple):
+    """A call that must not open the next turn."""
+
+    name: str
+    arguments: Any
+    """As `arguments_value` gives them."""
+    reason: str
+    tries: int
 
 
 def default_needs(hooks: frozenset[str]) -> Needs:
@@ -34,6 +51,7 @@ def default_needs(hooks: frozenset[str]) -> Needs:
     return Needs()
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Rule(Settings, Generic[State]):
     """Immutable configuration with hooks. Subclass it as a frozen dataclass and override what you need.
 
@@ -62,6 +80,31 @@ class Rule(Settings, Generic[State]):
     """False if the rule acts only on thinking, so that typed output and required calls need no note."""
     gives_up_as: ClassVar[FinishReason] = "rejected"
     """The finish reason of a reply that is cut because no way was found round what the rule rewinds."""
+
+    where: str | Sequence[str] | None = field(default=None, repr=False)
+    """Some of "thinking", "answer" and "calls", or narrower paths such as "calls.write_file.content"."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.where is not None:
+            object.__setattr__(self, "where", checked_where(self.where, self.title()))
+
+    @property
+    def default_where(self) -> tuple[str, ...] | None:
+        """The rule's `where` unless one is given. With none or an empty one, the rule applies only to prose.
+
+        An empty one says that this is meant, so that a required call or typed output needs no note.
+        """
+        return () if self.uses("reshape") else None
+
+    @property
+    def judges(self) -> Judges:
+        return "strings"
+
+    @property
+    def stands_for(self) -> AnyRule:
+        """The rule to name for this rule's objections."""
+        return self
 
     @property
     def needs(self) -> Needs:
@@ -110,11 +153,11 @@ class Rule(Settings, Generic[State]):
         """
         return None
 
-    def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | None:
+    def review(self, kept: Kept, run: Run[State]) -> Rewind | Stop | Wait | None:
         """Judge the token that was just added. To rewind further than that token, also override `reach`."""
         return None
 
-    def ending(self, run: Run[State]) -> Rewind | None:
+    def ending(self, run: Run[State]) -> Rewind | Wait | None:
         """Judge the prose as it is about to end. If a budget is ending it, a rewind only cuts the text."""
         return None
 
@@ -129,10 +172,19 @@ class Rule(Settings, Generic[State]):
         """
         return position
 
+    async def review_call(self, call: ToolCall, before: str) -> str | None:
+        """If the rule `judges` calls: return why this whole call must not be delivered, or None."""
+        return None
+
+    def refuses_call(self, messages: Sequence[Message]) -> RefusedCall | None:
+        """Return a call that must not follow these messages. A turn that opens with it is asked for again."""
+        return None
+
     def objects_to(self, text: str) -> bool:
         """Return whether the rule would have rejected this text as prose.
 
-        The text comes from a tool call's arguments, which no rule steers. True puts a note in `fidelity`.
+        A rule without a `where` or a `default_where` is asked this about a call's arguments, which it does
+        not steer. True puts a note in `fidelity`.
         """
         return False
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.fidelity import Code
@@ -14,6 +15,7 @@ from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
 
 State = TypeVar("State")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,19 @@ class Rewind:
     """Text that is taken back only since it shares a token with what `then` replaces. An edit keeps it."""
     gives_up: bool = False
     """Whether to end there, with the rule's `gives_up_as` for a finish reason."""
+    reason: str = ""
+    """Why the text is taken back, for `sample.rejections` and for any reminder to the model."""
+    until: int | None = None
+    """The position after the text at fault, if later tokens are taken back only because they follow it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """The rule's answer to `review` or `ending` depends on work that is still under way."""
+
+    verdict: Callable[[], Awaitable[Rewind | None]]
+    otherwise: Rewind
+    """What to cut off if there is no time to wait."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +68,41 @@ class Marks:
 class Run(Generic[State]):
     """One rule's view of one generation. Only `state` is the rule's to change."""
 
-    __slots__ = ("_ledger", "_marks", "_rng", "_transcript", "state")
+    __slots__ = ("_hides_thinking", "_ledger", "_marks", "_rng", "_transcript", "path", "state")
 
-    def __init__(self, state: State, rng: Rng, transcript: Transcript, ledger: Ledger, marks: Marks) -> None:
+    def __init__(
+        self,
+        state: State,
+        rng: Rng,
+        transcript: Transcript,
+        ledger: Ledger,
+        marks: Marks,
+        hides_thinking: bool = False,
+    ) -> None:
         self.state = state
+        self.path = ""
+        """Inside a string of a call or of typed output, its path, such as calls.write_file.content."""
         self._rng = rng
         self._transcript = transcript
         self._ledger = ledger
         self._marks = marks
+        self._hides_thinking = hides_thinking
+
+    def within(self, path: str, transcript: Transcript, state: T) -> Run[T]:
+        """The view of one string of this generation, whose text is in `transcript`."""
+        run = Run(state, self._rng, transcript, self._ledger, self._marks)
+        run.path = path
+        return run
+
+    @property
+    def is_seeded(self) -> bool:
+        return self._ledger.seeded
+
+    def start_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run work beside the generation. It is cancelled when the call ends."""
+        task = asyncio.create_task(work)
+        self._ledger.tasks.add(task)
+        return task
 
     @property
     def rng(self) -> Rng:
@@ -79,8 +121,14 @@ class Run(Generic[State]):
 
     @property
     def text(self) -> bytes:
-        """The output so far, as UTF-8 that may end inside a character."""
-        return self._transcript.text
+        """The output so far, as UTF-8 that may end inside a character.
+
+        Thinking outside `where` is blanked.
+        """
+        transcript = self._transcript
+        if self._hides_thinking and (start := transcript.answer_start):
+            return b"\n" * start + transcript.text[start:]
+        return transcript.text
 
     @property
     def format(self) -> ModelFormat:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from forkpoint.core.contracts.backend import Capabilities
+from forkpoint.core.contracts.backend import Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.results.trace import RANKS, Trace
 from forkpoint.core.sampling.distribution import Sampling
@@ -27,6 +28,10 @@ class SharedState:
     has_one_branch: bool
     """True if no fork will ever want a window that the sequence has passed."""
     trace: Trace | None
+    verify: Callable[[Needs], Awaitable[Capabilities]]
+    """Has the backend verify needs that only an objection has brought up."""
+    reopen: Callable[[Sequence[str]], Awaitable[Cursor]]
+    """Opens the prompt again, with a reminder of why each try so far was rejected."""
     details: dict[str, Any] = field(default_factory=dict)
     """What the search reports in the result's `details`."""
 

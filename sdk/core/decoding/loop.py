@@ -12,6 +12,7 @@ from forkpoint.core.contracts.run import Rewind, Stop
 from forkpoint.core.decoding.decision import STEERED_CHANNELS, Decision
 from forkpoint.core.decoding.draw import Drawer
 from forkpoint.core.decoding.rewinds import REDRAW_MARGIN, carry_out
+from forkpoint.core.decoding.rule_set import Objection
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.errors import BackendError
 from forkpoint.core.sampling.distribution import NEUTRAL
@@ -23,6 +24,8 @@ _STEPS_BETWEEN_YIELDS = 64  # a remembered window never waits, and must not star
 _MOST_DRAFTS = 16  # at one position, where the rules leave only characters that the server must draft itself
 _CHARACTER_ROOM = 8  # a server shows a character only once it is whole, so drafts run past a pause
 _WINDOW_HOOKS = ("exclude", "force")
+
+Verdict = Literal["kept", "rewound", "stopped", "waiting"]
 
 _NOT_FETCHED = Step(withheld="partial_window")
 """The step of an inserted token, unless something reads its window."""
@@ -151,30 +154,41 @@ class TokenLoop:
             await asyncio.sleep(0)
         return await self._sequence.cursor.fetch(ask)
 
-    def review(self) -> Literal["kept", "rewound", "stopped"]:
+    def review(self) -> Verdict:
         """Show the newest token to the rules, and carry out the first objection."""
         if "review" not in self._hooks:
             return "kept"
         sequence = self._sequence
         objection = sequence.rules.review(sequence.transcript.kept[-1])
         sequence.mark_reviewed()
-        if objection is None:
-            return "kept"
-        if isinstance(objection.action, Rewind):
-            carry_out(objection.action, objection.by, sequence)
-            return "rewound"
-        return "stopped"
+        return self._act_on(objection)
 
-    def review_ending(self) -> Literal["kept", "rewound"]:
+    def review_ending(self, can_wait: bool = True) -> Verdict:
         """Ask the rules whether the text may end here, and carry out the first objection."""
-        objection = self._sequence.rules.ending()
+        sequence = self._sequence
+        objection = sequence.rules.ending()
+        if objection is None and not can_wait and (unsettled := sequence.rules.unsettled()):
+            sequence.shared.ledger.note("cut_short", "Text that had not been judged in time was cut off.")
+            assert isinstance(unsettled.action, Rewind)
+            is_open = sequence.transcript.final <= unsettled.action.position < sequence.position
+            sequence.take_back(unsettled.action.position if is_open else sequence.position)
+            return "rewound" if is_open else "kept"
+        return self._act_on(objection)
+
+    async def settled(self, verdict: Verdict = "waiting") -> Verdict:
+        """The verdict once the rules' waits are over."""
+        return self._act_on(await self._sequence.rules.settle()) if verdict == "waiting" else verdict
+
+    def _act_on(self, objection: Objection | None) -> Verdict:
+        sequence = self._sequence
         if objection is None:
-            return "kept"
-        by, rewind = objection
-        if self._sequence.is_halted and rewind.position >= self._sequence.position:
+            return "waiting" if sequence.rules.waits else "kept"
+        if isinstance(objection.action, Stop):
+            return "stopped"
+        if sequence.is_halted and objection.action.position >= sequence.position:
             self._shared.ledger.note("cut_short")  # the rule still objects, and nothing is left to cut
             return "kept"
-        carry_out(rewind, by, self._sequence)
+        carry_out(objection.action, objection.by, sequence)
         return "rewound"
 
     def reach(self) -> int:

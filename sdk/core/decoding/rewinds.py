@@ -31,6 +31,13 @@ def carry_out(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
         Halt: If no way round the text is left. The sequence then ends before that text.
     """
     _check_open(rewind, by, sequence)
+    transcript = sequence.transcript
+    until = min(rewind.until or sequence.position, sequence.position)
+    rejected = transcript.text[transcript.offsets[rewind.position] : transcript.offsets[until]]
+    sequence.record_rejection(by, rewind.reason, rewind.position, rejected.decode(errors="ignore"))
+    if until < sequence.position:
+        sequence.drop_run_ahead(until)
+
     method = rewind_method(by, sequence.shared.capabilities)
     if sequence.is_halted:
         sequence.take_back(rewind.position, by.rule)
@@ -71,7 +78,7 @@ def _give_up(rewind: Rewind, by: Declaration, sequence: SequenceState) -> NoRetu
     sequence.given_up_by = by
     if not sequence.is_attempt:
         sequence.shared.ledger.note("cut_short")
-    raise Halt(by.rule.gives_up_as)
+    raise Halt(by.rule.stands_for.gives_up_as)
 
 
 def _exclude(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
@@ -98,6 +105,9 @@ def _draw_again(rewind: Rewind, by: Declaration, sequence: SequenceState) -> Non
 
     repeats = rejections.texts.count(sequence.cursor.node)
     most_repeats = math.ceil(by.needs.tries * _GREEDY_SHARE) if sequence.plan.is_greedy else by.needs.tries
+    was_certain = all(kept.behavior_logprob == 0 for kept in sequence.transcript.kept[position:])
+    if rewind.until and (was_certain or sequence.plan.is_greedy):
+        most_repeats = 1  # the same piece would come again, and get the same verdict
     is_stuck = repeats >= most_repeats
     if sequence.shared.capabilities.ranks:
         if is_stuck or rejections.diverted_at:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import HOOKS, AnyRule
-from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.contracts.run import Force, Rewind, Run, Stop, Wait
+from forkpoint.core.contracts.where import PROSE
 from forkpoint.core.decoding.decision import Evidence
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.plan.declarations import Declaration
@@ -67,11 +68,35 @@ class RuleSet:
         inherited = parent._members.copy() if parent else []
         self._members: list[_Member] = []
         for each in declarations:
-            run = Run(_state_for(each.rule, inherited), rng, transcript, ledger, self.evidence)
+            state = _state_for(each.rule, inherited)
+            run = Run(state, rng, transcript, ledger, self.evidence, "thinking" not in each.prose)
             self._members.append(_Member(each.rule, run, each))
         self._using = {
             hook: [member for member in self._members if hook in member.declaration.hooks] for hook in HOOKS
         }
+
+        self._is_narrowed = any(each.prose != PROSE for each in declarations)
+        self.waits: list[tuple[Declaration, Wait]] = []
+        """The verdicts that the latest `review` or `ending` has left open."""
+
+    def _active(self, hook: str, step: Step | None = None) -> list[_Member]:
+        """The rules with this hook whose `where` covers the next step, or without one the newest token."""
+        if not self._is_narrowed:
+            return self._using[hook]
+        transcript = self._transcript
+        if transcript.is_thinking or (step is not None and step.channel == "reasoning"):
+            parts = {"thinking"}
+        elif step is not None:
+            parts = {"answer"}
+        else:  # the token that closes the thinking also ends its last word
+            parts = {"answer"} if transcript.answer_start < len(transcript.text) else set()
+            has_just_closed = transcript.offsets[-2:][0] < transcript.thinking_end
+            parts |= {"thinking"} if has_just_closed else set()
+        return [
+            each
+            for each in self._using[hook]
+            if each.declaration.prose & parts or each.declaration.prose == PROSE
+        ]
 
     def _evidence_for(self, declarations: Sequence[Declaration]) -> Evidence:
         """A fork in the midst of a step must not ask the same rule again, which would toss its coin twice."""
@@ -111,7 +136,7 @@ class RuleSet:
 
         shown = step if unlisted is None else step.with_candidate(unlisted)
         excluded = set()
-        for rule, run, declaration in self._using["exclude"]:
+        for rule, run, declaration in self._active("exclude", step):
             self._check_window("exclude", step, declaration.window)
             try:
                 tokens = list(rule.exclude(shown, run))
@@ -132,7 +157,7 @@ class RuleSet:
         if "force" in self.evidence.hooks_run:
             return None
         action = None
-        for member in self._using["force"]:
+        for member in self._active("force", step):
             if id(member.rule) in self.evidence.declined_to_force:
                 continue
             action = self._ask_to_force(member, step)
@@ -155,7 +180,7 @@ class RuleSet:
 
     def reshape(self, distribution: Distribution, step: Step, count: int | None = None) -> Distribution:
         """By all the rules that reshape, or by the first `count` of them."""
-        for rule, run, _ in self._using["reshape"][:count]:
+        for rule, run, _ in self._active("reshape", step)[:count]:
             if distribution.is_empty:
                 break
             try:
@@ -196,8 +221,12 @@ class RuleSet:
     def review(self, kept: Kept) -> Objection | None:
         """The first objection to the newest token. Every rule sees the token, whichever rule acts."""
         objection = None
-        for rule, run, declaration in self._using["review"]:
+        self.waits = []
+        for rule, run, declaration in self._active("review"):
             action = rule.review(kept, run)
+            if isinstance(action, Wait):
+                self.waits.append((declaration, action))
+                continue
             if action and not isinstance(action, Rewind | Stop):
                 raise _wrong_return(rule, "review", "Rewind(...), Stop() or None", action)
             if action and (not objection or _splices_sooner(action, objection.action)):
@@ -205,18 +234,34 @@ class RuleSet:
         self._check_kept_step()
         return objection
 
-    def ending(self) -> tuple[Declaration, Rewind] | None:
+    def ending(self) -> Objection | None:
         """The first objection to the prose ending here."""
-        for rule, run, declaration in self._using["ending"]:
-            rewind = rule.ending(run)
+        self.waits = []
+        for rule, run, declaration in self._active("ending"):
+            action = rule.ending(run)
             self._check_kept_step()
-            if rewind and not isinstance(rewind, Rewind):
-                raise _wrong_return(rule, "ending", "Rewind(...) or None", rewind)
-            if rewind:
-                return declaration, rewind
+            if isinstance(action, Wait):
+                self.waits.append((declaration, action))
+            elif isinstance(action, Rewind):
+                return Objection(declaration, action)
+            elif action:
+                raise _wrong_return(rule, "ending", "Rewind(...) or None", action)
         return None
 
+    async def settle(self) -> Objection | None:
+        """Wait for the open verdicts, up to the first objection."""
+        while self.waits:
+            declaration, wait = self.waits.pop(0)
+            if rewind := await wait.verdict():
+                return Objection(declaration, rewind)
+        return None
+
+    def unsettled(self) -> Objection | None:
+        """What to cut off if the open verdicts cannot be waited for."""
+        return Objection(self.waits[0][0], self.waits[0][1].otherwise) if self.waits else None
+
     def rewound(self, position: int, by: AnyRule | None) -> None:
+        self.waits = []
         self._forbidden = {start: each for start, each in self._forbidden.items() if start <= position}
         for rule, run, _ in self._using["rewound"]:
             rule.rewound(position, rule is by, run)
@@ -237,8 +282,9 @@ class RuleSet:
         if self._using["ending"]:
             # A stop string cuts the output back too, and its end can complete a word.
             position = transcript.start_of_stop(position)
-        while self._using["reach"]:
-            earlier = min(rule.reach(position, run) for rule, run, _ in self._using["reach"])
+        reaching = self._active("reach")
+        while reaching:
+            earlier = min(rule.reach(position, run) for rule, run, _ in reaching)
             if earlier >= position:
                 break
             if earlier <= transcript.final:

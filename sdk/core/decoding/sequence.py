@@ -16,10 +16,11 @@ from forkpoint.core.decoding.rule_set import RuleSet
 from forkpoint.core.fidelity import Note
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.plan.rules import RulePlan
+from forkpoint.core.results.sample import Rejection
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.rng import Floats, Rng
-from forkpoint.core.sampling.step import Step
+from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, KeptWithoutLogprob, Token
 from forkpoint.core.text.transcript import Transcript
 
@@ -60,6 +61,11 @@ class SequenceState:
         self.trace: Trace | None = shared.trace
         self.position = len(transcript.kept)
         self.rewinds = 0
+        self.taken_back: list[Rejection] = []
+        self.reminders: tuple[str, ...] = ()
+        """The reason for each try that was rejected whole, and then asked for again with a reminder."""
+        self.reminded_at = ALL
+        """The position from which the tokens were drawn after a reminder, and so after another prompt."""
         self.finish_reason: FinishReason | None = None
         self.on_final_text: Callable[[], None] | None = None
         """Called whenever more of the text may have become final."""
@@ -127,6 +133,17 @@ class SequenceState:
         self.pending = self.pending[1:]
         evidence.clear()
 
+    def follow(self, kept: Kept) -> None:
+        """Keep a token that another sequence has already added to the cursor."""
+        self.transcript.append(kept)
+        self.position += 1
+
+    def record_rejection(self, by: Declaration, reason: str, position: int, text: str) -> None:
+        rejection = Rejection(by.rule.stands_for.title(), reason, position, text)
+        self.taken_back.append(rejection)
+        if self.trace:
+            self.trace.explain(rejection)
+
     def mark_reviewed(self) -> None:
         if self._unreviewed == self.position - 1:
             self._unreviewed = None
@@ -157,6 +174,11 @@ class SequenceState:
         if self.trace:
             self.trace.rewind(position)
 
+    def drop_run_ahead(self, position: int) -> None:
+        """Drop the tokens that were drafted while a rule's verdict on those before them was under way."""
+        self.cursor.rewind(position)
+        self._truncate(position, by=None)
+
     def take_back_and_forbid(self, position: int, by: AnyRule | None = None, then: str = "") -> None:
         """As `take_back`. The token that stood at `position` must not come there again."""
         token = self.transcript.kept[position].token
@@ -186,6 +208,11 @@ class SequenceState:
         cursor = self.cursor.fork()
         fork = SequenceState(self.shared, cursor, self.transcript.fork(), plan, self.rng.split(), self.rules)
         fork.rewinds = self.rewinds
+        fork.taken_back = [
+            each for each in self.taken_back if at is None or self.is_attempt or each.position < at
+        ]
+        fork.reminders = self.reminders
+        fork.reminded_at = self.reminded_at
         if at is None:
             fork.finish_reason = self.finish_reason
             fork.pending_text = self.pending_text

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from forkpoint.core.json_schema import Schema
@@ -32,7 +32,7 @@ def alternatives(schema: Schema) -> list[Any]:
 
 
 def listed_values(schema: Schema) -> list[Any]:
-    """Those of an `enum` or a `const`."""
+    """The values of an `enum` or a `const`."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else []
 
@@ -63,6 +63,25 @@ def properties_of(schema: Any, root: Schema) -> dict[str, Any]:
         if isinstance(option.get("properties"), Mapping):
             properties |= option["properties"]
     return properties
+
+
+def member_schemas(schemas: Sequence[Any], key: str, root: Schema) -> list[Any]:
+    """Every schema that the value of this key may have, in an object of any of these schemas."""
+    members = []
+    for option in (option for schema in schemas for option in _options(schema, root)):
+        properties = option.get("properties")
+        is_named = isinstance(properties, Mapping) and key in properties
+        members.append(option["properties"][key] if is_named else option.get("additionalProperties"))
+    return [member for member in members if member]
+
+
+def item_schemas(schemas: Sequence[Any], root: Schema) -> list[Any]:
+    """Every schema that an item may have, in an array of any of these schemas."""
+    items: list[Any] = []
+    for option in (option for schema in schemas for option in _options(schema, root)):
+        for given in (option.get("items"), option.get("prefixItems")):
+            items += given if isinstance(given, list) else [given]
+    return [item for item in items if item]
 
 
 def json_type(value: Any) -> str:

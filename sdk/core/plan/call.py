@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
-from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.rule import STEP_HOOKS, AnyRule
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.fidelity import Note
 from forkpoint.core.plan.constraints import format_for
-from forkpoint.core.plan.declarations import declaration_of
+from forkpoint.core.plan.declarations import Declaration, declaration_of
 from forkpoint.core.plan.rules import (
     IDEAL_BACKEND,
     RulePlan,
@@ -22,6 +22,7 @@ from forkpoint.core.plan.rules import (
 )
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.sampling.distribution import Sampling
 
 
@@ -69,6 +70,11 @@ class CallPlan:
     only_judges_reply: bool
     """True if the backend cannot resume, and the rules only keep or drop the reply that it writes."""
     notes: Sequence[Note]
+
+    @property
+    def declarations(self) -> list[Declaration]:
+        """The declarations of all the rules, those that apply only to calls or typed output included."""
+        return [declaration_of(rule) for rule in _rules_beside_search(self.call)]
 
 
 def plan_call(call: Call, capabilities: Capabilities) -> CallPlan:
@@ -137,8 +143,15 @@ def _with_enforced_constraint(call: Call, capabilities: Capabilities) -> Call:
     constraint = declaration_of(constraining[0]).native_constraint
     others = [rule for rule in call.rules if rule is not constraining[0]]
     plan = plan_rules(call.search.rules_for(others))
-    if constraint is None or not plan.only_samples(plan.native):
+    if constraint is None:
         return call
+    if not plan.only_samples(plan.native):
+        judging = [each for each in plan.declarations if not each.native and each.steers_answer]
+        judges_strings = all(each.fields and each.hooks.isdisjoint(STEP_HOOKS) for each in judging)
+        if isinstance(constraint, str) or not (judges_strings and capabilities.tools):
+            return call
+        # As typed output, the schema's keys and constants are kept from those rules.
+        return replace(call, prompt=replace(prompt, format=ReplyFormat.of_schema(constraint)))
     format = format_for(constraint, prompt, plan.sampling, capabilities)
     return replace(call, rules=others, prompt=replace(prompt, format=format)) if format else call
 
@@ -190,21 +203,33 @@ def _rules_beside_search(call: Call) -> Sequence[AnyRule]:
 
 def _active_rules(call: Call, runs_search: bool) -> Sequence[AnyRule]:
     """The rules that steer the reply. A reply that holds no prose or thinking keeps only a plain sampler."""
-    rules = call.rules
+    rules = [rule for rule in call.rules if declaration_of(rule).prose]
     if call.prompt.format.is_constrained:
+        rules = [rule for rule in rules if _steers_thinking(declaration_of(rule))]
         given = plan_rules(rules)
         steers_thinking = call.thinks_first and (given.native is None or given.intervenes)
         if not steers_thinking:
             candidates = () if _skips_search(call) else call.search.rules_for(rules)
-            rules = [rule for rule in candidates if declaration_of(rule).native and not rule.intervenes][-1:]
+            rules = [rule for rule in candidates if _is_plain(declaration_of(rule))][-1:]
     return call.search.rules_for(rules) if runs_search else rules
+
+
+def _steers_thinking(declaration: Declaration) -> bool:
+    return "thinking" in declaration.prose and declaration.native_constraint is None
+
+
+def _is_plain(declaration: Declaration) -> bool:
+    """Whether the rule is only sampler settings, which hold for every part of a reply."""
+    return (
+        declaration.native is not None and declaration.rule.where is None and not declaration.rule.intervenes
+    )
 
 
 def _plain_sampling(rules: Sequence[AnyRule], call: Call) -> Sampling:
     """The sampler settings that the caller gave, as options or as plain sampling rules."""
     values: dict[str, Any] = dict(call.options.base_values)
     for rule in rules:
-        if rule.native and (native := declaration_of(rule).native):
+        if rule.native and rule.where is None and (native := declaration_of(rule).native):
             values |= {name: getattr(native, name) for name in native.changed()}
     return Sampling(**values)
 
@@ -218,9 +243,15 @@ def _notes_on_constrained_reply(call: Call) -> list[Note]:
         message = f"{call.search.title()} works on prose, so plain samples were drawn instead."
         notes.append(Note("fallback", message))
     plan = plan_rules(_rules_beside_search(call))
-    if not plan.only_samples(plan.native):
-        names = " + ".join(each.rule.title() for each in plan.declarations if each.steers_answer)
-        message = f"Rules steer prose, so {names} was not applied to a required call or typed output."
+    is_typed = call.prompt.format.is_typed
+    missed = [
+        each.rule.title()
+        for each in plan.declarations
+        if each.steers_answer and each.ignores_fields and not (is_typed and each.native_constraint)
+    ]
+    if missed:
+        names = " + ".join(missed)
+        message = f"Rules steer prose unless they have a `where`, so {names} was not applied to this reply."
         notes.append(Note("unsteered_output", message))
     names = " + ".join(each.rule.title() for each in plan.declarations if not each.steers_answer)
     if names and call.thinks_first is False:

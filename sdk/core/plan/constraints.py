@@ -40,9 +40,7 @@ def format_for(
         return None  # only the client can apply those settings
     if isinstance(constraint, str):
         return ReplyFormat(regex=constraint)
-    return ReplyFormat(
-        response_format={"type": "json_schema", "json_schema": {"name": "reply", "schema": constraint}}
-    )
+    return ReplyFormat.of_schema(constraint)
 
 
 def _is_enforced(constraint: str | Mapping[str, Any], offered: Capabilities) -> bool:

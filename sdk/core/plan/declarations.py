@@ -21,6 +21,7 @@ from forkpoint.core.contracts.rule import (
     default_needs,
     hooks_of,
 )
+from forkpoint.core.contracts.where import PROSE
 from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import ALL
@@ -39,6 +40,15 @@ class Declaration:
     steers_answer: bool
     reads_text: bool
     reads_logprobs: bool
+    prose: frozenset[str]
+    """Which of "thinking" and "answer" the rule applies to in prose."""
+    fields: tuple[str, ...]
+    """The paths at which it applies in tool calls and typed output."""
+
+    @property
+    def ignores_fields(self) -> bool:
+        """Whether nothing says that the rule is meant to leave calls and typed output alone."""
+        return self.rule.where is None and self.rule.default_where is None
 
     @property
     def required(self) -> Needs:
@@ -65,16 +75,23 @@ def declaration_of(rule: AnyRule) -> Declaration:
     hooks_after = functools.partial(_hooks_overridden_after, cast(Any, type(rule)))
     hooks = hooks_of(rule)
     judges_text = bool(hooks & TEXT_HOOKS)
+    where = tuple(rule.where or rule.default_where or ())
+    prose = PROSE.intersection(where) if where else PROSE
+    is_narrowed = prose != PROSE  # a backend would apply its own settings to all of the text
     return Declaration(
         rule=rule,
         hooks=hooks,
         needs=_with_defaults(rule.needs, hooks_after("needs")),
-        native=None if "reshape" in hooks_after("native") else rule.native,
-        server_samplers=None if "reshape" in hooks_after("server_samplers") else rule.server_samplers,
+        native=None if is_narrowed or "reshape" in hooks_after("native") else rule.native,
+        server_samplers=None
+        if is_narrowed or "reshape" in hooks_after("server_samplers")
+        else rule.server_samplers,
         native_constraint=None if hooks_after("native_constraint") else rule.native_constraint,
         steers_answer=rule.steers_answer or bool(hooks_after("steers_answer")),
         reads_text=judges_text and (rule.reads_text or bool(hooks_after("reads_text"))),
         reads_logprobs=judges_text and (rule.reads_logprobs or bool(hooks_after("reads_logprobs"))),
+        prose=prose,
+        fields=tuple(path for path in where if path != "thinking"),
     )
 
 

@@ -85,11 +85,23 @@ class RulePlan:
         """Whether a rule can overrule a token that the backend drew."""
         return any(rule.intervenes for rule in self.rules)
 
+    def is_lost_in_part(self, sampling: Sampling) -> bool:
+        """Whether a required call or typed output, drawn under `sampling`, misses a rule meant for it."""
+        unscoped = [each for each in self.declarations if each.steers_answer and each.rule.where is None]
+        has_other_settings = self.native not in (None, NEUTRAL, sampling) and any(
+            each.native for each in unscoped
+        )
+        return has_other_settings or any(each.ignores_fields for each in unscoped)
+
     def only_samples(self, sampling: Sampling | None) -> bool:
         """Whether the rules do no more to an answer than the backend does under `sampling`."""
         if self.native is None or self.native not in (NEUTRAL, sampling):
             return False
-        return all(each.hooks <= {"reshape"} for each in self.declarations if each.steers_answer)
+        return all(
+            each.hooks <= {"reshape"}
+            for each in self.declarations
+            if each.steers_answer and "answer" in each.prose
+        )
 
 
 def plan_rules(rules: Sequence[AnyRule], capabilities: Capabilities = IDEAL_BACKEND) -> RulePlan:

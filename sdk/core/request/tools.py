@@ -48,6 +48,12 @@ class ReplyFormat:
             raise ConfigError("tool_choice is 'required', but there are no tools. Give some.")
         return cls(tools, choice if tools else "none", named, parallel, _checked_format(response_format))
 
+    @classmethod
+    def of_schema(cls, schema: Json) -> ReplyFormat:
+        return cls(
+            response_format={"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        )
+
     @property
     def callable(self) -> Sequence[Json]:
         """The tools that this reply may call."""

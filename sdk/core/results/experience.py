@@ -110,8 +110,11 @@ class Experience:
         trainable = self.action_mask & self.behavior_mask
         if self.action_mask.any() and not trainable.any():
             raise CapabilityError(
-                "No token of this record has a behaviour logprob. Sample with logprobs on, and on an "
-                "endpoint at temperature 1. Or leave behavior_logprobs off, to train as if on-policy."
+                "No token of this record has a behaviour logprob. A backend gives none with logprobs off, "
+                "and "
+                "an endpoint none under top_p, min_p or a temperature without top_k. Sample without "
+                "those, or "
+                "leave behavior_logprobs off, to train as if on-policy."
             )
         return replace(
             self, logprobs=self.behavior_logprobs, logprob_mask=self.behavior_mask, action_mask=trainable

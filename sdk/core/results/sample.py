@@ -47,6 +47,17 @@ class SampleToken:
 
 
 @dataclass(frozen=True, slots=True)
+class Rejection:
+    """Text that a rule took back."""
+
+    rule: str
+    reason: str
+    position: int
+    """How many tokens were kept before the text."""
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     text: str
     """Without the prefill, the reasoning or a stop string."""
@@ -67,6 +78,8 @@ class Sample:
     tool_calls: tuple[ToolCall, ...] = ()
     attachments: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
     """Fields that the provider put on the turn and wants back, such as signed `reasoning_details`."""
+    rejections: tuple[Rejection, ...] = field(default=(), repr=False)
+    """What the rules took back on the way, in order."""
 
     def to_message(self) -> dict[str, Any]:
         """The assistant message, to send back in the next turn."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from forkpoint.core.results.sample import Rejection
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Channel, Kept, Origin, Token, ends_inside_character
@@ -36,6 +37,8 @@ class TracedToken:
     alternatives: Sequence[Alternative]
     labels: Mapping[str, str]
     rewound: bool = False
+    rejection: Rejection | None = None
+    """Why it was rewound, if a rule objected."""
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +67,12 @@ class Trace:
         self.tokens.append(
             TracedToken(text, position, kept.origin, kept.channel, entropy, listed, kept.labels or {})
         )
+
+    def explain(self, rejection: Rejection) -> None:
+        """Mark the tokens that are about to be rewound for this reason."""
+        for token in self.tokens:
+            if token.position >= rejection.position and not token.rewound:
+                token.rejection = rejection
 
     def rewind(self, position: int) -> None:
         for token in reversed(self.tokens):

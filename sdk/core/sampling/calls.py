@@ -44,6 +44,22 @@ def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     return tuple(calls)
 
 
+def arguments_value(text: str) -> Any:
+    """A value that is equal for arguments that are equal as JSON. Text that is not JSON stands for itself."""
+    try:
+        return _comparable(json.loads(text or "{}"))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _comparable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    return (value,) if isinstance(value, bool) else value  # to Python, True equals 1
+
+
 def argument_texts(call: ToolCall) -> list[str]:
     """The text values in a call's arguments. Arguments that are not JSON count as one text."""
     try:

@@ -133,8 +133,17 @@ class Branch:
         """What the branch has written so far."""
         sequence = self._sequence
         sample = read_sample(sequence.transcript, self.finish_reason or "error", sequence.rewinds)
-        attachments = sequence.cursor.attachments
-        return replace(sample, attachments=attachments) if attachments else sample
+        # The result has the caller's prompt, and these logprobs would pass for those after it.
+        reminded = [
+            replace(token, logprob=None, behavior_logprob=None, top_logprobs=())
+            for token in sample.tokens[sequence.reminded_at :]
+        ]
+        return replace(
+            sample,
+            tokens=(*sample.tokens[: sequence.reminded_at], *reminded),
+            attachments=sequence.cursor.attachments,
+            rejections=tuple(sequence.taken_back),
+        )
 
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
         """Return an independent branch that shares this one's tokens.
@@ -276,7 +285,8 @@ class Branch:
         may_be_dropped = sequence.is_attempt and (
             sequence.given_up_by or "whole_reply" in sequence.plan.rewind_methods
         )
-        if emit and not may_be_dropped:
+        may_be_asked_again = self._turn.shape.refused_calls and sequence.finish_reason is None
+        if emit and not (may_be_dropped or may_be_asked_again):
             for stream in self._streams.values():
                 for chunk in stream.read(sequence.transcript, sequence.finish_reason is not None):
                     emit(chunk)

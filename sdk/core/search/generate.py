@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from forkpoint.core.contracts.backend import Backend, Cursor
+from forkpoint.core.contracts.backend import Backend, Capabilities, Cursor, Needs
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.decoding.context import SharedState
 from forkpoint.core.decoding.sequence import SequenceState
@@ -24,6 +24,7 @@ from forkpoint.core.search.search import Independent, Search, Strategy
 from forkpoint.core.text.channels import state_after
 from forkpoint.core.text.transcript import Transcript
 from forkpoint.core.turn.parts import ReplyShape
+from forkpoint.core.turn.reminders import with_reminder
 from forkpoint.core.turn.turn import Turn
 
 _RANKING_SECONDS = 0.25  # after the deadline, for a search to rank the branches that it has cut off
@@ -56,7 +57,7 @@ async def generate(
         return _placeholders(backend, cursor, ledger, options, n)
 
     search = Independent() if plan.search == "skip" else strategy.search
-    shared = _shared_state(plan, search, ledger, n)
+    shared = _shared_state(backend, plan, search, ledger, n)
     transcript = _empty_transcript(prompt, cursor, options)
     shape = ReplyShape.of(plan, cursor, transcript)
     registry = BranchRegistry(n, emit)
@@ -76,12 +77,21 @@ async def generate(
             branch._end_at_error()
         error.partial = _result(backend, cursor, shared, options, registry, unfinished)
         raise
+    finally:
+        for task in ledger.tasks:
+            task.cancel()
+        await asyncio.gather(*ledger.tasks, return_exceptions=True)
     return _result(backend, cursor, shared, options, registry, branches)
 
 
-def _shared_state(plan: CallPlan, search: Search, ledger: Ledger, n: int) -> SharedState:
+def _shared_state(backend: Backend, plan: CallPlan, search: Search, ledger: Ledger, n: int) -> SharedState:
     options = plan.call.options
+    prompt = plan.call.prompt
     search_runs = plan.search != "fall_back"
+
+    async def verify(needs: Needs) -> Capabilities:
+        return replace(await backend.capabilities_for(prompt, needs), runs_samplers=None)
+
     return SharedState(
         capabilities=plan.capabilities,
         ledger=ledger,
@@ -92,6 +102,8 @@ def _shared_state(plan: CallPlan, search: Search, ledger: Ledger, n: int) -> Sha
         search_reads_logprobs=search_runs and search.reads_logprobs,
         has_one_branch=n == 1 and isinstance(search, Independent),
         trace=Trace() if options.trace else None,
+        verify=verify,
+        reopen=lambda reasons: backend.open(with_reminder(prompt, reasons), ledger),
     )
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from forkpoint.core.contracts.backend import Cursor, Form
+from forkpoint.core.contracts.rule import RefusedCall
+from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.plan.call import CallPlan
+from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.request.tools import ReplyFormat
+from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.text.transcript import Transcript
 from forkpoint.core.turn.openers import Openers
+from forkpoint.core.turn.quotes import Quotes
 
 REDRAWS = 8
 """How often a second try that opens with a call is drawn again. After that, such openings are excluded."""
@@ -75,6 +81,14 @@ class ReplyShape:
     """Whether a call that the model has begun is asked for again, under a grammar."""
     resumes: bool
     start: Place
+    declarations: Sequence[Declaration]
+    """The declarations of all the call's rules. Some apply to tool calls or typed output."""
+    quotes: Quotes
+    refused_calls: Sequence[tuple[Declaration, RefusedCall]]
+    """The calls that must not open the reply.
+
+    If there are any, the reply is streamed only once it is whole.
+    """
 
     @classmethod
     def of(cls, plan: CallPlan, cursor: Cursor, transcript: Transcript) -> ReplyShape:
@@ -103,6 +117,11 @@ class ReplyShape:
         else:
             start = opening
 
+        messages = plan.call.prompt.messages or ()
+        declarations = plan.declarations if has_parts else []
+        refusals = [
+            (each, each.rule.refuses_call(messages)) for each in declarations if reply.choice != "none"
+        ]
         return cls(
             reply=reply,
             openers=Openers.of(() if reply.choice == "none" else cursor.call_openers, has_headers),
@@ -113,6 +132,9 @@ class ReplyShape:
             binds_calls=cursor.binds_calls or answer_form == "call",
             resumes=plan.capabilities.resumes,
             start=start,
+            declarations=declarations,
+            quotes=Quotes(messages),
+            refused_calls=[(by, refused) for by, refused in refusals if refused],
         )
 
     def second_try_start(self, place: Place) -> int | None:
@@ -157,3 +179,11 @@ def may_think_first(cursor: Cursor) -> bool:
     """Whether the reply may open with thinking that a grammar can take over from."""
     is_off = cursor.format.thinking.is_closed_by(cursor.prompt_text or "")
     return cursor.is_raw and cursor.format.thinks and not is_off
+
+
+def end_reason(sequence: SequenceState) -> FinishReason | None:
+    """Why the reply ends after its newest token, if it does."""
+    transcript = sequence.transcript
+    if transcript.stopped_at is not None or (sequence.position and transcript.kept[-1].token.is_end):
+        return "stop"
+    return "length" if sequence.position >= sequence.shared.max_tokens else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import replace
+from typing import Literal
 
 import msgspec
 
@@ -24,8 +25,10 @@ from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.turn import handover as handovers
 from forkpoint.core.turn.marker_odds import MarkerDrawer
 from forkpoint.core.turn.openers import may_open_thinking
-from forkpoint.core.turn.parts import Handover, Place, ReplyShape
-from forkpoint.core.turn.unsteered import UnsteeredWriter, end_reason
+from forkpoint.core.turn.parts import Handover, Place, ReplyShape, end_reason
+from forkpoint.core.turn.reminders import Retry, ask_again, drop, repeated_call
+from forkpoint.core.turn.steered_part import SteeredPart
+from forkpoint.core.turn.unsteered import UnsteeredWriter
 
 
 class Turn:
@@ -44,6 +47,10 @@ class Turn:
         self._unsteered = UnsteeredWriter(sequence, self._loop, shape)
         self._prose_ask: Ask | None = None
         """The ask of the latest draft of prose, unless an opening has come since."""
+        self._part: SteeredPart | None = None
+        """The rules at work in the calls or the typed output that is being written."""
+        self._waiting: FinishReason | Literal["token"] | None = None
+        """What a rule's verdict is awaited on: the newest token, or an end for this reason."""
 
     async def write(self, until: int = ALL, peek_ranks: int | None = None) -> Step | None:
         """Write until the reply ends, or until its prose has reached the position `until`.
@@ -56,25 +63,14 @@ class Turn:
         deadline = asyncio.timeout_at(sequence.shared.ledger.deadline)
         try:
             async with deadline:
-                while sequence.finish_reason is None:
-                    part = self._place.part
-                    if part == "opening":
-                        await self._write_opening()
-                    elif part == "plain":
-                        await self._write_plain_reply()
-                    elif part == "prose":
-                        if sequence.position >= until and not sequence.pending:
-                            break
-                        if step := await self._write_prose(until, peek_ranks):
-                            return step
-                    elif part.ends_prose:
-                        await self._end_prose(part)
-                    elif part.form == "typed":
-                        self._finish(await self._unsteered.write_typed_output(part))
-                    else:
-                        self._finish(await self._unsteered.write_calls(part, self._prose_ask))
-        except Halt as halt:
-            self.halt(halt.reason)
+                try:
+                    if step := await self._write_parts(until, peek_ranks):
+                        return step
+                except Halt as halt:
+                    sequence.is_halted = True
+                    while sequence.finish_reason is None:
+                        self._try_to_finish(halt.reason, can_wait=halt.reason != "deadline")
+                        await self._loop.settled()
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -82,6 +78,27 @@ class Turn:
         finally:
             await sequence.cursor.release()
         await asyncio.sleep(0)  # a search that only meets remembered windows must not starve the event loop
+        return None
+
+    async def _write_parts(self, until: int, peek_ranks: int | None) -> Step | None:
+        sequence = self.sequence
+        while sequence.finish_reason is None:
+            part = self._place.part
+            if self._waiting:
+                await self._await_verdicts(self._waiting)
+            elif part == "opening":
+                await self._write_opening()
+            elif part == "plain":
+                await self._write_plain_reply()
+            elif part == "prose":
+                if sequence.position >= until and not sequence.pending:
+                    break
+                if step := await self._write_prose(until, peek_ranks):
+                    return step
+            elif part.ends_prose:
+                await self._end_prose(part)
+            else:
+                await self._write_calls_or_typed_output(part)
         return None
 
     def choose(self, token: Token, step: Step) -> None:
@@ -96,12 +113,13 @@ class Turn:
         """End the reply where it is. Nothing more can be drawn, so what a rule objects to is only cut off."""
         self.sequence.is_halted = True
         while self.sequence.finish_reason is None:
-            self._try_to_finish(reason)
+            self._try_to_finish(reason, can_wait=False)
 
     def fork(self, plan: RulePlan, at: int | None) -> Turn:
         sequence = self.sequence.fork(plan, at)
         place = self._place if at is None else self.shape.place_of_fork(self._place, sequence.transcript)
         fork = Turn(sequence, self.shape, place)
+        fork._waiting = self._waiting if at is None else None
         if plan is not self.sequence.plan:
             fork._require_steering()
         return fork
@@ -115,7 +133,7 @@ class Turn:
 
     async def _write_opening(self) -> None:
         self._prose_ask = None
-        while self._place.part == "opening" and self.sequence.finish_reason is None:
+        while self._place.part == "opening" and not (self.sequence.finish_reason or self._waiting):
             try:
                 await self._unsteered.add_opening_token()
             except Halt as halt:
@@ -158,6 +176,9 @@ class Turn:
         sampled_ask = replace(own_ask, sampling=NEUTRAL)
         ask = own_ask
         while self._place.part == "prose" and sequence.finish_reason is None:
+            if self._waiting:  # the open draft goes on only under the same ask, so the loop is not left
+                await self._await_verdicts(self._waiting)
+                continue
             if sequence.position >= until and not sequence.pending:
                 break
             if peek_ranks is not None:
@@ -203,8 +224,19 @@ class Turn:
             self._place = self._place.rewound(self._transcript)
         elif verdict == "stopped":
             self._try_to_finish("stop")
+        elif verdict == "waiting":
+            self._waiting = "token"
         else:
             self._finish_or_commit()
+
+    async def _await_verdicts(self, waiting: FinishReason | Literal["token"]) -> None:
+        self._waiting = None
+        if await self._loop.settled() == "rewound":
+            self._place = self._place.rewound(self._transcript)
+        elif waiting == "token":
+            self._finish_or_commit()
+        else:
+            self._try_to_finish(waiting)
 
     def _finish_or_commit(self) -> None:
         sequence = self.sequence
@@ -265,15 +297,56 @@ class Turn:
             ask = self._loop.ask_for_drafts(ALL)
             outcome = await self._loop.before_draw(ask)
             self._keep(await self._loop.draw(outcome, ask) if isinstance(outcome, Step) else outcome)
-        elif self._loop.review_ending() == "rewound":
+        elif await self._loop.settled(self._loop.review_ending()) == "rewound":
             self._place = self._place.rewound(self._transcript)
         else:
             start = handover.start if handover.form == "any" else sequence.position
             self._place = replace(self._place, part=replace(handover, start=start, ends_prose=False))
 
+    # Tool calls and typed output.
+
+    async def _write_calls_or_typed_output(self, handover: Handover) -> None:
+        if self.shape.answer_form != "prose" and self.sequence.plan.is_lost_in_part(
+            self.sequence.shared.unsteered
+        ):
+            self.sequence.shared.ledger.note("unsteered_output")
+        part = self._part = SteeredPart.of(self.sequence, self.shape, handover)
+        reason: FinishReason | None
+        if part and part.needs_steering and await part.takes_over():
+            reason = await part.write()
+        elif handover.form == "typed":
+            reason = await self._unsteered.write_typed_output(handover, part)
+        else:
+            reason = await self._unsteered.write_calls(handover, self._prose_ask, part)
+
+        if part and not await part.accepts_end():
+            if not await part.takes_over():
+                await self._ask_again(part.as_retry())
+                return
+            reason = await part.write()
+        assert reason is not None
+        self._part = None
+        if retry := repeated_call(self.sequence, self.shape):
+            await self._ask_again(retry)
+        elif reason == "stop" and (again := self._unsteered.check(handover)):
+            self._place = replace(self._place, part=again)
+        else:
+            self._finish(reason)
+
+    async def _ask_again(self, retry: Retry) -> None:
+        self._part = None
+        self._prose_ask = None
+        await ask_again(retry, self.sequence)
+        if self.sequence.position:
+            self._place = replace(
+                self._place, part=Handover(retry.form, self.sequence.position, retried_bytes=ALL)
+            )
+        else:
+            self._place = self.shape.start
+
     # The end.
 
-    def _try_to_finish(self, reason: FinishReason) -> None:
+    def _try_to_finish(self, reason: FinishReason, can_wait: bool = True) -> None:
         """Finish the reply, unless a rule objects to that, or the rules have had no say yet."""
         part = self._place.part
         if part == "opening" and not handovers.opening_may_end_reply(self.shape, self._transcript):
@@ -283,20 +356,29 @@ class Turn:
             ends_as_prose = part.ends_prose
         else:
             ends_as_prose = part == "prose" or (part == "opening" and self._transcript.state == "header")
-        if ends_as_prose and self._loop.review_ending() == "rewound":
+        verdict = self._loop.review_ending(can_wait) if ends_as_prose else "kept"
+        if verdict == "rewound":
             self._place = self._place.rewound(self._transcript)
+        elif verdict == "waiting":
+            self._waiting = reason
         else:
             self._finish(reason)
 
     def _finish(self, reason: FinishReason) -> None:
         sequence = self.sequence
+        if part := self._part:  # it was cut off
+            self._part = None
+            part.drop_if_objected_to()
+        if retry := repeated_call(sequence, self.shape):
+            drop(retry, sequence)
         transcript = self._transcript
         ledger = sequence.shared.ledger
         calls = join_calls(part for kept in transcript.kept for part in kept.tool_calls)
         arguments = [text for call in calls for text in argument_texts(call)]
-        if any(rule.objects_to(text) for rule in sequence.plan.rules for text in arguments):
+        unaware = [each.rule for each in sequence.plan.declarations if each.ignores_fields]
+        if any(rule.objects_to(text) for rule in unaware for text in arguments):
             ledger.note(
-                "unsteered_output", "A rule objects to text in a tool call, and rules do not steer calls."
+                "unsteered_output", "A rule objects to text in a call, but has no `where` that names it."
             )
 
         unread = [token for token in transcript.format.unread_tokens if token.encode() in transcript.text]

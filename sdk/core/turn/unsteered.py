@@ -1,4 +1,4 @@
-"""Writing the tokens that no rule steers: an opening, a plain reply, tool calls and typed output."""
+"""Writing the tokens that the backend draws by itself: an opening, a plain reply, calls and typed output."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.step import ALL
 from forkpoint.core.sampling.tokens import Origin
-from forkpoint.core.turn.parts import Handover, ReplyShape
+from forkpoint.core.turn.parts import Handover, ReplyShape, end_reason
+from forkpoint.core.turn.steered_part import SteeredPart, as_calls
 
 _REASONED_FIRST = "The server reasoned before it chose whether to call a tool, and that is not steered."
 _UNREAD_CALL = "Part of what the model wrote with a tool call could not be read, and was left out."
@@ -31,6 +32,7 @@ class UnsteeredWriter:
         self._sequence = sequence
         self._loop = loop
         self._shape = shape
+        self._is_parsed_by_backend = False
         self._asks: dict[Form, Ask] = {}
         """A backend goes on with a draft only under the very ask that began it, so each form's is kept."""
 
@@ -45,41 +47,59 @@ class UnsteeredWriter:
     async def add_plain_token(self) -> None:
         self._sequence.add(await self._draft(self._ask_for("any"), "unsteered"))
 
-    async def write_typed_output(self, handover: Handover) -> FinishReason:
+    async def write_typed_output(self, handover: Handover, part: SteeredPart | None) -> FinishReason | None:
+        """Returns None as soon as a rule of `part` objects."""
         sequence = self._sequence
         while (reason := end_reason(sequence)) is None:
-            sequence.commit(sequence.position)
-            decision = await self._draft(self._ask_for("typed"), "unsteered")
+            sequence.commit(part.reach() if part else sequence.position)
+            decision = await self._draft(self._ask_for("typed"), "exempt")
             if self._is_retry(handover):
                 decision = msgspec.structs.replace(decision, draw_logprob=None)
             sequence.add(decision)
-        self._check_typed_output(handover.start)
+            if part and not await part.accepts_newest():
+                return None
         return reason
 
-    async def write_calls(self, handover: Handover, open_ask: Ask | None) -> FinishReason:
-        """`open_ask` is the ask of the draft in which the calls began."""
+    async def write_calls(
+        self, handover: Handover, open_ask: Ask | None, part: SteeredPart | None
+    ) -> FinishReason | None:
+        """As `write_typed_output`. `open_ask` is the ask of the draft in which the calls began."""
         sequence = self._sequence
         ask = self._ask_for(handover.form)
         if handover.form == "any" and not self._shape.is_raw:
             ask = open_ask or ask  # a server cannot resume a call that it parses itself
         parser = self._parser_after(handover.start)
+        if part and sequence.position > part.start and not await part.accepts_newest():
+            return None
         while (reason := end_reason(sequence)) is None:
             if parser is None or parser.names:  # until then, it may turn out to be no call that can be read
-                sequence.commit(sequence.position)
+                sequence.commit(part.reach() if part else sequence.position)
             decision = await self._draft(ask, "unsteered")
-            if decision.step.channel == "tool":
-                parser = None  # the server parses this call itself
+            if decision.step.channel == "tool" and parser:
+                parser = None  # the backend parses this call itself
+                self._is_parsed_by_backend = True
+                if part:
+                    part.note_parsed_by_backend()
             sequence.add(self._as_call(decision, handover, parser))
-        if reason != "stop":
-            return reason
+            if part and not await part.accepts_newest():
+                return None
+        return reason
+
+    def check(self, handover: Handover) -> Handover | None:
+        """Check a part that has come to its end. Returns a handover if the part must be written again."""
+        sequence = self._sequence
+        if handover.form == "typed":
+            self._check_typed_output(handover.start)
+            return None
         if handover.form == "call" and self._shape.is_raw:
             self._check_arguments()
+        parser = None if self._is_parsed_by_backend else self._parser_after(handover.start)
         if parser is None:
-            return reason
+            return None
 
         if handover.form == "any" and not parser.names:
             sequence.take_back(handover.start)
-            return await self.write_calls(Handover("call", handover.start, retried_bytes=ALL), None)
+            return Handover("call", handover.start, retried_bytes=ALL)
         # Some servers take a grammar, and then ignore it.
         if handover.form == "call" and self._shape.reply.parameters.keys().isdisjoint(parser.names):
             raise CapabilityError(
@@ -88,18 +108,15 @@ class UnsteeredWriter:
             )
         if parser.unread:
             sequence.shared.ledger.note("unknown_format", _UNREAD_CALL)
-        return reason
+        return None
 
     def move_into_call(self, start: int) -> None:
         """The tokens from `start` on came as prose, and have turned out to be the start of a call."""
-        parser = self._new_parser()
-        marker = self._sequence.transcript.kept[start:]
-        if parser and marker:
-            as_call = [
-                msgspec.structs.replace(kept, channel="tool", tool_calls=tuple(parser.feed(kept.token.bytes)))
-                for kept in marker
-            ]
-            self._sequence.relabel(start, as_call)
+        transcript = self._sequence.transcript
+        if self._shape.is_raw and transcript.format.calls and transcript.kept[start:]:
+            self._sequence.relabel(
+                start, as_calls(transcript.kept[start:], transcript.format.calls, self._shape)
+            )
 
     def _check_typed_output(self, start: int) -> None:
         """No grammar expresses every keyword, and some servers take a schema and then ignore it."""
@@ -205,11 +222,3 @@ class UnsteeredWriter:
         if parser:
             parser.feed(b"".join(kept.token.bytes for kept in self._sequence.transcript.kept[start:]))
         return parser
-
-
-def end_reason(sequence: SequenceState) -> FinishReason | None:
-    """Why the reply ends after its newest token, if it does."""
-    transcript = sequence.transcript
-    if transcript.stopped_at is not None or (sequence.position and transcript.kept[-1].token.is_end):
-        return "stop"
-    return "length" if sequence.position >= sequence.shared.max_tokens else None

@@ -15,8 +15,12 @@ import regex
 
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.json_schema import ASSERTIONS, Schema, is_well_formed, map_subschemas
+from forkpoint.core.sampling.tokens import Token
 
 _END = 256
+_LOOK_BACK = 128  # bytes, which hold the start of a key
+_RARE_SPELLING = re.compile(rb"\\[u/]|(?<=\d)[eE]([-+\d]|$)")
+_KEY = re.compile(rb'[{,]\s*("[^"]*"?)')
 _TOWARDS_THE_END = b'"}],0'  # the bytes to prefer where the model's wishes are not known
 # Escapes and character classes are skipped, so that a bracket in them is not taken for a group's.
 _LOOK_AROUND = regex.compile(
@@ -66,8 +70,34 @@ def server_schema_lark(schema: Schema) -> str:
         return subschema
 
     schema = enforceable(schema)
-    orders = dict.fromkeys(json_lark(each, {}) for each in (schema, map_subschemas(schema, required_first)))
+    options = {"json_allow_general_unicode_escapes": True}
+    orders = dict.fromkeys(
+        json_lark(each, options) for each in (schema, map_subschemas(schema, required_first))
+    )
     return f"start: SPACE? ({' | '.join(orders)}) SPACE?\nSPACE: /[ \\t\\n]{{1,32}}/"
+
+
+def constraint_grammars(constraint: str | Schema) -> list[str]:
+    """The grammars that text under a regex or a schema may have been begun under.
+
+    The strictest comes first.
+    """
+    if isinstance(constraint, str):
+        return [regex_lark(constraint)]
+    return [schema_lark(constraint), server_schema_lark(constraint)]
+
+
+def may_be_other_spelling(written: bytes, refused: bytes, schema: Schema) -> bool:
+    """Whether text that a schema's grammar refuses may be valid JSON all the same.
+
+    llguidance has fewer escapes than JSON, no exponent in a bounded number, and one order of the keys.
+    """
+    text = written[-_LOOK_BACK:] + refused
+    if _RARE_SPELLING.search(text, max(0, len(text) - len(refused) - len(rb"\u000"))):
+        return True
+    keys = [match for match in _KEY.finditer(text) if match.end() >= len(text) - len(refused)]
+    names = json.dumps(schema, ensure_ascii=False).encode()
+    return any(match[1] in names for match in keys if len(match[1]) > 1)
 
 
 def json_lark(schema: Schema, options: Mapping[str, Any]) -> str:
@@ -146,6 +176,11 @@ class Matcher:
 
     def allows(self, data: bytes) -> bool:
         return not data or self._matcher.validate_tokens(list(data)) == len(data)
+
+    def fits(self, token: Token) -> bool:
+        """Whether the token may come next."""
+        data = token.rest_of_character or token.bytes
+        return self.may_end if token.is_end else bool(data) and self.allows(data)
 
     @property
     def may_end(self) -> bool:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from forkpoint.core.grammar import enforceable, json_lark
+from forkpoint.core.grammars.matcher import enforceable, json_lark
 from forkpoint.core.json_schema import Schema
 
 

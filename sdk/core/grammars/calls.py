@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from forkpoint.backends.formats.notations import Notation
-from forkpoint.backends.formats.values import UNENFORCED, Values, each_once, named_properties, required_keys
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
 from forkpoint.core.formats.calls import CALL_ID, CallFormat, JsonArguments, TaggedArguments
 from forkpoint.core.formats.schemas import (
     alternatives,
@@ -17,8 +18,23 @@ from forkpoint.core.formats.schemas import (
     resolved,
     types_of,
 )
+from forkpoint.core.grammars.matcher import constraint_grammars
+from forkpoint.core.grammars.notations import Gbnf, Lark, Notation
+from forkpoint.core.grammars.values import UNENFORCED, Values, each_once, named_properties, required_keys
 from forkpoint.core.json_schema import Schema
-from forkpoint.core.request.tools import ReplyFormat
+from forkpoint.core.request.tools import Json, ReplyFormat
+
+JSON_CALL = CallFormat('{"name": "', '", "arguments": ', "}")
+"""The form of a call that is asked for by JSON schema."""
+
+
+def call_grammars(format: CallFormat, reply: ReplyFormat) -> Iterator[str]:
+    """The grammars that a turn of calls may have been begun under, in Lark. The strictest comes first."""
+    if format == JSON_CALL:
+        yield from constraint_grammars(call_schema(reply))
+    else:
+        yield call_grammar(Lark(), format, reply)
+        yield gbnf_to_lark(call_grammar(Gbnf(), format, reply))
 
 
 def call_grammar(notation: Notation, format: CallFormat, reply: ReplyFormat) -> str:
@@ -105,3 +121,33 @@ def _bare_values(notation: Notation, values: Values, given: Any, root: Schema) -
             if json_type(constant) in types and (not listed or constant in listed):
                 options.append(notation.literal(str(constant)))
     return [] if may_be_any_text else options
+
+
+def call_schema(reply: ReplyFormat) -> Json:
+    """One call to any callable tool. Each schema lies under $defs, with its references moved along."""
+    calls = []
+    definitions = {}
+    for index, (name, parameters) in enumerate(reply.parameters.items()):
+        home = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = _moved(parameters, home)
+        properties = {"name": {"const": name}, "arguments": {"$ref": home}}
+        calls.append(
+            {
+                "type": "object",
+                "properties": properties,
+                "required": [*properties],
+                "additionalProperties": False,
+            }
+        )
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _moved(schema: Any, home: str) -> Any:
+    if isinstance(schema, list):
+        return [_moved(part, home) for part in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    moved = {key: _moved(value, home) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = home + target[1:]
+    return moved

@@ -9,9 +9,9 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from forkpoint.backends.formats.notations import Notation
 from forkpoint.core.formats.calls import JsonArguments, QuotedArguments
 from forkpoint.core.formats.schemas import alternatives, declared_types, listed_values, resolved
+from forkpoint.core.grammars.notations import Notation
 from forkpoint.core.json_schema import ASSERTIONS, Schema
 
 UNENFORCED = ASSERTIONS | {"prefixItems", "patternProperties", "allOf"}

@@ -22,6 +22,7 @@ ASSERTIONS = frozenset(
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_COMBINED = ("anyOf", "oneOf", "$ref")
 _PATTERN_SECONDS = 1.0
 
 
@@ -50,6 +51,17 @@ def without_assertions(schema: Schema) -> Schema:
 
     stripped: Schema = map_subschemas(schema, strip)
     return stripped
+
+
+def with_closed_objects(schema: Schema) -> Schema:
+    """The schema as servers' grammars read it: an object has no other keys, unless the schema says so."""
+
+    def close(subschema: dict[str, Any], _: str) -> dict[str, Any]:
+        is_plain = "properties" in subschema and subschema.keys().isdisjoint(_COMBINED)
+        return {"additionalProperties": False, **subschema} if is_plain else subschema
+
+    closed: Schema = map_subschemas(schema, close)
+    return schema if "allOf" in json.dumps(schema) else closed
 
 
 def is_well_formed(schema: Schema) -> bool:

@@ -22,8 +22,6 @@ from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 
-_RANKS = 20
-
 
 class KeepToGrammars(Rule[None]):
     """Verifies free drafts against grammars, because a server's own grammar cannot begin midway."""
@@ -33,6 +31,7 @@ class KeepToGrammars(Rule[None]):
 
     def __init__(self) -> None:
         self.matchers: list[Matcher] = []
+        self.ranks = 1
         self.masks_every_step = False
         """Without a cut such as top-p, a draft that fits can be taken unmasked.
 
@@ -42,7 +41,7 @@ class KeepToGrammars(Rule[None]):
 
     @property
     def needs(self) -> Needs:
-        return Needs(ranks=_RANKS, prefill=True, window_is_optional=True)
+        return Needs(ranks=self.ranks, prefill=True, window_is_optional=True)
 
     def follow(self, grammars: Iterable[str], text: bytes) -> bool:
         """Go on under the first of the grammars that allows the text. False if none does."""

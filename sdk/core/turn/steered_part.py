@@ -29,6 +29,7 @@ from forkpoint.core.formats.calls import CallFormat
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.grammars.calls import JSON_CALL, call_grammars
 from forkpoint.core.grammars.matcher import constraint_grammars
+from forkpoint.core.json_schema import with_closed_objects
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.results.usage import FinishReason
@@ -41,6 +42,7 @@ from forkpoint.core.turn.part_rules import CallRule, KeepToGrammars, PlainSampli
 from forkpoint.core.turn.parts import Handover, ReplyShape, end_reason
 from forkpoint.core.turn.reminders import Retry
 
+_RANKS = 64  # so that a top-k seldom needs a second request once the grammar has masked some tokens
 _CANNOT_STEER = "This backend cannot steer the tokens of a call or of typed output, as a rule's `where` asks."
 _BLANK = Kept(Token(b""), "inserted", None, None)
 """Stands for a token that is no part of the call or the typed output, so that positions stay the same."""
@@ -145,6 +147,7 @@ class SteeredPart:
         capabilities = outer.shared.capabilities
         if self._shape.is_raw or not self.is_call:
             capabilities = await outer.shared.verify(Needs(ranks=1, prefill=True))
+        self._grammar.ranks = min(_RANKS, capabilities.ranks) or 1
         inner = self._inner or self._begin(None, steers=True)
         plan = None
         if (self._shape.is_raw or not self.is_call) and capabilities.resumes:
@@ -208,6 +211,8 @@ class SteeredPart:
             grammars = call_grammars(self._format, reply)
         else:
             grammars = constraint_grammars(reply.regex or reply.schema or {})
+            if reply.schema and self._outer.shared.capabilities.enforces in ("schema", "regex"):
+                grammars = [*constraint_grammars(with_closed_objects(reply.schema)), *grammars]
         is_streamed = self._outer.transcript.final > self.start
         return self._grammar.follow(grammars, text) or self._form == "any" or is_streamed
 

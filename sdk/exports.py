@@ -21,7 +21,7 @@ from forkpoint.core.errors import (
 from forkpoint.core.fidelity import Fidelity, Note
 from forkpoint.core.results.experience import Experience
 from forkpoint.core.results.result import Result
-from forkpoint.core.results.sample import Chunk, Rejection, Sample, SampleToken
+from forkpoint.core.results.sample import Chunk, Sample, SampleToken
 from forkpoint.core.results.training import collate, tree_advantages
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.calls import ToolCall
@@ -49,7 +49,6 @@ __all__ = [  # noqa: RUF022
     "Result",
     "Sample",
     "SampleToken",
-    "Rejection",
     "Chunk",
     "ToolCall",
     "Outcome",

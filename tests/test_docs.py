@@ -33,7 +33,7 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
-WITHOUT_SERVER = [ROOT / "docs" / name for name in ("concepts.md", "extending.md", "local.md")]
+WITHOUT_SERVER = [ROOT / "docs" / name for name in ("calls.md", "concepts.md", "extending.md", "local.md")]
 SOURCES = sorted(
     path for folder in ("sdk", "backends", "strategies") for path in (ROOT / folder).rglob("*.py")
 )

@@ -1,6 +1,7 @@
 """The real agent frameworks, in process and over a socket. A simulated server plays a tool-trained model."""
 
 import asyncio
+import json
 import re
 from contextlib import AsyncExitStack
 from typing import Literal
@@ -19,10 +20,10 @@ from pydantic_ai.providers.openai import OpenAIProvider
 import forkpoint as fp
 from forkpoint.backends.remote import RemoteBackend
 from forkpoint.testing import check_backend
-from tests.support.agents import ToolServer, served
+from tests.support.agents import ToolServer, call_chunks, served
 from tests.support.helpers import Avoid
-from tests.support.http_server import HttpServer
-from tests.support.simulated import UNPROBED
+from tests.support.http_server import HttpServer, streamed
+from tests.support.simulated import UNPROBED, chunk
 
 pytestmark = pytest.mark.slow
 
@@ -207,3 +208,55 @@ async def test_served_over_a_local_model_it_is_an_endpoint_that_keeps_the_laws(l
         facts = await backend.describe()
         await backend.aclose()
     assert (facts["logprob values"], facts["trailing whitespace"]) == ("raw", "kept")
+
+
+class Summary(pydantic.BaseModel):
+    summary: str
+
+
+@pytest.fixture
+async def wordy(serve):
+    """It writes a file and then its summary, each with a banned word unless it has been reminded."""
+
+    def model(request):
+        body = request.body
+        text = "A mix." if "is banned" in body["messages"][-1]["content"] else "A tapestry."
+        if not any(message["role"] == "tool" for message in body["messages"]):
+            return streamed(
+                *call_chunks("write_file", json.dumps({"content": text})), chunk(finish="tool_calls")
+            )
+        summary = json.dumps({"summary": text})
+        if "response_format" in body:
+            return streamed(chunk(summary), chunk(finish="stop"))
+        return streamed(*call_chunks("final_result", summary, id="call_2"), chunk(finish="tool_calls"))
+
+    ban = {"name": "ban", "phrases": "tapestry"}
+    return (await serve(model, strategy=ban, model="m", dialect="openai", probe=False))[1].openai()
+
+
+@pytest.fixture
+def write_file(asked):
+    def write_file(content: str) -> str:
+        """Write a file."""
+        asked.append(content)
+        return "Done."
+
+    return write_file
+
+
+@pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel])
+async def test_a_ban_holds_in_pydantic_ais_calls_and_its_fidelity_arrives(wordy, write_file, asked, kind):
+    model = kind("any", provider=OpenAIProvider(openai_client=wordy))
+    settings = {"openai_include_unmapped_response_data": True}
+    result = await pydantic_ai.Agent(
+        model, tools=[write_file], output_type=Summary, model_settings=settings
+    ).run("x")
+    assert (asked, result.output.summary) == (["A mix."], "A mix.")
+    if kind is OpenAIChatModel:  # the other drops a provider's own fields
+        assert "reminded" in str(result.response.provider_details["unmapped"])
+
+
+async def test_a_ban_holds_in_the_agents_sdks_calls_and_output(wordy, write_file, asked):
+    model = agents.OpenAIResponsesModel("any", wordy)
+    agent = agents.Agent("writer", model=model, tools=[agents.function_tool(write_file)], output_type=Summary)
+    assert ((await agents.Runner.run(agent, "x")).final_output.summary, asked) == ("A mix.", ["A mix."])

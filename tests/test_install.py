@@ -77,7 +77,9 @@ def users_scripts_pass_strict_mypy(programs):
     pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/plugin/*.py")]
     scripts = re.findall(r"```python\n(.*?)```", pages, re.DOTALL) + [it.read_text() for it in examples]
-    for index, code in enumerate(it for it in scripts if not re.search("transformers|trl|pydantic_ai|# A fragment", it)):
+    for index, code in enumerate(
+        it for it in scripts if not re.search("transformers|trl|pydantic_ai|# A fragment", it)
+    ):
         Path(f"script_{index}.py").write_text(code)
     mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", programs / "python", "."]
     assert "no issues found" in run(*mypy)

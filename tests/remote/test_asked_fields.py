@@ -84,3 +84,12 @@ async def test_sglangs_context_is_the_one_in_its_list_of_models(serve):
     _, llm = await serve(IdServer(constant({"a": 1}), "sglang", context=128, refuse=refuse), probe=False)
     result = await llm.generate("x", max_tokens=500)
     assert (result.prompt_length + len(result.text), result.samples[0].finish_reason) == (127, "length")
+
+
+async def test_a_colon_in_the_base_models_name_is_no_adapter(serve):
+    sglang = IdServer(MODEL, "sglang")
+    models = {"data": [{"id": "s3://bucket/qwen", "owned_by": "sglang", "max_model_len": 4096}]}
+    server, llm = await serve(
+        lambda it: Reply(models) if it.path == "/v1/models" else sglang(it), probe=False
+    )
+    assert ((await llm.generate("x")).text, server.bodies[-1].get("lora_path")) == ("ab", None)

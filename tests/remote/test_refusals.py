@@ -10,7 +10,7 @@ import forkpoint as fp
 from forkpoint.backends.remote.http.concurrency import ConcurrencyLimit
 from forkpoint.backends.remote.http.errors import ServerFullError
 from forkpoint.testing import ToyModel
-from tests.support.http_server import Reply, streamed
+from tests.support.http_server import HangUp, Reply, event, streamed
 from tests.support.id_server import IdServer
 from tests.support.simulated import UNPROBED, chunk, entry, error
 
@@ -146,3 +146,30 @@ async def test_a_logprob_that_speculative_decoding_made_up_is_not_recorded(serve
         -0.7,
         None,
     ]
+
+
+async def test_a_value_that_one_call_was_refused_does_not_take_the_setting_from_others(serve):
+    def handler(request):
+        is_too_hot = request.body.get("temperature", 1) > 1
+        return error(400, "Unsupported value: 'temperature' must be <= 1, got 1.5") if is_too_hot else fine()
+
+    server, llm = await serve(handler, **OPENAI)
+    with pytest.raises(fp.BackendError, match="must be <= 1"):
+        await llm.generate("x", temperature=1.5)
+    await llm.generate("x", strategy="greedy")
+    assert server.bodies[-1]["temperature"] == 0
+
+
+async def test_a_broken_stream_does_not_lower_the_n_of_later_calls(serve):
+    faults = [HangUp]
+
+    async def choices(count):
+        for index in range(count):
+            if index == 1 and faults:
+                raise faults.pop()
+            for data in (chunk("a"), chunk(finish="stop")):
+                yield event({**data, "choices": [{**data["choices"][0], "index": index}]})
+        yield event(b"[DONE]")
+
+    _, llm = await serve(lambda request: Reply(choices(request.body.get("n", 1))), **OPENAI)
+    assert [(await llm.generate("x", n=8, logprobs=False)).usage.requests for _ in range(2)] == [2, 1]

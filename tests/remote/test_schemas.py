@@ -7,7 +7,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.strategies import Ban, Constrain
-from forkpoint.testing import distance
+from forkpoint.testing import ToyModel, distance
 from tests.support.helpers import table
 from tests.support.http_server import streamed
 from tests.support.id_server import IdServer
@@ -97,3 +97,24 @@ async def test_a_chat_api_gets_the_structure_and_its_reply_is_checked(serve):
     assert (await llm.generate("x", response_format=response_format)).text == '{"code": "1"}'
     with pytest.raises(fp.CapabilityError, match=r"at \$\.code.*keyword pattern"):
         await llm.generate("x", response_format=response_format)
+
+
+async def test_a_passing_failure_is_not_taken_for_a_refused_schema(serve):
+    faults = [error(500, "Internal server error")]
+    server, llm = await serve(IdServer(MODEL, refuse=lambda _: faults.pop() if faults else None), probe=False)
+    await llm.generate("x", response_format=typed({"type": "string", "pattern": "^[a12]$"}))
+    assert (faults, "pattern" in json.dumps(server.bodies[-1])) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "tokens"),
+    [
+        ({"type": "string", "maxLength": 50}, ['"', "\\", "u", "0", "0", "e", "9", '"']),
+        ({"type": "string", "maxLength": 50}, ['"', "\\", "/", '"']),
+        ({"type": "array", "items": {"type": "number", "minimum": 0}}, ["[", "1", "e", "-", "3", "]"]),
+    ],
+)
+async def test_valid_json_that_the_server_wrote_is_kept_as_it_is(serve, schema, tokens):
+    _, llm = await serve(IdServer(ToyModel.script(*tokens)), probe=False)
+    result = await llm.generate("x", strategy="greedy", response_format=typed(schema), strict=True)
+    assert (result.text, result.usage.requests) == ("".join(tokens), 1)

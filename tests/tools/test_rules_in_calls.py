@@ -5,6 +5,8 @@ import json
 import pytest
 
 import forkpoint as fp
+from forkpoint.backends.formats.families import FAMILIES
+from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.strategies import Ban, BestOf, Constrain, LoopGuard, Replace
 from forkpoint.testing import END, ToyModel
 from tests.support.agents import call_chunks
@@ -67,6 +69,26 @@ async def test_a_part_that_nothing_objects_to_costs_one_request(form):
 )
 async def test_a_phrase_is_found_whatever_its_escapes(pieces):
     assert "pestry" not in await content("chosen", following(*pieces, otherwise="t"), BAN)
+
+
+@pytest.mark.parametrize("form", ["required", "chosen"])
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_a_ban_holds_in_each_familys_form(family, form, monkeypatch):
+    format = FAMILIES[family].calls
+    monkeypatch.setattr("forkpoint.testing.toy.HERMES", format)
+    monkeypatch.setattr("forkpoint.testing.toy._AgentCursor.format", ModelFormat(calls=format))
+    banned, allowed = (
+        format.write(("write_file", {"path": "a.md", "content": f'Say "hi".\nA {word}.'})).encode()
+        for word in ("tapestry", "mix")
+    )
+
+    def model(text):
+        calls = {banned: 0.9, allowed: 0.1}
+        return {call[len(text) :][:1]: weight for call, weight in calls.items() if call.startswith(text)}
+
+    result = await toy(ToyModel(model)).generate("x", strategy=[BAN, "greedy"], strict=True, **FORMS[form])
+    (sample,) = result.samples
+    assert (document(sample)["content"], sample.rejections[0].rule) == ('Say "hi".\nA mix.', "ban")
 
 
 async def test_enums_and_constants_are_never_judged():

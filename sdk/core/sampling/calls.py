@@ -63,14 +63,15 @@ def _comparable(value: Any) -> Any:
 def argument_texts(call: ToolCall) -> list[str]:
     """The text values in a call's arguments. Arguments that are not JSON count as one text."""
     try:
-        return list(_texts(json.loads(call.arguments)))
+        return list(strings_in(json.loads(call.arguments)))
     except (ValueError, RecursionError):
         return [call.arguments]
 
 
-def _texts(value: Any) -> Iterator[str]:
+def strings_in(value: Any) -> Iterator[str]:
+    """The strings of a JSON value, at any depth and without its keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from strings_in(item)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from forkpoint.core.request.prompt import Message
+from forkpoint.core.sampling.calls import strings_in
 
 
 class Quotes:
@@ -26,7 +26,7 @@ class Quotes:
             if message["role"] in ("user", "tool"):
                 texts.append(message["content"])
                 with suppress(ValueError, RecursionError):  # a tool may have returned a file inside JSON
-                    texts += _strings_in(json.loads(message["content"]))
+                    texts += strings_in(json.loads(message["content"]))
         return "\n".join(texts).encode(errors="replace")
 
     def has(self, line: bytes) -> bool:
@@ -43,11 +43,3 @@ class Quotes:
         found = self._found_at if self._source.startswith(text, self._found_at) else self._source.find(text)
         self._found_at = max(found, 0)
         return found >= 0
-
-
-def _strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)

@@ -111,6 +111,19 @@ async def test_the_schema_still_holds_after_a_rewind():
     assert await content("required", inside, BAN) == "rug"
 
 
+async def test_a_string_at_its_longest_is_closed_though_no_listed_token_closes_it():
+    def inside(text):
+        return {"a": 0.5, "b": 0.3, "c": 0.19, END: 0.01} if text else {"tapestry": 0.6, "R": 0.4}
+
+    short = {**FILE, "properties": {**FILE["properties"], "content": {"type": "string", "maxLength": 8}}}
+    typed = {"type": "json_schema", "json_schema": {"schema": short}}
+    model = writing("typed", inside)
+    closing = ToyModel(lambda text: {"}": 1} if text.endswith(b'a"') else model._table(text))
+    result = await toy(closing, window=2).generate("x", strategy=[BAN, "greedy"], response_format=typed)
+    assert (document(result.samples[0])["content"], result.usage.requests < 12) == ("Raaaaaaa", True)
+    assert "completed_text" in result.fidelity.codes
+
+
 @pytest.mark.parametrize(
     ("where", "form", "is_applied"),
     [

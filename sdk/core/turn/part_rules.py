@@ -60,7 +60,10 @@ class KeepToGrammars(Rule[None]):
         if step.draft and not is_redrawn and self._fits(step.draft.token):
             return ()
         self._misfit_at = run.position
-        return [token for token in step.tokens if not self._fits(token)]
+        unfit = [token for token in step.tokens if not self._fits(token)]
+        if len(unfit) == len(step.tokens) and self._goes_on_beyond(step):
+            return ()  # this is no dead end to back out of, so `review` replaces whichever token comes
+        return unfit
 
     def review(self, kept: Kept, run: Run[None]) -> Rewind | None:
         """A token gets here if the backend drew it under another grammar, or if nothing else was left."""
@@ -78,6 +81,11 @@ class KeepToGrammars(Rule[None]):
 
     def rewound(self, position: int, own: bool, run: Run[None]) -> None:
         self._misfit_at = position  # the rule that rewound may exclude the draft there
+
+    def _goes_on_beyond(self, step: Step) -> bool:
+        """Whether the text needs a token that not even a full window lists, as at a string's `maxLength`."""
+        is_full = step.unlisted_mass > 0 and not step.lacks(self.ranks)
+        return is_full and not all(matcher.may_end for matcher in self.matchers)
 
     def _fits(self, token: Token) -> bool:
         return all(matcher.fits(token) for matcher in self.matchers)

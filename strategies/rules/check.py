@@ -12,6 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Literal
 
 from forkpoint.core.contracts.backend import Needs
@@ -86,6 +87,7 @@ class Check(Rule[CheckState]):
     """
 
     name = "check"
+    example = MappingProxyType({"judge": lambda _: None})
     reads_logprobs = False
 
     judge: Judge

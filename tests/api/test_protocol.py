@@ -213,7 +213,7 @@ async def test_the_model_picks_a_profile(face, monkeypatch):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"logit_bias": {"1": 1}, "extra_body": {"strict": True}}, "cannot apply logit_bias"),
-        ({"tools": [WEATHER]}, "takes no tools"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "fly"}}}, "fly"),
         ({"extra_body": {"stratgy": "x", "strict": True}}, "Did you mean 'strategy'"),
         ({"extra_body": {"strategy": "entrpy"}}, "Did you mean 'entropy'"),
     ],

@@ -143,7 +143,6 @@ async def test_a_full_queue_is_a_429_until_there_is_room():
         ({"tools": tool({"properties": {"a": {"$ref": "other.json"}}})}, "within the schema"),
         ({"tools": tool({"properties": {"enum": {"anyOf": [{"pattern": "a+"}]}}})}, "no regular expressions"),
         ({"tools": tool({"$ref": "#/default", "default": {"pattern": "a+"}})}, "no regular expressions"),
-        ({"tools": tool({"properties": {"pattern": {"type": "string"}}})}, "takes no tools"),  # it got past
     ],
 )
 async def test_a_request_cannot_name_a_url_a_file_a_pattern_or_code(fields, message):
@@ -151,6 +150,14 @@ async def test_a_request_cannot_name_a_url_a_file_a_pattern_or_code(fields, mess
         reply = await client.post(CHAT, json=body(**fields))
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+
+
+async def test_an_argument_may_be_named_pattern():
+    async with http(limits=Limits()) as client:
+        reply = await client.post(
+            CHAT, json=body(tools=tool({"properties": {"pattern": {"type": "string"}}}))
+        )
+    assert reply.status_code == 200
 
 
 async def test_the_key_guards_everything_but_health():

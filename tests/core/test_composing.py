@@ -134,7 +134,8 @@ async def test_a_watching_rule_runs_without_a_window():
 
 async def test_a_missing_capability_is_named_with_what_does_run():
     with pytest.raises(
-        fp.CapabilityError, match=r"entropy needs logprobs.*do run here: ban, diverse, greedy, .*replace, "
+        fp.CapabilityError,
+        match=r"entropy needs logprobs.*do run here: ban, check, diverse, greedy, .*replace, ",
     ):
         await toy(ABC, window=0).generate("x", strategy="entropy")
 

@@ -208,9 +208,7 @@ async def a_schema_or_a_required_call_leaves_the_thinking_free(family):
             "stop",
         )
     assert family.parts(await family.generate(tools=[FORECAST], tool_choice="forecast", n=2)) == {family.call}
-    result = await family.generate(
-        strategy=BAN, tools=[FORECAST], tool_choice="forecast", notes=["unsteered_output"]
-    )
+    result = await family.generate(strategy=BAN, tools=[FORECAST], tool_choice="forecast")
     assert family.parts(result) == {family.call}
 
 

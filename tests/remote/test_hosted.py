@@ -355,7 +355,7 @@ async def test_an_error_recommends_only_what_runs(serve, dialect, strategy):
 
     _, llm = await serve(refusing(reason_for), model="m", dialect=dialect, max_tokens=16)
     _, names = await recommended(llm, strategy)
-    assert names == ["ban", "diverse", "loop_guard", "replace", "sample", "vote"]
+    assert names == ["ban", "check", "diverse", "loop_guard", "replace", "sample", "vote"]
     for name in names:
         assert (await llm.generate("Q", strategy=specs.example(name))).text
 

@@ -49,7 +49,7 @@ async def test_a_prefill_that_is_not_continued_is_an_error(serve, prefill):
     _, llm = await serve(Simulated(WORDS, prefill=prefill))
     with pytest.raises(
         fp.CapabilityError,
-        match=r"entropy needs prefill.*do run here: ban, best_of, deepconf, diverse, greedy, ",
+        match=r"entropy needs prefill.*do run here: ban, best_of, check, deepconf, diverse, greedy, ",
     ):
         await llm.generate("x", strategy="entropy")
     with pytest.raises(fp.CapabilityError, match="does not continue a prefill"):

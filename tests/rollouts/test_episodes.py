@@ -152,7 +152,7 @@ async def test_misuse_is_refused_and_loses_nothing():
         llm.episode("Hi", max_tokens=0)
     episode = llm.episode("Hi")
     with pytest.raises(fp.CapabilityError):
-        await episode.generate(tools=TOOLS)
+        await episode.generate(strategy="entropy", strict=True)
     running = asyncio.ensure_future(episode.generate())
     await asyncio.sleep(0)
     with pytest.raises(fp.ConfigError, match="writing a turn"):

@@ -45,12 +45,14 @@ class Recorder:
 
 
 def replayer(file):
-    """A handler that answers only the very requests that were recorded, whatever their seeds."""
+    """A handler that answers only the very requests that were recorded, whatever their seeds and slots."""
     exchanges = json.loads(file.read_text())
 
     def replay(request):
         for exchange in exchanges:
-            if exchange["path"] == request.path and _unseeded(exchange["body"]) == _unseeded(request.body):
+            if exchange["path"] == request.path and _comparable(exchange["body"]) == _comparable(
+                request.body
+            ):
                 return Reply(
                     exchange["reply"].encode(), exchange["status"], {"content-type": exchange["type"]}
                 )
@@ -59,8 +61,9 @@ def replayer(file):
     return replay
 
 
-def _unseeded(body):
-    return {**(body or {}), "seed": None}
+def _comparable(body):
+    """A client names a slot only if it has read a reply's end before it hung up, which is down to timing."""
+    return {**(body or {}), "seed": None, "id_slot": None}
 
 
 def _without_paths(listing):

@@ -83,7 +83,7 @@ async def test_a_required_call_is_valid_in_the_templates_own_form(name):
     assert len(parts) > 2
     assert "".join(part.arguments for part in parts) == result.samples[0].tool_calls[0].arguments
     assert all(text in result.prompt_text for text in ("get_time", '"Paris"}', "sunny"))
-    assert result.fidelity.codes == ("unsteered_output", *([] if expected else ["emulated_tools"]))
+    assert result.fidelity.codes == (() if expected else ("emulated_tools",))
     assert_teacher_forced(model, result)
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from forkpoint.core.request.prompt import Message
+from forkpoint.core.request.prompt import PARTS, Message
 from forkpoint.core.sampling.calls import arguments_value
 
 _LONGEST_CYCLE = 4  # calls
@@ -46,6 +46,6 @@ def _with_results(calls: Sequence[Any], results: Sequence[Message]) -> list[Answ
         own = [result for result in results if result.get("tool_call_id") in (None, call.get("id"))]
         given = call["function"].get("arguments") or "{}"
         arguments = arguments_value(given if isinstance(given, str) else json.dumps(given))
-        said = [(arguments_value(result["content"]), result.get("content_parts")) for result in own]
+        said = [(arguments_value(result["content"]), result.get(PARTS)) for result in own]
         answered.append(AnsweredCall(call["function"]["name"], arguments, said))
     return answered

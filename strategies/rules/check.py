@@ -18,7 +18,7 @@ from typing import Literal
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Judges, Rule
 from forkpoint.core.contracts.run import Rewind, Run, Wait
-from forkpoint.core.contracts.where import PROSE, reaches_into
+from forkpoint.core.contracts.where import PROSE
 from forkpoint.core.errors import ConfigError, ForkpointError
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.tokens import Kept
@@ -103,7 +103,7 @@ class Check(Rule[CheckState]):
         where = self.where or self.default_where
         if self.each == "call" and any(not path.startswith("calls") for path in where):
             raise ConfigError("check: with each = 'call', where can name only 'calls' or 'calls.TOOL'.")
-        if self.each == "reply" and (reaches_into(where, "calls") or not PROSE.issuperset(where)):
+        if self.each == "reply" and not PROSE.issuperset(where):
             raise ConfigError("check: with each = 'reply', where can name only 'thinking' and 'answer'.")
 
     @property

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.tokens import Channel, ids_of
 from forkpoint.core.text.channels import Span
 from forkpoint.core.text.transcript import Transcript
@@ -156,5 +155,5 @@ def read_sample(transcript: Transcript, finish_reason: FinishReason, rewinds: in
         tokens=tuple(TokenReader().read(transcript, spans, len(transcript.kept))),
         reasoning=(apart + transcript.text_of(spans, "reasoning")).decode(errors="ignore"),
         rewinds=rewinds,
-        tool_calls=join_calls(part for kept in transcript.kept for part in kept.tool_calls),
+        tool_calls=transcript.calls(),
     )

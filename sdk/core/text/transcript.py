@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from forkpoint.core.formats.calls import TAG
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.formats.thinking import State
+from forkpoint.core.sampling.calls import ToolCall, join_calls
 from forkpoint.core.sampling.tokens import Channel, Kept, ends_inside_character
 from forkpoint.core.text.channels import Channels, Span
 from forkpoint.core.text.stops import find_stop, held_back, open_stop_start
@@ -176,6 +177,10 @@ class Transcript:
     def is_thinking(self) -> bool:
         """Whether `text` ends inside inline thinking, or in reasoning that can be gone on with."""
         return (self._first_state if self._reasons_apart else self.state) == "reasoning"
+
+    def calls(self) -> tuple[ToolCall, ...]:
+        """The tool calls so far, each joined from the parts that its tokens carry."""
+        return join_calls(part for kept in self.kept for part in kept.tool_calls)
 
     def answer_with(self, more: bytes) -> tuple[str, bool]:
         """What the answer would show with `more` added, and whether a stop string would end it."""

@@ -11,7 +11,7 @@ from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.request.prompt import PARTS, Prompt
-from forkpoint.core.sampling.calls import arguments_value, join_calls
+from forkpoint.core.sampling.calls import arguments_value
 from forkpoint.core.turn.parts import ReplyShape
 
 
@@ -32,7 +32,7 @@ class Retry(NamedTuple):
 def repeated_call(sequence: SequenceState, shape: ReplyShape) -> Retry | None:
     """The objection to the reply's first call, if a rule has refused that call beforehand."""
     kept = sequence.transcript.kept
-    calls = join_calls(part for each in kept for part in each.tool_calls) if shape.refused_calls else ()
+    calls = sequence.transcript.calls() if shape.refused_calls else ()
     for by, refused in shape.refused_calls if calls else ():
         if (calls[0].name, arguments_value(calls[0].arguments)) == (refused.name, refused.arguments):
             start = next(position for position, each in enumerate(kept) if each.channel == "tool")

@@ -33,7 +33,6 @@ from forkpoint.core.json_schema import with_closed_objects
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
@@ -301,7 +300,7 @@ class SteeredPart:
         if not self._is_interleaved:
             return
         self._is_interleaved = False
-        calls = join_calls(part for kept in self._outer.transcript.kept for part in kept.tool_calls)
+        calls = self._outer.transcript.calls()
         text = "".join(_as_json(call.name, call.arguments) for call in calls)
         inner.relabel(
             self.start, [msgspec.structs.replace(_BLANK, token=Token(text.encode(errors="replace")))]

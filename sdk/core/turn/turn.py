@@ -18,7 +18,7 @@ from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.formats.model_format import unread_marker_message
 from forkpoint.core.plan.rules import RulePlan
 from forkpoint.core.results.usage import FinishReason
-from forkpoint.core.sampling.calls import argument_texts, join_calls
+from forkpoint.core.sampling.calls import argument_texts
 from forkpoint.core.sampling.distribution import NEUTRAL
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
@@ -373,7 +373,7 @@ class Turn:
             drop(retry, sequence)
         transcript = self._transcript
         ledger = sequence.shared.ledger
-        calls = join_calls(part for kept in transcript.kept for part in kept.tool_calls)
+        calls = transcript.calls()
         arguments = [text for call in calls for text in argument_texts(call)]
         unaware = [each.rule for each in sequence.plan.declarations if each.ignores_fields]
         if any(rule.objects_to(text) for rule in unaware for text in arguments):

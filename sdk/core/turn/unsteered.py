@@ -17,7 +17,6 @@ from forkpoint.core.json_schema import violation
 from forkpoint.core.plan.rules import unsupported_settings, without_settings
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling import verify
-from forkpoint.core.sampling.calls import join_calls
 from forkpoint.core.sampling.step import ALL
 from forkpoint.core.sampling.tokens import Origin
 from forkpoint.core.turn.parts import Handover, ReplyShape, end_reason
@@ -147,7 +146,7 @@ class UnsteeredWriter:
         reply = self._shape.reply
         if not transcript.kept[-1].token.is_end:
             return
-        for call in join_calls(part for kept in transcript.kept for part in kept.tool_calls):
+        for call in transcript.calls():
             fault = violation(call.arguments, reply.parameters.get(call.name, {}))
             if fault and reply.choice == "required":
                 raise CapabilityError.invalid_reply(f"in the call to {call.name}, {fault}")

@@ -73,6 +73,14 @@ async def test_a_first_token_that_a_rule_takes_back_is_not_an_opening():
     assert got == ["b", "c"]
 
 
+async def test_an_opening_that_a_ban_takes_back_a_token_later_is_replaced():
+    """Only the next token shows that "The" is a whole word."""
+    openings = {"The": 0.6, "A": 0.3, "One": 0.1}
+    llm = toy(table({"": openings} | {opening: {" cat": 0.6, " dog": 0.4} for opening in openings}))
+    got = await texts(llm, strategy=["diverse", Ban(phrases="the")], n=2, temperature=0)
+    assert got == ["One cat", "A cat"]
+
+
 async def test_without_logprobs_it_keeps_new_openings():
     backend = ToyBackend(table({"": {"a": 0.75, "b": 0.25}}), window=0)
     found = await text_distribution(backend, {"name": "diverse", "tries": 2}, n=2)

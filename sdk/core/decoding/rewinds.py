@@ -84,7 +84,7 @@ def _give_up(rewind: Rewind, by: Declaration, sequence: SequenceState) -> NoRetu
 def _exclude(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
     """Rule out the first rejected token. If it had no alternative last time, rule out the next one."""
     for position in range(rewind.position, sequence.position):
-        if sequence.transcript.kept[position].token not in sequence.rules.forbidden_at(position):
+        if not sequence.rules.was_taken_back(position, sequence.transcript.kept[position].token):
             sequence.take_back_and_forbid(position, by.rule, rewind.then)
             return
     _give_up(rewind, by, sequence)

@@ -61,6 +61,8 @@ class RuleSet:
         self._transcript = transcript
         self._ledger = ledger
         self._forbidden: dict[int, tuple[_Forbidden, ...]] = parent._forbidden.copy() if parent else {}
+        self._taken_back: set[tuple[int, Token]] = parent._taken_back.copy() if parent else set()
+        """The tokens that a rewind has forbidden, each with its position. A search's are not among them."""
         self.evidence: Evidence = parent._evidence_for(declarations) if parent else Evidence()
         self._last_shown: Step | None = parent._last_shown if parent else None
         """The latest step that a hook was given, which a rule may have kept to read later."""
@@ -123,7 +125,7 @@ class RuleSet:
                 self._ask_to_exclude(step, unlisted)
         position = len(self._transcript.kept)
         if position in self._forbidden:
-            return evidence.excluded | self.forbidden_at(position)
+            return evidence.excluded.union(*(tokens() for tokens in self._forbidden[position]))
         return evidence.excluded
 
     def _ask_to_exclude(self, step: Step, unlisted: Token | None) -> None:
@@ -263,6 +265,7 @@ class RuleSet:
     def rewound(self, position: int, by: AnyRule | None) -> None:
         self.waits = []
         self._forbidden = {start: each for start, each in self._forbidden.items() if start <= position}
+        self._taken_back = {(start, token) for start, token in self._taken_back if start <= position}
         for rule, run, _ in self._using["rewound"]:
             rule.rewound(position, rule is by, run)
 
@@ -270,8 +273,12 @@ class RuleSet:
         """Exclude what `tokens` then returns at `position`, until a rewind goes past it."""
         self._forbidden[position] = (*self._forbidden.get(position, ()), tokens)
 
-    def forbidden_at(self, position: int) -> frozenset[Token]:
-        return frozenset(token for tokens in self._forbidden.get(position, ()) for token in tokens())
+    def forbid_taken_back(self, position: int, token: Token) -> None:
+        self.forbid(position, lambda: [token])
+        self._taken_back.add((position, token))
+
+    def was_taken_back(self, position: int, token: Token) -> bool:
+        return (position, token) in self._taken_back
 
     def reach(self, position: int) -> int:
         """The earliest position that the rules might rewind to between them, from text that ends there.

@@ -185,7 +185,7 @@ class SequenceState:
         if not token.resumable:  # a later window may list the token, and yet not show which it is
             self.shared.ledger.note("split_character")
         self.take_back(position, by, then)
-        self.rules.forbid(position, lambda: [token])
+        self.rules.forbid_taken_back(position, token)
 
     def relabel(self, position: int, tokens: Sequence[Kept]) -> None:
         """Move the tokens from `position` on to another channel. The backend's open draft goes on."""

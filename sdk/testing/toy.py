@@ -121,7 +121,7 @@ class _ToyCursor(DraftCursor):
         prompt_tokens, drafted = len(self.prompt_ids or ()) + self.position, 0
         length = await self.ledger.open_request(prompt_tokens, length)
         try:
-            if self.tokens and not self._backend.prefill:
+            if self.tokens and ask.form == "prose" and not self._backend.prefill:
                 raise CapabilityError("The strategy needs prefill, which this toy backend was made without.")
             while drafted < length:
                 await asyncio.sleep(self._backend.token_seconds)

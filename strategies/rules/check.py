@@ -89,6 +89,7 @@ class Check(Rule[CheckState]):
     name = "check"
     example = MappingProxyType({"judge": lambda _: None})
     reads_logprobs = False
+    skips_quotes = False  # a judge of commands must also see one that the user has named
 
     judge: Judge
     """Returns None to keep the piece, or a string that says why not."""

@@ -1,5 +1,6 @@
 """Rules inside tool calls and typed output."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import forkpoint as fp
 from forkpoint.backends.formats.families import FAMILIES
 from forkpoint.core.formats.model_format import ModelFormat
-from forkpoint.strategies import Ban, BestOf, Constrain, LoopGuard, Replace
+from forkpoint.strategies import Ban, BestOf, Check, Constrain, LoopGuard, Replace
 from forkpoint.testing import END, ToyModel
 from tests.support.agents import call_chunks
 from tests.support.helpers import toy
@@ -71,24 +72,108 @@ async def test_a_phrase_is_found_whatever_its_escapes(pieces):
     assert "pestry" not in await content("chosen", following(*pieces, otherwise="t"), BAN)
 
 
-@pytest.mark.parametrize("form", ["required", "chosen"])
-@pytest.mark.parametrize("family", FAMILIES)
-async def test_a_ban_holds_in_each_familys_form(family, form, monkeypatch):
+async def test_a_rewind_may_go_to_the_token_that_ends_in_half_an_escape():
+    rule = Replace(find="tapestry", text="rug", where="answer")
+    assert await content("typed", following("a", " b", " c", ".\\", "ntapestry"), rule) == "a b c.\nrug"
+
+
+def in_family(family, monkeypatch, likely, unlikely):
+    """A client whose model writes one of two contents in the family's form, a byte at a time."""
     format = FAMILIES[family].calls
     monkeypatch.setattr("forkpoint.testing.toy.HERMES", format)
     monkeypatch.setattr("forkpoint.testing.toy._AgentCursor.format", ModelFormat(calls=format))
-    banned, allowed = (
-        format.write(("write_file", {"path": "a.md", "content": f'Say "hi".\nA {word}.'})).encode()
-        for word in ("tapestry", "mix")
+    calls = {
+        format.write(("write_file", {"path": "a.md", "content": content})).encode(): weight
+        for content, weight in ((unlikely, 0.1), (likely, 0.9))
+    }
+    return toy(
+        ToyModel(
+            lambda text: {it[len(text) :][:1]: odds for it, odds in calls.items() if it.startswith(text)}
+        )
     )
 
-    def model(text):
-        calls = {banned: 0.9, allowed: 0.1}
-        return {call[len(text) :][:1]: weight for call, weight in calls.items() if call.startswith(text)}
 
-    result = await toy(ToyModel(model)).generate("x", strategy=[BAN, "greedy"], strict=True, **FORMS[form])
-    (sample,) = result.samples
+@pytest.mark.parametrize("form", ["required", "chosen"])
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_a_ban_holds_in_each_familys_form(family, form, monkeypatch):
+    llm = in_family(family, monkeypatch, 'Say "hi".\nA tapestry.', 'Say "hi".\nA mix.')
+    (sample,) = (await llm.generate("x", strategy=[BAN, "greedy"], strict=True, **FORMS[form])).samples
     assert (document(sample)["content"], sample.rejections[0].rule) == ('Say "hi".\nA mix.', "ban")
+
+
+@pytest.mark.parametrize("schema", [{}, {"type": ["string", "array", "object"]}])
+@pytest.mark.parametrize(
+    ("likely", "is_kept"), [(["a\ntapestry"], False), ("[a tapestry]", False), ({"tapestry": "x"}, True)]
+)
+async def test_a_tagged_value_is_judged_as_the_type_that_it_is_delivered_as(
+    schema, likely, is_kept, monkeypatch
+):
+    parameters = {"properties": {"path": {"type": "string"}, "content": schema}}
+    tools = [{"type": "function", "function": {"name": "write_file", "parameters": parameters}}]
+    llm = in_family("qwen3-coder", monkeypatch, likely, "mix")
+    (sample,) = (await llm.generate("x", strategy=[BAN, "greedy"], tools=tools)).samples
+    assert document(sample)["content"] == (likely if is_kept else "mix")
+
+
+@pytest.mark.parametrize(
+    "rule", [Ban(phrases="tapestry", where="calls"), Check(judge=lambda piece: "No.", each="call")]
+)
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("functions/write_file", '{"content": "a tapestry"}'),
+        ("write_file", json.dumps('{"content": "a\\ntapestry"}')),
+        ("write_file", '[{"content": "a tapestry"}]'),
+        ("write_file", "{'content': 'a tapestry'}"),
+        ("write_file", '{}{"content": "a tapestry"}'),
+    ],
+)
+async def test_a_servers_malformed_call_is_judged_too(serve, rule, name, arguments):
+    chunks = [*call_chunks(name, arguments), chunk(finish="tool_calls")]
+    _, llm = await serve(lambda _: streamed(*chunks), **WITHOUT_PREFILL)
+    (sample,) = (await llm.generate("x", strategy=rule, tools=[WRITE_FILE])).samples
+    assert (sample.finish_reason, sample.tool_calls) == ("rejected", ())
+
+
+async def test_a_judge_sees_a_line_that_quotes_the_user():
+    check = Check(judge=lambda piece: "No." if "rm" in piece.text else None, where="calls")
+    assert await content("required", following("rm -rf build"), check, prompt="Never rm -rf build") == "!"
+
+
+async def test_tries_count_where_a_strings_first_token_holds_its_quote():
+    llm = toy(ToyModel.script('{"path": "",', ' "content":', ' "bad', ' line"}'))
+    result = await llm.generate("x", strategy=Check(judge=lambda piece: "No."), **FORMS["typed"])
+    assert len(result.samples[0].rejections) == 3
+
+
+async def test_a_judge_that_hangs_is_not_blamed_on_the_backend():
+    check = Check(judge=lambda piece: asyncio.Event().wait(), each="call")
+    result = await toy(writing("required", TAPESTRY)).generate(
+        "x", strategy=check, deadline=0.5, **FORMS["required"]
+    )
+    assert (result.samples[0].finish_reason, result.samples[0].tool_calls) == ("deadline", ())
+
+
+@pytest.mark.parametrize(
+    ("where", "is_noted"),
+    [("calls.write_file.contnet", True), ("calls.write_fle", True), ("calls.read_file.path", False)],
+)
+async def test_a_misspelt_where_is_noted(where, is_noted):
+    result = await toy(writing("required", TAPESTRY)).generate(
+        "x", strategy=Ban(phrases="tapestry", where=where), **FORMS["required"]
+    )
+    assert ("ignored_setting" in result.fidelity.codes) == is_noted
+
+
+@pytest.mark.parametrize(
+    "schema", [{"const": {"k": ["tapestry"]}}, {"patternProperties": {"^k": {"enum": [["tapestry"]]}}}]
+)
+async def test_strings_within_a_constant_are_never_judged(schema):
+    typed = {"type": "json_schema", "json_schema": {"schema": schema}}
+    result = await toy(ToyModel.script('{"k":["tape', 'stry"]}')).generate(
+        "x", strategy=BAN, response_format=typed
+    )
+    assert result.text == '{"k":["tapestry"]}'
 
 
 async def test_enums_and_constants_are_never_judged():

@@ -78,6 +78,8 @@ class Rule(Settings, Generic[State]):
     """Whether `review` or `ending` reads `Kept.logprob`. If so, even `logprobs=False` asks for logprobs."""
     steers_answer: ClassVar[bool] = True
     """False if the rule acts only on thinking, so that typed output and required calls need no note."""
+    skips_quotes: ClassVar[bool] = True
+    """Whether the lines of a call that quote the user or a tool's result are kept from the rule."""
     gives_up_as: ClassVar[FinishReason] = "rejected"
     """The finish reason of a reply that is cut because no way was found round what the rule rewinds."""
 

@@ -140,7 +140,7 @@ class ToolCallParser:
         root = self._parameters.get(self.names[-1], {})
         schema = properties_of(root, root).get(key.strip(), root.get("additionalProperties"))
         is_listed = text in enumerated(schema, root)
-        pair = {key.strip(): text if is_listed else _typed(text, types_of(schema, root))}
+        pair = {key.strip(): text if is_listed else typed_value(text, types_of(schema, root))}
         return json.dumps(pair, ensure_ascii=False)[1:-1]
 
     def _read_quoted(self, quote: str) -> str:
@@ -182,7 +182,7 @@ def _unquoted_as_json(text: str) -> str:
     return re.sub(r'"[^"]*"|\w+', lambda word: _PYTHON_CONSTANTS.get(word[0], word[0]), text)
 
 
-def _typed(text: str, types: frozenset[str]) -> Any:
+def typed_value(text: str, types: frozenset[str]) -> Any:
     """The value that bare text stands for, where a schema allows these types. Text that fits none stays."""
     if types == {"string"}:
         return text

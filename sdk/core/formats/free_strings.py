@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.formats.call_parser import ToolCallParser, typed_value
 from forkpoint.core.formats.calls import CallFormat, QuotedArguments, TaggedArguments, markup_pattern
 from forkpoint.core.formats.schemas import enumerated, item_schemas, member_schemas, types_of
 from forkpoint.core.json_schema import Schema
@@ -68,6 +68,11 @@ class StringReader:
         self._root: Schema = {}
         self._schemas = schemas
         self._parser = self._calls(format) if format else self._typed_output()
+
+    @property
+    def offset(self) -> int:
+        """How far the output has been read. The bytes after that wait for more to come."""
+        return self._at
 
     def feed(self, data: bytes) -> list[Piece]:
         self._output += data
@@ -141,15 +146,21 @@ class StringReader:
             self._at += len(before_key)
             key, _ = yield from self._skip_to(before_value)
             value = self._member(arguments, key.strip())
-            types = set[str]().union(*(types_of(schema, self._root) for schema in value.schemas))
-            if "string" in types or not types:
-                yield from self._string(value, after_value, is_escaped=False)
-                continue
-            if (yield from self._comes_next(b"{")) or (yield from self._comes_next(b"[")):
+            types = frozenset[str]().union(*(types_of(schema, self._root) for schema in value.schemas))
+            may_be_container = not types or not types.isdisjoint({"object", "array"})
+            if may_be_container and (yield from self._comes_container(types, after_value)):
                 yield from self._json(value, _PYTHON_QUOTES, is_escaped=True)
-            yield from self._string(
-                value, after_value, is_escaped=False
-            )  # text that fits no type is delivered
+            yield from self._string(value, after_value, is_escaped=False)
+
+    def _comes_container(self, types: frozenset[str], closer: bytes) -> Reading[bool]:
+        """Whether a tagged value is a list or an object. Nothing of the value is read."""
+        start = self._at
+        is_container = (yield from self._comes_next(b"{")) or (yield from self._comes_next(b"["))
+        if is_container and (not types or "string" in types):  # only the whole value tells it from text
+            text, _ = yield from self._skip_to(re.compile(re.escape(closer)))
+            is_container = not isinstance(typed_value(text.decode(errors="replace"), types), str)
+        self._at = start
+        return is_container
 
     def _member(self, container: _Value, key: bytes) -> _Value:
         name = key.decode(errors="replace")

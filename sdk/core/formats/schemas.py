@@ -70,8 +70,14 @@ def member_schemas(schemas: Sequence[Any], key: str, root: Schema) -> list[Any]:
     members = []
     for option in (option for schema in schemas for option in _options(schema, root)):
         properties = option.get("properties")
-        is_named = isinstance(properties, Mapping) and key in properties
-        members.append(option["properties"][key] if is_named else option.get("additionalProperties"))
+        by_pattern = option.get("patternProperties")
+        if isinstance(properties, Mapping) and key in properties:
+            members.append(properties[key])
+        else:
+            members.append(option.get("additionalProperties"))
+            members += by_pattern.values() if isinstance(by_pattern, Mapping) else ()
+        constants = [each for each in listed_values(option) if isinstance(each, Mapping) and key in each]
+        members += [{"const": constant[key]} for constant in constants]
     return [member for member in members if member]
 
 
@@ -81,6 +87,7 @@ def item_schemas(schemas: Sequence[Any], root: Schema) -> list[Any]:
     for option in (option for schema in schemas for option in _options(schema, root)):
         for given in (option.get("items"), option.get("prefixItems")):
             items += given if isinstance(given, list) else [given]
+        items += [{"enum": constant} for constant in listed_values(option) if isinstance(constant, list)]
     return [item for item in items if item]
 
 

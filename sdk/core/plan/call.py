@@ -9,8 +9,9 @@ from typing import Any, Literal, Protocol
 
 from forkpoint.core.contracts.backend import Capabilities, Needs
 from forkpoint.core.contracts.rule import STEP_HOOKS, AnyRule
-from forkpoint.core.errors import CapabilityError
+from forkpoint.core.errors import CapabilityError, nearest_name
 from forkpoint.core.fidelity import Note
+from forkpoint.core.formats.schemas import properties_of
 from forkpoint.core.plan.constraints import format_for
 from forkpoint.core.plan.declarations import Declaration, declaration_of
 from forkpoint.core.plan.rules import (
@@ -96,7 +97,7 @@ def plan_call(call: Call, capabilities: Capabilities) -> CallPlan:
     rules = plan_rules(_active_rules(call, runs_search=search_mode == "run"), capabilities)
     rules = _with_draft_constraint(rules, call.prompt, capabilities)
     unsteered = _plain_sampling(_rules_beside_search(call) if reply.is_constrained else call.rules, call)
-    notes = [*_notes_on_constrained_reply(call), *rules.notes]
+    notes = [*_notes_on_constrained_reply(call), *_notes_on_misspelt_paths(call), *rules.notes]
     if not reply.is_prose:
         notes += ignored_setting_notes(unsupported_settings(unsteered, capabilities))
 
@@ -232,6 +233,26 @@ def _plain_sampling(rules: Sequence[AnyRule], call: Call) -> Sampling:
         if rule.native and rule.where is None and (native := declaration_of(rule).native):
             values |= {name: getattr(native, name) for name in native.changed()}
     return Sampling(**values)
+
+
+def _notes_on_misspelt_paths(call: Call) -> list[Note]:
+    """One profile serves agents with different tools, so only a near miss is taken for a mistake."""
+    narrowed = [(rule, path) for rule in call.rules for path in rule.where or () if "." in path]
+    if not narrowed:
+        return []
+    reply = call.prompt.format
+    schemas = {f"calls.{name}": schema for name, schema in reply.parameters.items()}
+    schemas["answer"] = reply.schema or {}
+    paths = [*schemas, *(f"{path}.{key}" for path, it in schemas.items() for key in properties_of(it, it))]
+    notes = []
+    for rule, given in narrowed:
+        path = ".".join(given.split(".")[: 3 if given.startswith("calls") else 2])
+        if path not in paths and (nearest := nearest_name(path, paths, cutoff=0.9)):
+            message = (
+                f"{rule.title()}'s where names {path!r}, which this call lacks. Did you mean {nearest!r}?"
+            )
+            notes.append(Note("ignored_setting", message))
+    return notes
 
 
 def _notes_on_constrained_reply(call: Call) -> list[Note]:

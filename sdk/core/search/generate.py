@@ -173,7 +173,7 @@ def _raise_if_down(backend: Backend, ledger: Ledger, registry: BranchRegistry) -
     if fault:
         raise BackendError(f"{fault} The call's {limit} ran out while it was retried.", fault.status)
     has_asked = ledger.requests > 0 or backend.fault is not None
-    if limit == "deadline" and has_asked and not has_tokens:
+    if limit == "deadline" and has_asked and not (has_tokens or ledger.produced_tokens):
         raise timed_out(backend, "sent a token")
 
 

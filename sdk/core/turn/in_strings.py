@@ -19,7 +19,7 @@ import msgspec
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import STEP_HOOKS, Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop, Wait
-from forkpoint.core.contracts.where import covers
+from forkpoint.core.contracts.where import covers, reaches_into
 from forkpoint.core.formats.calls import CallFormat
 from forkpoint.core.formats.free_strings import FreeString, Piece, StringReader
 from forkpoint.core.formats.model_format import ModelFormat
@@ -51,7 +51,7 @@ class _JudgedString:
         self.string = string
         self.opened_at = opened_at
         self.transcript = Transcript((), run.prompt_ids, ModelFormat(), "answer")
-        self.run = run.within(string.path, self.transcript, rule.inner.start())
+        self.run = run.within(string.path, self.transcript, rule.state_for(string.path))
         self.written: list[_Written] = []
         self.closed_at: int | None = None
         self.has_ended = False
@@ -62,7 +62,8 @@ class _JudgedString:
         self._quoted = Counter[bytes]()
         # A rule that steers must see each token at once, so nothing is held back from it.
         self._holds_back = rule.declaration.hooks.isdisjoint(STEP_HOOKS)
-        self._quotes = rule.quotes if self._holds_back and string.path.startswith("calls") else None
+        skips_quotes = self._holds_back and rule.inner.skips_quotes and string.path.startswith("calls")
+        self._quotes = rule.quotes if skips_quotes else None
 
     @property
     def may_be_constant(self) -> bool:
@@ -155,6 +156,8 @@ class StringRule(Rule[None]):
         self._new_reader = functools.partial(StringReader, format, schemas)
         self._reading = _Reading(self._new_reader())
         self._strings: list[_JudgedString] = []
+        self._retried_states: dict[str, Any] = {}
+        """By path, the rule's state for a string that it took back whole. The state counts its tries."""
 
     @property
     def stands_for(self) -> Rule[Any]:
@@ -163,6 +166,9 @@ class StringRule(Rule[None]):
     @property
     def needs(self) -> Needs:
         return self.declaration.needs
+
+    def state_for(self, path: str) -> Any:
+        return self._retried_states.pop(path) if path in self._retried_states else self.inner.start()
 
     def review(self, kept: Kept, run: Run[None]) -> Rewind | Wait | None:
         reading = self._reading
@@ -181,7 +187,12 @@ class StringRule(Rule[None]):
     def rewound(self, position: int, own: bool, run: Run[None]) -> None:
         self._reading = _Reading(self._new_reader(), position)
         self._reading.reader.feed(run.text)
-        self._strings = [each for each in self._strings if each.opened_at < position]
+        while self._strings and self._strings[-1].opened_at >= position:
+            dropped = self._strings.pop()
+            if own and not dropped.has_ended:
+                dropped.truncate(0)
+                self.inner.rewound(0, own, dropped.run)
+                self._retried_states[dropped.string.path] = dropped.run.state
         last = self._strings[-1] if self._strings else None
         if last and (last.closed_at is None or last.closed_at >= position):
             last.truncate(position)
@@ -192,13 +203,18 @@ class StringRule(Rule[None]):
         if judged is None:
             return position
         end = judged.written[-1].position + 1 if judged.written else judged.opened_at
+        if self._reading.reader.offset < len(run.text):  # the next piece begins with half an escape
+            end = min(end, run.position_of(self._reading.reader.offset))
         return min(position, end, judged.start_of(judged.transcript.final, run))
 
     def _open_string(self) -> _JudgedString | None:
         return self._strings[-1] if self._strings and self._strings[-1].closed_at is None else None
 
     def _take(self, piece: Piece, position: int, run: Run[None]) -> None:
-        if not covers(self.declaration.fields, piece.string.path):
+        fields = self.declaration.fields
+        path = piece.string.path
+        # A string without a key stands for arguments that cannot be read, and so may hold any of them.
+        if not (reaches_into(fields, path[:-1]) if path.endswith(".") else covers(fields, path)):
             return
         if not self._strings or self._strings[-1].string.start != piece.string.start:
             self._strings.append(_JudgedString(piece.string, position, run, self))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -113,8 +113,15 @@ class CallRule(Rule[None]):
     """Stands for a rule that judges whole calls. It shows the rule each call once all have been written."""
 
     def __init__(
-        self, declaration: Declaration, format: CallFormat, parameters: Mapping[str, Schema], prose: str
+        self,
+        declaration: Declaration,
+        format: CallFormat,
+        parameters: Mapping[str, Schema],
+        prose: str,
+        parsed_calls: Callable[[], Sequence[ToolCall]] | None,
     ) -> None:
+        """`parsed_calls` gives the calls of a server that parses them itself."""
+        self._parsed_calls = parsed_calls
         self._declaration = declaration
         self._format = format
         self._parameters = parameters
@@ -154,6 +161,8 @@ class CallRule(Rule[None]):
 
     def _calls(self, run: Run[None]) -> list[tuple[ToolCall, range]]:
         """Each call, with the positions from the end of the call before it to its own end."""
+        if self._parsed_calls:
+            return [(call, range(run.final, run.position)) for call in self._parsed_calls()]
         parser = ToolCallParser(self._format, self._parameters)
         parts = []
         ends = {}

@@ -7,6 +7,8 @@ written. The rules then reach its strings through `StringRule`, and the client v
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -110,7 +112,7 @@ class SteeredPart:
 
     async def accepts_end(self) -> bool:
         if self._inner and self.objection is None:
-            self._read_interleaved_calls(self._inner)
+            self._read_irregular_calls(self._inner)
             self.objection = self.objection or self._inner.rules.ending() or await self._inner.rules.settle()
         return self.objection is None
 
@@ -130,7 +132,7 @@ class SteeredPart:
         if inner is None:
             return
         if inner.given_up_by is None:
-            self._read_interleaved_calls(inner)
+            self._read_irregular_calls(inner)
             self.objection = self.objection or inner.rules.ending() or inner.rules.unsettled()
             if self.objection is None:
                 return
@@ -263,7 +265,9 @@ class SteeredPart:
             elif not reaches_into(each.fields, "calls" if self.is_call else "answer"):
                 continue
             elif each.rule.judges == "calls" and format:
-                rules.append(CallRule(each, format, schemas, self._outer.transcript.answer_with(b"")[0]))
+                transcript = self._outer.transcript
+                parsed = None if shape.is_raw else transcript.calls
+                rules.append(CallRule(each, format, schemas, transcript.answer_with(b"")[0], parsed))
             elif each.rule.judges == "replies" or (reply.regex and not self.is_call):
                 rules.append(each.rule)
             elif each.hooks.isdisjoint(STEP_HOOKS):
@@ -295,17 +299,18 @@ class SteeredPart:
             return _BLANK
         return msgspec.structs.replace(kept, channel="answer", tool_calls=())
 
-    def _read_interleaved_calls(self, inner: SequenceState) -> None:
-        """A server may stream several calls at once. They can then be read only at the end."""
-        if not self._is_interleaved:
+    def _read_irregular_calls(self, inner: SequenceState) -> None:
+        """A server may stream several calls at once, or malformed ones. Those are read again at the end."""
+        calls = self._outer.transcript.calls() if self.is_call and not self._shape.is_raw else ()
+        arguments = [_as_object(call.arguments) for call in calls]
+        if not self._is_interleaved and arguments == [call.arguments for call in calls]:
             return
         self._is_interleaved = False
-        calls = self._outer.transcript.calls()
-        text = "".join(_as_json(call.name, call.arguments) for call in calls)
+        text = "".join(map(_as_json, (call.name for call in calls), arguments))
         inner.relabel(
             self.start, [msgspec.structs.replace(_BLANK, token=Token(text.encode(errors="replace")))]
         )
-        self.objection = inner.rules.review(inner.transcript.kept[-1])
+        self.objection = self.objection or inner.rules.review(inner.transcript.kept[-1])
 
 
 def _declarations(sequence: SequenceState, shape: ReplyShape) -> list[Declaration]:
@@ -325,4 +330,16 @@ def as_calls(tokens: Sequence[Kept], format: CallFormat, shape: ReplyShape) -> l
 
 def _as_json(name: str, arguments: str) -> str:
     """A part that has a name begins a call."""
-    return JSON_CALL.before + name + JSON_CALL.between + arguments if name else arguments
+    head = JSON_CALL.before + re.sub(r"[^\w.:-]", "_", name) + JSON_CALL.between
+    return head + arguments if name else arguments
+
+
+def _as_object(arguments: str) -> str:
+    """The arguments as the text of a JSON object. Any other value stands in one under an empty key."""
+    try:
+        value = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return json.dumps({"": arguments})
+    if isinstance(value, str):  # some models encode their arguments twice
+        return _as_object(value)
+    return arguments if isinstance(value, dict) else json.dumps({"": value})

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions, Responses and Completions, answered by a Forkpoint client.
 
 api              routes a request, and turns results and errors into replies
-faces            each route's body and reply, translated to and from the one request
+routes           each route's body and reply, translated to and from the one request
 delegated        the route on which another Forkpoint sends a whole call
 request          that request, and the keywords of `generate`
 sampler_fields   the fields that front ends add, as rules

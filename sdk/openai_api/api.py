@@ -21,17 +21,17 @@ from forkpoint.core.search.search import together
 from forkpoint.openai_api.calls import Calls, plan_calls
 from forkpoint.openai_api.delegated import DelegatedCall
 from forkpoint.openai_api.errors import Refusal
-from forkpoint.openai_api.faces import FACES, Face
-from forkpoint.openai_api.faces.face import DONE, event
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.metrics import Metrics
 from forkpoint.openai_api.request import read_document
+from forkpoint.openai_api.routes import ROUTES, ApiRoute
+from forkpoint.openai_api.routes.base import DONE, event
 from forkpoint.openai_api.served import ServedClient
 from forkpoint.openai_api.store import Store
 
 DEFAULT_MODEL = "forkpoint"
 
-_GENERATING = (*FACES, delegated.ROUTE)
+_GENERATING = (*ROUTES, delegated.ROUTE)
 _CLIENT_LEFT = 499  # as nginx logs it
 _READY_SECONDS = 5.0
 
@@ -66,9 +66,9 @@ def json_reply(data: Any, status: int = 200) -> tuple[Head, bytes]:
 class _Progress:
     """How far one request has come."""
 
-    route: str
+    path: str
     started: float = field(default_factory=time.monotonic)
-    face: Face | DelegatedCall | None = None
+    route: ApiRoute | DelegatedCall | None = None
     status: int = 200
     """Of a failure that goes out within a stream of status 200."""
 
@@ -113,15 +113,15 @@ class Api:
         except Exception as error:
             refusal = self._refusal(error)
             status = refusal.status
-            if has_begun and progress.face:
-                yield progress.face.failure(refusal)
+            if has_begun and progress.route:
+                yield progress.route.failure(refusal)
             else:
                 for part in json_reply(refusal.body, status):
                     yield part
         finally:
             if self.metrics:
                 self.metrics.count_request(
-                    progress.route if progress.route in _GENERATING else "other", status, progress.seconds
+                    progress.path if progress.path in _GENERATING else "other", status, progress.seconds
                 )
 
     async def is_ready(self) -> bool:
@@ -141,10 +141,10 @@ class Api:
         return self._has_answered
 
     def _route(self, method: str, progress: _Progress, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
-        route = progress.route
+        route = progress.path
         is_models = (route + "/").startswith("/models/")
         if not (route in _GENERATING or is_models):
-            served = ", ".join(f"/v1{name}" for name in (*FACES, "/models"))
+            served = ", ".join(f"/v1{name}" for name in (*ROUTES, "/models"))
             advice = "Point the embedding client at the model's own server." if route == "/embeddings" else ""
             raise Refusal(404, f"Forkpoint serves only {served}. {advice or 'Check the base URL.'}")
         expected = "GET" if is_models else "POST"
@@ -185,53 +185,53 @@ class Api:
         self._admitted += 1
         try:
             document = read_document(await read_body(), self._limits)
-            face: Face | DelegatedCall
-            if progress.route == delegated.ROUTE:
-                face = DelegatedCall(document, self._limits)
+            route: ApiRoute | DelegatedCall
+            if progress.path == delegated.ROUTE:
+                route = DelegatedCall(document, self._limits)
             else:
-                face = FACES[progress.route](document, self._limits, self._store)
-            progress.face = face
+                route = ROUTES[progress.path](document, self._limits, self._store)
+            progress.route = route
             if self._log_prompts:
-                log.info("messages: %r", face.fields.messages or document.get("prompt"))
-            model = face.fields.model
+                log.info("messages: %r", route.fields.messages or document.get("prompt"))
+            model = route.fields.model
             await self._check_model(model)
             llm = self._llm.profile(model) if model in self._profiles else self._llm
-            calls = await plan_calls(face, llm, self._limits)
-            if isinstance(face, DelegatedCall):
-                answer = self._delegated(face, llm, calls, progress)
-            elif face.fields.stream and face.streams_chunks:
-                answer = self._stream(face, llm, calls, progress)
+            calls = await plan_calls(route, llm, self._limits)
+            if isinstance(route, DelegatedCall):
+                answer = self._delegated(route, llm, calls, progress)
+            elif route.fields.stream and route.streams_chunks:
+                answer = self._stream(route, llm, calls, progress)
             else:
-                answer = self._whole(face, llm, calls, progress)
+                answer = self._whole(route, llm, calls, progress)
             async with aclosing(answer) as parts:
                 async for part in parts:
                     yield part
         finally:
             self._admitted -= 1
 
-    async def _whole(self, face: Face, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
+    async def _whole(self, route: ApiRoute, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
         results = await together(llm.generate(**keywords) for keywords in calls.keywords)
         results = [self._recorded(calls.noted(result), llm, progress) for result in results]
-        body = await face.whole(results, llm.backend)
-        for part in (_STREAM, event(body) + DONE) if face.fields.stream else json_reply(body):
+        body = await route.whole(results, llm.backend)
+        for part in (_STREAM, event(body) + DONE) if route.fields.stream else json_reply(body):
             yield part
 
-    async def _stream(self, face: Face, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
+    async def _stream(self, route: ApiRoute, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
         results = []
         for call, keywords in enumerate(calls.keywords):
             async with llm.stream(**keywords) as stream:
                 if call == 0:
                     # The head waits for the first text, so that most failures still get their own status.
                     first = await anext(stream, None)
-                    opening = face.opening(llm.backend.model, (first or stream.result).prompt_ids)
+                    opening = route.opening(llm.backend.model, (first or stream.result).prompt_ids)
                     if self.metrics:
-                        self.metrics.count_first_chunk(progress.route, progress.seconds)
+                        self.metrics.count_first_chunk(progress.path, progress.seconds)
                     yield _STREAM
-                    yield opening + (face.of(first, call) if first else b"")
+                    yield opening + (route.of(first, call) if first else b"")
                 async for chunk in stream:
-                    yield face.of(chunk, call)
+                    yield route.of(chunk, call)
                 results.append(self._recorded(calls.noted(stream.result), llm, progress))
-        yield face.closing(results)
+        yield route.closing(results)
 
     async def _delegated(
         self, call: DelegatedCall, llm: ServedClient, calls: Calls, progress: _Progress

@@ -15,9 +15,9 @@ from typing import Any
 from forkpoint.core.errors import missing_extra
 from forkpoint.openai_api.api import Api, Head, json_reply, log
 from forkpoint.openai_api.errors import Refusal
-from forkpoint.openai_api.faces.face import DONE, event
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.metrics import Metrics
+from forkpoint.openai_api.routes.base import DONE, event
 from forkpoint.openai_api.served import ServedClient
 
 Message = MutableMapping[str, Any]

@@ -14,9 +14,9 @@ from forkpoint.core.fidelity import Note
 from forkpoint.core.request.options import BASE_VALUES
 from forkpoint.core.results.result import Result
 from forkpoint.openai_api.delegated import DelegatedCall
-from forkpoint.openai_api.faces import Face
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.request import ApiRequest, ChatRequest
+from forkpoint.openai_api.routes import ApiRoute
 from forkpoint.openai_api.served import ServedClient
 
 _FIELDS = {
@@ -43,8 +43,8 @@ class Calls:
         return replace(result, fidelity=fidelity)
 
 
-async def plan_calls(face: Face | DelegatedCall, llm: ServedClient, limits: Limits) -> Calls:
-    request = face.request
+async def plan_calls(route: ApiRoute | DelegatedCall, llm: ServedClient, limits: Limits) -> Calls:
+    request = route.request
     fields = request.fields
     keywords: dict[str, Any] = dict(fields.keywords(limits, llm._defaults))
     keywords["strategy"] = await _strategy(request, llm)
@@ -54,7 +54,7 @@ async def plan_calls(face: Face | DelegatedCall, llm: ServedClient, limits: Limi
         request.ignored += fields.forwarded
         keywords["extra_body"] = {}
 
-    prompts = await face.prompts(llm.backend)
+    prompts = await route.prompts(llm.backend)
     search = specs.parse(keywords["strategy"]).search
     samples = search.breadth(fields.n) * len(prompts)
     limits.require("n", samples, "The number of samples")

@@ -12,9 +12,9 @@ from forkpoint.core.errors import ForkpointError
 from forkpoint.core.results.delegated import Event, Failure, SentResult
 from forkpoint.core.results.result import Result
 from forkpoint.openai_api.errors import Refusal
-from forkpoint.openai_api.faces.face import event
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.request import ApiRequest, take
+from forkpoint.openai_api.routes.base import event
 from forkpoint.openai_api.served import ServedClient
 
 _HEARTBEAT = 2.0  # seconds; a search may show nothing until it ends, which must not look like a stall

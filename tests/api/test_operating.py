@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import forkpoint as fp
 from forkpoint.client import specs
 from forkpoint.openai_api import Limits
-from forkpoint.openai_api.faces import FACES
 from forkpoint.openai_api.request import ChatRequest
+from forkpoint.openai_api.routes import ROUTES
 from forkpoint.openai_api.sampler_fields import SamplerFields
 from forkpoint.testing import ToyModel
 from tests.support.agents import QUESTION, ToolServer, served
@@ -162,7 +162,7 @@ async def statuses(llm, bodies):
         return {json.dumps(body): (await client.post(route, json=body)).status_code for route, body in bodies}
 
 
-@pytest.mark.parametrize("route", FACES)
+@pytest.mark.parametrize("route", ROUTES)
 async def test_no_value_of_a_field_gives_a_500(route):
     llm = fp.connect(toy(constant({"a": 0.6, "b": 0.3, "": 0.1})).backend, max_tokens=3)
     names = [*ChatRequest.__struct_fields__, *SamplerFields.__struct_fields__, *OWN_FIELDS]

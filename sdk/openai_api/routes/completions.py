@@ -20,9 +20,9 @@ from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.search.search import together
 from forkpoint.core.settings import Natural
-from forkpoint.openai_api.faces.chat import ChatFace
-from forkpoint.openai_api.faces.face import Face, event
 from forkpoint.openai_api.request import take
+from forkpoint.openai_api.routes.base import ApiRoute, event
+from forkpoint.openai_api.routes.chat import ChatRoute
 
 
 class _Body(msgspec.Struct):
@@ -33,7 +33,7 @@ class _Body(msgspec.Struct):
     max_tokens: Natural | None = None
 
 
-class CompletionsFace(Face):
+class CompletionsRoute(ApiRoute):
     """The choices of all prompts are numbered through, n for each."""
 
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -148,7 +148,7 @@ class CompletionsFace(Face):
         }
 
 
-class InfillFace(ChatFace):
+class InfillRoute(ChatRoute):
     """Mistral's route to fill in the middle, which answers in the shape of a chat."""
 
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:

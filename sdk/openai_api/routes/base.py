@@ -26,7 +26,7 @@ def event(data: Any) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-class Face(ABC):
+class ApiRoute(ABC):
     """One request on one route. A reply is either `whole`, or `opening`, `of` each chunk and `closing`."""
 
     def __init__(self, document: Mapping[str, Any], limits: Limits, store: Store) -> None:

@@ -17,10 +17,10 @@ from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk, answer_tokens
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api.errors import Refusal
-from forkpoint.openai_api.faces.face import Face, event
-from forkpoint.openai_api.faces.items import pack_attachments, to_messages
-from forkpoint.openai_api.faces.output import Event, Output
 from forkpoint.openai_api.request import take
+from forkpoint.openai_api.routes.base import ApiRoute, event
+from forkpoint.openai_api.routes.items import pack_attachments, to_messages
+from forkpoint.openai_api.routes.output import Event, Output
 
 # What needs the state that OpenAI keeps, and what to do instead.
 _HOSTED_FIELDS = {
@@ -58,7 +58,7 @@ class _Body(msgspec.Struct):
     max_tool_calls: int = 0  # it limits only hosted tools
 
 
-class ResponsesFace(Face):
+class ResponsesRoute(ApiRoute):
     """A whole reply is built from the same events as a stream."""
 
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:

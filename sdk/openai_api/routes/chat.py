@@ -7,10 +7,10 @@ from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result, chat_completion
 from forkpoint.core.results.sample import Chunk, Sample
-from forkpoint.openai_api.faces.face import Face, event
+from forkpoint.openai_api.routes.base import ApiRoute, event
 
 
-class ChatFace(Face):
+class ChatRoute(ApiRoute):
     """In a stream, each choice opens with its role and ends with its finish reason."""
 
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:

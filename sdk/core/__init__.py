@@ -2,7 +2,7 @@
 
 Each part imports only those listed before it.
 
-errors, escapes, files, once, settings    plumbing
+errors, escapes, files, once, settings, threads    plumbing
 fidelity     the ways in which a result can fall short of exact
 json_schema  checking a reply against a schema
 sampling/    tokens, a step's window, distributions, and the draw that verifies a draft

@@ -6,6 +6,7 @@ So it has a process of its own, which is killed if it takes too long.
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import functools
 import importlib.util
@@ -14,6 +15,7 @@ import logging
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from forkpoint.core.errors import missing_extra
@@ -39,14 +41,21 @@ log = logging.getLogger("forkpoint")
 
 
 def are_equal(expected: str, given: str) -> bool:
-    """For two answers in their canonical forms. It blocks if `need_algebra`."""
-    if need_algebra(expected, given):
-        return _are_equivalent(expected, given)
+    """Whether two answers in their canonical forms are equal. It blocks if they need algebra."""
+    if _need_algebra(expected, given):
+        return bool(_are_equivalent(expected, given))
     value = value_of(expected)
     return expected == given or (value is not None and value == value_of(given))
 
 
-def need_algebra(first: str, second: str) -> bool:
+async def compare(expected: str, given: str) -> bool | None:
+    """As `are_equal`, without blocking. None if the comparison has run out of time."""
+    if not _need_algebra(expected, given):
+        return are_equal(expected, given)
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, _are_equivalent, expected, given)
+
+
+def _need_algebra(first: str, second: str) -> bool:
     """Whether they differ, and one is an expression that might be the other."""
     if first == second or max(len(first), len(second)) > _LONGEST:
         return False
@@ -58,7 +67,7 @@ def need_algebra(first: str, second: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _are_equivalent(expected: str, given: str) -> bool:
+def _are_equivalent(expected: str, given: str) -> bool | None:
     if importlib.util.find_spec("math_verify") is None:
         _warn_of_missing_extra()
         return False
@@ -79,12 +88,13 @@ class _Verifier:
         self._process: subprocess.Popen[str] | None = None
         atexit.register(self._stop)
 
-    def verify(self, expected: str, given: str) -> bool:
+    def verify(self, expected: str, given: str) -> bool | None:
         with self._lock:
             verdict = self._ask(json.dumps([expected, given]))
             if not verdict:
                 self._stop()
                 log.warning("math-verify could not compare two answers in time, so they count as different.")
+                return None
             return verdict == "True"
 
     def _ask(self, line: str) -> str:
@@ -115,3 +125,5 @@ class _Verifier:
 
 
 _VERIFIER = _Verifier()
+# Comparisons wait for each other here, so that nothing else waits for them.
+_THREAD = ThreadPoolExecutor(max_workers=1, thread_name_prefix="forkpoint-math")

@@ -1,6 +1,5 @@
 """The vote among several samples' answers."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from forkpoint.core.search.search import Search
 from forkpoint.core.settings import Count
 from forkpoint.strategies.answers.find import FINDERS, Extractor, find_answer
 from forkpoint.strategies.answers.forms import canonical_calls
-from forkpoint.strategies.answers.symbolic import are_equal, need_algebra
+from forkpoint.strategies.answers.symbolic import compare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +46,17 @@ async def read_answers(branches: Sequence[Branch], extractor: Extractor) -> None
             branch.answer = _answer_of(branch.sample(), extractor)
         # A user's own function has the last word on what is equal.
         if branch.answer is not None and isinstance(extractor, str):
-            branch.answer = await _group_of(branch.answer, groups)
+            branch.answer = await _group_of(branch.answer, groups, branch)
 
 
-async def _group_of(answer: str, groups: list[str]) -> str:
+async def _group_of(answer: str, groups: list[str], branch: Branch) -> str:
     """Equality is not transitive, so an answer is held against each group's first member."""
     if answer in groups:
         return answer
     for first in groups:
-        if need_algebra(first, answer):
-            is_equal = await asyncio.to_thread(are_equal, first, answer)
-        else:
-            is_equal = are_equal(first, answer)
+        is_equal = await compare(first, answer)
+        if is_equal is None:
+            branch.note("fallback", "Two answers could not be compared in time, and count as different.")
         if is_equal:
             return first
     groups.append(answer)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from forkpoint.core.contracts.rule import Rule
-from forkpoint.core.contracts.run import Force, Rewind, Run, Stop
+from forkpoint.core.contracts.run import Force, Rewind, Run, Stop, Wait
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.grammars.matcher import Matcher, regex_lark, schema_lark, server_schema_lark
 from forkpoint.core.json_schema import violation
@@ -31,6 +31,8 @@ class ConstrainState:
     """How often text has been put in after each start of an answer. Another rule may take it back."""
     ends_after: bytes | None = None
     """A whole answer, after which a token that broke the constraint was taken back."""
+    checked: bytes | None = None
+    """The answer that has been found to keep to the schema."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,14 +142,21 @@ class Constrain(Rule[ConstrainState]):
         state.matcher = matcher
         return True
 
-    def ending(self, run: Run[ConstrainState]) -> None:
+    def ending(self, run: Run[ConstrainState]) -> Wait | None:
         answer = bytes(run.text[_answer_start(run) : run.end])
-        is_whole = run.state.matcher.move_to(answer) and run.state.matcher.may_end
+        is_whole = run.state.matcher.accepts(answer)
         if not is_whole and run.end < len(run.text):
             run.note("cut_short", "A stop string ended the answer before it kept to the constraint.")
-        # A grammar cannot express every keyword.
-        if is_whole and self.schema is not None and (fault := violation(answer.decode(), self.schema)):
-            raise CapabilityError.invalid_reply(fault)
+        if not is_whole or self.schema is None or run.state.checked == answer:
+            return None
+
+        async def verdict() -> None:
+            """A grammar cannot express every keyword."""
+            if fault := await violation(answer.decode(), self.schema):
+                raise CapabilityError.invalid_reply(fault)
+            run.state.checked = answer
+
+        return Wait(verdict, otherwise=Rewind(run.position))
 
     def reach(self, position: int, run: Run[ConstrainState]) -> int:
         start = _answer_start(run)

@@ -174,6 +174,10 @@ class Matcher:
         self._text = text
         return True
 
+    def accepts(self, text: bytes) -> bool:
+        """Whether `text` is a whole reply under the grammar."""
+        return self.move_to(text) and self.may_end
+
     def allows(self, data: bytes) -> bool:
         return not data or self._matcher.validate_tokens(list(data)) == len(data)
 

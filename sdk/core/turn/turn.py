@@ -328,7 +328,7 @@ class Turn:
         self._part = None
         if retry := repeated_call(self.sequence, self.shape):
             await self._ask_again(retry)
-        elif reason == "stop" and (again := self._unsteered.check(handover)):
+        elif reason == "stop" and (again := await self._unsteered.check(handover)):
             self._place = replace(self._place, part=again)
         else:
             self._finish(reason)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 import msgspec
@@ -13,6 +12,7 @@ from forkpoint.core.decoding.loop import TokenLoop
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.errors import BackendError, CapabilityError
 from forkpoint.core.formats.call_parser import ToolCallParser
+from forkpoint.core.grammars.matcher import Matcher, regex_lark
 from forkpoint.core.json_schema import violation
 from forkpoint.core.plan.rules import unsupported_settings, without_settings
 from forkpoint.core.results.usage import FinishReason
@@ -84,14 +84,14 @@ class UnsteeredWriter:
                 return None
         return reason
 
-    def check(self, handover: Handover) -> Handover | None:
+    async def check(self, handover: Handover) -> Handover | None:
         """Check a part that has come to its end. Returns a handover if the part must be written again."""
         sequence = self._sequence
         if handover.form == "typed":
-            self._check_typed_output(handover.start)
+            await self._check_typed_output(handover.start)
             return None
         if handover.form == "call" and self._shape.is_raw:
-            self._check_arguments()
+            await self._check_arguments()
         parser = None if self._is_parsed_by_backend else self._parser_after(handover.start)
         if parser is None:
             return None
@@ -117,7 +117,7 @@ class UnsteeredWriter:
                 start, as_calls(transcript.kept[start:], transcript.format.calls, self._shape)
             )
 
-    def _check_typed_output(self, start: int) -> None:
+    async def _check_typed_output(self, start: int) -> None:
         """No grammar expresses every keyword, and some servers take a schema and then ignore it."""
         transcript = self._sequence.transcript
         reply = self._shape.reply
@@ -130,24 +130,24 @@ class UnsteeredWriter:
         if not self._shape.is_raw:  # a chat route may leave the thinking in the text
             answer = answer.rpartition(transcript.format.thinking.closer)[2]
         if reply.regex is None:
-            if fault := violation(answer, reply.schema or {}):
+            if fault := await violation(answer, reply.schema or {}):
                 raise CapabilityError.invalid_reply(fault)
         elif (
-            not re.fullmatch(reply.regex, answer, re.ASCII)
+            not Matcher(regex_lark(reply.regex)).accepts(answer.encode())
             and self._sequence.shared.capabilities.enforces != "all"
         ):
             raise CapabilityError(
                 "The server ignored the grammar: its reply does not match the regex. Upgrade it."
             )
 
-    def _check_arguments(self) -> None:
+    async def _check_arguments(self) -> None:
         """A required call must keep to its schema. A chosen call is delivered, for the agent to correct."""
         transcript = self._sequence.transcript
         reply = self._shape.reply
         if not transcript.kept[-1].token.is_end:
             return
         for call in transcript.calls():
-            fault = violation(call.arguments, reply.parameters.get(call.name, {}))
+            fault = await violation(call.arguments, reply.parameters.get(call.name, {}))
             if fault and reply.choice == "required":
                 raise CapabilityError.invalid_reply(f"in the call to {call.name}, {fault}")
             if fault:

@@ -96,7 +96,7 @@ class Rates:
                 if span:
                     span.set_attribute("gen_ai.request.max_tokens", booking.length)
                     output_tokens = booking.drafted + booking.unseen
-                    telemetry.describe_usage(
+                    telemetry.describe_request(
                         span, booking.prompt_tokens, booking.cached_tokens, output_tokens
                     )
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.remote.booking import Account
 from forkpoint.backends.remote.cursor import RemoteCursor
@@ -53,6 +55,7 @@ class RemoteBackend(Backend):
             else Address.of_client(target, self.settings.model)
         )
         address.authorize(api_key, self.settings.headers, self._overrides)
+        self.url = address.base
         self._endpoint = Endpoint(address, self.settings)
         self._connection = Once(self._connect)
         self._gateway: Gateway | None = None
@@ -116,6 +119,7 @@ class RemoteBackend(Backend):
             prompt_tokens = count(text + tools) + _TEMPLATE_TOKENS * len(messages)
         else:
             prompt_tokens = len(rendered.ids)
+        ledger.prompt_length = ledger.prompt_length or prompt_tokens
         account = Account(server, ledger, prompt_tokens, is_counted=rendered.ids is not None)
         return RemoteCursor(Drafter(server, rendered, account, self._tiktoken))
 
@@ -136,9 +140,10 @@ class RemoteBackend(Backend):
     async def ping(self) -> None:
         await self._server()
         try:
-            await self._endpoint.call_once(f"{self._endpoint.address.base}/models", dict[str, Any])
+            await self._endpoint.call_once(f"{self._endpoint.address.base}/models", msgspec.Raw)
         except BackendError as error:
-            if error.status not in (400, 403, 404, 405):  # it is up, and lists no models
+            # The server is up, and lists no models. Some want another kind of key there than for a chat.
+            if error.status not in (400, 401, 403, 404, 405):
                 raise
 
     async def describe(self) -> dict[str, str]:

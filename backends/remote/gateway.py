@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -14,9 +14,12 @@ import msgspec
 from forkpoint.backends.remote.http.endpoint import Endpoint
 from forkpoint.backends.remote.http.errors import PayloadError, RetryableError, decode
 from forkpoint.core.errors import BackendError
+from forkpoint.core.fidelity import Fidelity, Note
 from forkpoint.core.results.delegated import ROUTE, Event
 from forkpoint.core.results.result import Result
-from forkpoint.core.results.sample import Chunk
+from forkpoint.core.results.sample import Chunk, Sample
+from forkpoint.core.results.usage import Usage
+from forkpoint.core.sampling.calls import join_calls
 
 _EVENT = msgspec.json.Decoder(Event)
 _REFUSALS = (400, 404, 405, 413)  # by its guard, or by a proxy that passes on only OpenAI's routes
@@ -30,7 +33,7 @@ _GRACE = 1.0  # seconds after a deadline, for the gateway to send what it has
 class _Progress:
     drafted: int = 0
     """Events, each of which shows that the gateway is alive."""
-    has_shown_text: bool = False
+    shown: list[Chunk] = field(default_factory=list)
 
 
 class Gateway:
@@ -52,9 +55,12 @@ class Gateway:
             async with asyncio.timeout(call["deadline"] + _GRACE if "deadline" in call else None):
                 last = await self._endpoint.retrying(lambda: self._request(body, emit, progress))
         except TimeoutError:
-            raise BackendError(f"The deadline passed before {self._url} sent a result.") from None
+            late = BackendError(f"The deadline passed before {self._url} sent a result.")
+            late.partial = self._partial(progress.shown)
+            raise late from None
         except BackendError as error:
             if error.status not in _REFUSALS or progress.drafted:
+                error.partial = self._partial(progress.shown)
                 raise
             logging.getLogger("forkpoint").info("The gateway refused a call, which is steered here instead.")
             has_media = any(isinstance(message["content"], list) for message in call["messages"])
@@ -83,7 +89,7 @@ class Gateway:
                         event = self._read(payload)
                         progress.drafted += 1
                         if event.chunk and emit:
-                            progress.has_shown_text = True
+                            progress.shown.append(event.chunk)
                             emit(event.chunk)
                         elif event.result or event.failure:
                             last = event
@@ -92,10 +98,24 @@ class Gateway:
         except RetryableError as fault:
             if last is not None:  # the connection broke only after the result
                 return last
-            if progress.has_shown_text:
+            if progress.shown:
                 raise BackendError(f"{fault} A gateway cannot resume a call.", fault.status) from None
             raise
         return last
+
+    def _partial(self, chunks: Sequence[Chunk]) -> Result | None:
+        """What has been streamed. Its tokens, usage and notes were lost with the gateway's result."""
+        if not chunks:
+            return None
+        samples = []
+        for index in range(max(chunk.index for chunk in chunks) + 1):
+            own = [chunk for chunk in chunks if chunk.index == index]
+            text = "".join(chunk.text for chunk in own)
+            reasoning = "".join(chunk.reasoning for chunk in own)
+            calls = join_calls(part for chunk in own for part in chunk.tool_calls)
+            samples.append(Sample(text, "error", (), reasoning, tool_calls=calls))
+        lost = Note("cut_short", "The gateway's result was lost, so this is only the text that it streamed.")
+        return Result(tuple(samples), Usage(), Fidelity(False, (lost,)), self._model)
 
     def _read(self, payload: bytes) -> Event:
         try:

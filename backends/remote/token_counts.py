@@ -58,7 +58,8 @@ async def load_tiktoken(model: str) -> Tiktoken:
     # Its download has no time limit, and an executor's thread would hold up the interpreter's exit.
     threading.Thread(target=load, name="forkpoint-tiktoken", daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(loaded), _TIKTOKEN_SECONDS)
+        async with asyncio.timeout(_TIKTOKEN_SECONDS):
+            return await asyncio.wrap_future(loaded)
     except Exception as error:
         message = "tiktoken did not load (%r); counting 4 bytes a token, and sending no logit bias."
         logging.getLogger("forkpoint").warning(message, error)

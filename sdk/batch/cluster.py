@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from forkpoint.batch.job import Doer, Done, Task
@@ -64,7 +64,7 @@ class OnRay:
                 count, concurrency, getattr(getattr(llm.backend, "settings", None), "max_concurrency", count)
             )
             actor = ray.remote(Worker).options(max_restarts=-1, max_concurrency=concurrency + 1, **resources)
-            recipe = _with_share_of_limits(llm._recipe, llm, count)
+            recipe = llm._recipe if llm._recipe.is_local else llm._recipe.for_one_of(count)
             pool = _Pool(ray, task, [actor.remote(recipe, task) for _ in range(count)])
             try:
                 yield pool.do
@@ -178,14 +178,6 @@ def _unwrapped(reply: Any) -> Any:
     if isinstance(reply, ForkpointError):
         raise reply
     return reply
-
-
-def _with_share_of_limits(recipe: Recipe, llm: Client, workers: int) -> Recipe:
-    settings, shares = getattr(llm.backend, "settings", None), dict[str, float]()
-    for name in ("max_concurrency", "requests_per_minute", "tokens_per_minute"):
-        if limit := getattr(settings, name, None):
-            shares[name] = limit // workers if name == "max_concurrency" else limit / workers
-    return replace(recipe, settings={**recipe.settings, **shares})
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from forkpoint.backends import telemetry
 from forkpoint.client import specs, targets
 from forkpoint.client.config import Profile, load
-from forkpoint.client.delegation import delegated
+from forkpoint.client.delegation import DelegatedCall
 from forkpoint.client.episode import Episode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
 from forkpoint.client.keywords import ChoiceKeywords, Keywords, PromptArgument, merge_options, split_defaults
@@ -25,6 +26,7 @@ from forkpoint.client.tables import prompts_of
 from forkpoint.core.choice.choose import Choice, choose
 from forkpoint.core.choice.spellings import Spellings
 from forkpoint.core.contracts.backend import Backend, Capabilities, Needs
+from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, Closed, ConfigError, unknown_name_error
 from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.request.options import Options
@@ -91,6 +93,7 @@ class Client:
         self._recipe: targets.Recipe | None = None
         self._origin: Profile | None = None
         self._owns_backend = False
+        self._workers = 1
         self._siblings: dict[str, Client] = {}
         self._running: set[asyncio.Task[Any]] = set()
         self._api: Any = None
@@ -299,9 +302,19 @@ class Client:
             logging.getLogger("forkpoint").warning("No profiles are offered. %s", error)
             return {}
 
+    def _share_backends(self, workers: int) -> None:
+        """Make this client one of several, each in its own process, that share the backends' limits."""
+        assert self._recipe is not None
+        self._workers = workers
+        self._recipe = self._recipe.for_one_of(workers)
+        self.backend = self._recipe.build()
+
     def _sibling(self, profile: Profile) -> Client:
         is_own = profile == self._origin  # and so keeps what arguments and variables have changed in it
-        recipe = self._recipe if is_own and self._recipe else targets.Recipe.of(profile)
+        if is_own and self._recipe:
+            recipe = self._recipe
+        else:
+            recipe = targets.Recipe.of(profile).for_one_of(self._workers)
         clients = (self, *self._siblings.values())
         twin = next((client for client in clients if client._recipe == recipe), None)
         sibling = Client(twin.backend if twin else recipe.build(), strategy=profile.strategy)
@@ -325,6 +338,15 @@ class Client:
         self, prompt: PromptArgument, keywords: Keywords, earlier: EarlierTurn | None = None
     ) -> Result:
         return await _finished(self._prepare(prompt, keywords, earlier, is_turn=True)(None))
+
+    async def _count_tokens(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> int:
+        """The length of the rendered prompt. It is an estimate where only the server renders prompts."""
+        values = merge_options(self._defaults, keywords)
+        values.pop("strategy", None)
+        options = Options.parse(values)
+        ledger = Ledger.open(options, 1)
+        cursor = await self.backend.open(options.prompt(prompt), ledger)
+        return len(cursor.prompt_ids or ()) or ledger.prompt_length
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
         """As a task that closing the client stops."""
@@ -352,12 +374,15 @@ class Client:
         prompt = options.prompt(given)
         parts = specs.build(spec)
         strategy = specs.parse(parts, options.base_values)
+        if not parts:
+            prompt = replace(prompt, own_values=tuple(options.base_values))
 
         async def run(emit: Emit | None) -> Result:
             ledger = open_ledger(strategy, options)
-            result = None if is_turn else await delegated(self.backend, prompt, parts, options, ledger, emit)
-            if result:
-                return result
+            if not is_turn:
+                call = DelegatedCall(prompt, parts, options, has_length="max_tokens" in values)
+                if result := await call.run(self.backend, ledger, emit):
+                    return result
             try:
                 rng = Rng(options.seed)
                 return await generate(self.backend, prompt, strategy, options, ledger, rng, emit, earlier)
@@ -377,7 +402,7 @@ class Client:
                 try:
                     result = await run(emit)
                 finally:  # by now the backend knows its model's name
-                    telemetry.describe_call(span, self.backend.model, prompt, options, specs.title(strategy))
+                    telemetry.describe_call(span, self.backend, prompt, options, specs.title(strategy))
                 telemetry.describe_result(span, result)
                 return result
 

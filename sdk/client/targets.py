@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from forkpoint.backends.redaction import without_keys
@@ -50,6 +50,28 @@ class Recipe:
     @property
     def is_local(self) -> bool:
         return _scheme(self.backend) == "local"
+
+    def for_one_of(self, workers: int) -> Recipe:
+        """This recipe with an equal share of the backend's limits, for one of several processes."""
+        if workers == 1:
+            return self
+        if self.is_local:
+            raise ConfigError(
+                "Each worker would load its own copy of the local model, and batch less. Use one worker, or "
+                "serve the model with vLLM or llama.cpp."
+            )
+        settings = getattr(self.build(), "settings", None)
+        shares: dict[str, float] = {}
+        for name in ("requests_per_minute", "tokens_per_minute"):
+            if rate := getattr(settings, name, None):
+                shares[name] = rate / workers
+        if concurrency := getattr(settings, "max_concurrency", None):
+            if concurrency < workers:
+                raise ConfigError(
+                    f"{workers} workers cannot share a max_concurrency of {concurrency}. Raise it."
+                )
+            shares["max_concurrency"] = concurrency // workers
+        return replace(self, settings={**self.settings, **shares})
 
     def build(self) -> Backend:
         scheme = _scheme(self.backend)

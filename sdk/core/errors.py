@@ -39,13 +39,20 @@ class CapabilityError(ForkpointError):
 class BackendError(ForkpointError):
     """The server or the model failed. `status` is the HTTP status, where there was one."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    code = "backend_error"
+    """The name of this kind of error in OpenAI's API."""
+
+    def __init__(self, message: str, status: int | None = None, wait: float | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.wait = wait
+        """The least number of seconds until another attempt, if the server has said."""
 
 
 class ContextLengthError(BackendError):
     """The prompt does not fit the model's context."""
+
+    code = "context_length_exceeded"
 
     @classmethod
     def over(cls, prompt_tokens: int, context: int) -> ContextLengthError:

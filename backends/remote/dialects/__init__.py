@@ -44,7 +44,7 @@ class DialectOverrides:
 
     def over(self, dialect: Dialect, **found: Any) -> Dialect:
         """`dialect` with what was `found` about the server, and the user's fields on top."""
-        body = merged(dialect.body, self.fields.get("body", {}))
+        body = merged(found.get("body", dialect.body), self.fields.get("body", {}))
         return Dialect(**{**asdict(dialect), **found, **self.fields, "body": body})
 
     def updated(self, dialect: Dialect, found: Mapping[str, Any]) -> Dialect:

@@ -16,6 +16,8 @@ from forkpoint.core.results.delegated import PROTOCOL
 
 # MLX does not name itself anywhere, but no other server refuses a number of logprobs in these words.
 _MLX_REFUSAL = "logprobs must be of type bool"
+# A gateway must not steer drafts a second time. A neutral value would replace that of its own strategy.
+_GATEWAY_FIELDS = {"body": {"strategy": "sample"}, "refused_neutral": ("temperature", "top_p")}
 _NAME_THEMSELVES = ("llamacpp", "vllm", "sglang", "koboldcpp")  # as the owner of their models
 _ANY_BASE_MODEL = "default"  # as SGLang's own examples name it
 
@@ -69,7 +71,9 @@ async def detect(endpoint: Endpoint, named: Dialect | None, model: str | None) -
 
     models = await _list_models(endpoint, required=model is None)
     if models and models[0].forkpoint_protocol == PROTOCOL:
-        return Identity(dialect or DIALECTS["generic"], model or models[0].id, is_gateway=True)
+        return Identity(
+            dialect or DIALECTS["generic"], model or models[0].id, _GATEWAY_FIELDS, is_gateway=True
+        )
     dialect = dialect or await _recognize(endpoint, models, model)
     name = model or dialect.default_model or _only_model(endpoint, models)
     if dialect.answers_any_name and models:

@@ -67,11 +67,17 @@ class Server:
             for name, value in prompt.extra_body.items()
             if name not in SHAPING_FIELDS and not is_label(name)
         }
+        for_gateway: dict[str, Any] = {}
+        if prompt.own_values is not None and "strategy" in dialect.body:
+            # The gateway's own strategy applies. Only a value that the caller gave may replace one of its.
+            left_out = tuple(name for name in dialect.refused_neutral if name not in prompt.own_values)
+            for_gateway = {"body": {**dialect.body, "strategy": None}, "refused_neutral": left_out}
         loses_prefill = bool(prompt.shown_tools) and not dialect.prefill_beside_tools
-        if dialect.route != "chat" or not (extra_body or prompt.chat_template_kwargs or loses_prefill):
+        fields = (extra_body, prompt.chat_template_kwargs, for_gateway)
+        if dialect.route != "chat" or not (any(fields) or loses_prefill):
             return self
 
-        key = repr((sorted(extra_body.items()), sorted(prompt.chat_template_kwargs.items()), loses_prefill))
+        key = repr(([sorted(each.items()) for each in fields], loses_prefill))
         if key not in self._variants:
             if len(self._variants) == _MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
@@ -79,6 +85,7 @@ class Server:
                 dialect = replace(dialect, prefill=False, advice="This API takes no prefill beside tools.")
             if dialect.thinking_off and extra_body.get("reasoning_effort", "none") != "none":
                 dialect = replace(dialect, thinking_off={}, known_sampler=False)
+            dialect = replace(dialect, **for_gateway)
             switches = Prompt(chat_template_kwargs=prompt.chat_template_kwargs, extra_body=extra_body)
             profile = ServerProfile(self.route, dialect)
             self._variants[key] = Server(profile, self._overrides, self.watch, switches)

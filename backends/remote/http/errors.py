@@ -49,11 +49,13 @@ _RETRYABLE_TEXT = re.compile(r"server_error|overloaded|rate_limit|unavailable", 
 
 
 class RetryableError(BackendError):
-    """A failure that another attempt may not meet. `wait` is the least time until then, if that is known."""
+    """A failure that another attempt may not meet."""
 
-    def __init__(self, message: str, status: int | None = None, wait: float | None = None) -> None:
-        super().__init__(message, status)
-        self.wait = wait
+
+class QuotaError(BackendError):
+    """The account is spent, so that no retry will help."""
+
+    code = "insufficient_quota"
 
 
 class ServerFullError(RetryableError):
@@ -132,7 +134,7 @@ def error_from_response(
     # OpenRouter holds credit for each open request, and answers 402 until some of them have ended.
     is_credit_held = status == 402 and (comes_back or _FULL.search(body) is not None)
     if (status == 402 and not is_credit_held) or (_QUOTA.search(body) and not (comes_back or is_credit_held)):
-        return BackendError(f"{said} The account is out of quota; check its billing.", status)
+        return QuotaError(f"{said} The account is out of quota; check its billing.", status)
     if status == 404:
         return BackendError(f"{said} Check the URL and the model's name.", status)
     if status and 300 <= status < 400:
@@ -141,7 +143,7 @@ def error_from_response(
     if not (is_credit_held or _is_retryable(status, body)) or headers.get("x-should-retry") == "false":
         return BackendError(said, status)
     if wait is not None and wait > _LONGEST_WAIT:
-        return BackendError(f"{said} It asks to wait {wait:.0f} s; try again then.", status)
+        return BackendError(f"{said} It asks to wait {wait:.0f} s; try again then.", status, wait)
     if is_credit_held or _FULL.search(body):
         return ServerFullError(said, status, wait)
     return RetryableError(said, status, wait)

@@ -73,4 +73,4 @@ def _fault_of(state: tenacity.RetryCallState) -> RetryableError:
 def _give_up(state: tenacity.RetryCallState) -> NoReturn:
     fault = _fault_of(state)
     advice = f"Gave up after {state.attempt_number} attempts; try later, or raise max_retries."
-    raise BackendError(f"{fault} {advice}", fault.status) from None
+    raise BackendError(f"{fault} {advice}", fault.status, fault.wait) from None

@@ -8,6 +8,7 @@ import msgspec
 
 from forkpoint.backends.remote.http.errors import PayloadError, decode
 from forkpoint.backends.remote.wire.events import Usage
+from forkpoint.core.fidelity import Note
 
 NULL = msgspec.Raw(b"null")
 
@@ -99,6 +100,14 @@ class _Groq(msgspec.Struct, gc=False):
     """Why the stream was stopped early."""
 
 
+class _Fidelity(msgspec.Struct, gc=False):
+    notes: list[Note] = []
+
+
+class _Gateway(msgspec.Struct, gc=False):
+    fidelity: _Fidelity = msgspec.field(default_factory=_Fidelity)
+
+
 class _Token(msgspec.Struct, gc=False):
     text: str = ""
     logprob: float | None = None
@@ -111,6 +120,7 @@ class Chunk(msgspec.Struct, gc=False):
     object: str | None = None
     model: str | None = None
     x_groq: _Groq | None = None
+    forkpoint: _Gateway | None = None
     # Together's completions have these two beside the choice.
     token: _Token | None = None
     finish_reason: str | None = None

@@ -93,6 +93,8 @@ class ChunkReader(Reader):
             events.append(ModelName(chunk.model))
         if chunk.usage:
             events.append(chunk.usage.event())
+        if chunk.forkpoint:
+            events += chunk.forkpoint.fidelity.notes
         if chunk.choices:
             events += self.read_choice(chunk.choices[0])
         return events

@@ -316,6 +316,8 @@ class Backend(ABC):
     """The model's name; known at the latest once `capabilities` has answered."""
     weights_name: str | None = None
     """What the caller has named the model's present weights."""
+    url: str = ""
+    """The address of its server, if it has one. It holds no key."""
 
     @property
     def fault(self) -> BackendError | None:

@@ -17,7 +17,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
             return {}  # `true`, which allows anything
         reference = schema.get("$ref")
         if isinstance(reference, str) and reference.startswith("#"):
-            schema = _follow(reference, root)
+            schema = referenced(reference, root)
         elif isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1:
             schema = schema["allOf"][0]
         else:
@@ -104,7 +104,8 @@ def _options(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
         yield from _options(member, root, depth + 1)
 
 
-def _follow(reference: str, root: Schema) -> Any:
+def referenced(reference: str, root: Schema) -> Any:
+    """What a `$ref` within the schema points to. None if there is no such part."""
     target: Any = root
     for key in reference.split("/")[1:]:
         target = target.get(key) if isinstance(target, Mapping) else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,8 @@ class Prompt:
     """The tools have been written into the messages, so a template must not be given them."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
+    own_values: Collection[str] | None = None
+    """For a call that leaves its strategy to a gateway: the names of the base values that it sets."""
     rendered_ids: Sequence[int] | None = None
     """In an episode: the ids to take for the messages and the prefill, with earlier turns as sampled."""
 

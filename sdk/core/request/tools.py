@@ -38,6 +38,11 @@ class ReplyFormat:
         if len(set(names)) < len(names):
             raise ConfigError("Two tools have the same name. Rename one.")
         choice: Any = "auto" if tool_choice is None else tool_choice
+        match choice:
+            case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}}:
+                allowed_names = [_chosen_name(tool) for tool in allowed]
+                tools = [tool for tool, name in zip(tools, names, strict=True) if name in allowed_names]
+                choice = mode
         named = None
         if choice not in ("auto", "none", "required"):
             named = _chosen_name(choice)
@@ -128,6 +133,10 @@ def _checked_format(given: Any) -> Json | None:
             return {"type": "json_object"}
         case {"type": "json_schema", "json_schema": {"schema": Mapping()} as described}:
             return {"type": "json_schema", "json_schema": {"name": "reply", **described}}
+        case {"type": "json_schema", "json_schema": {"name": str()} as described} if not described.get(
+            "schema"
+        ):
+            return {"type": "json_object"}
     raise ConfigError(
         'response_format must be {"type": "json_object"}, a pydantic model, or '
         '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}.'

@@ -80,6 +80,8 @@ class Sample:
     """Fields that the provider put on the turn and wants back, such as signed `reasoning_details`."""
     rejections: tuple[Rejection, ...] = field(default=(), repr=False)
     """What the rules took back on the way, in order."""
+    stop_string: str | None = field(default=None, repr=False)
+    """The stop string that ended the sample, if one did."""
 
     def to_message(self) -> dict[str, Any]:
         """The assistant message, to send back in the next turn."""

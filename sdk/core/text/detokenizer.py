@@ -156,4 +156,5 @@ def read_sample(transcript: Transcript, finish_reason: FinishReason, rewinds: in
         reasoning=(apart + transcript.text_of(spans, "reasoning")).decode(errors="ignore"),
         rewinds=rewinds,
         tool_calls=transcript.calls(),
+        stop_string=transcript.stop_string(),
     )

@@ -198,9 +198,7 @@ class Transcript:
     def visible(self, finished: bool) -> list[Span]:
         """The stretches of `text` that are sure to be in the result. They only ever grow."""
         if finished:
-            # No stop string counts in thinking, so none was looked for while that might have been opening.
-            is_unsearched = self.state == "start" and self.stopped_at is None
-            stop = self._find_stop(0) if is_unsearched else self.stopped_at
+            stop = self._final_stop()
             return self._channels.spans(self.text, len(self.text) if stop is None else stop, finished=True)
         spans = self._channels.spans(self.text, self.offsets[self.final], finished=False)
         if self.stops:
@@ -212,6 +210,21 @@ class Transcript:
                 end = min(end, offsets[open_stop_start(spelled, self.special_stops, 0, len(spelled))])
             spans[-1] = Span("answer", range(answer.start, max(answer.start, end)))
         return spans
+
+    def stop_string(self) -> str | None:
+        """The stop string that ends the text. Of several that begin at one place, it is the shortest."""
+        start = self._final_stop()
+        if start is None:
+            return None
+        written = (stop for stop in self.stops if self.text.startswith(stop, start))
+        spelled, _ = self._spelled_end(len(self.kept)) if self.special_stops else (b"", ())
+        named = (stop for stop in self.special_stops if stop in spelled)
+        return next(map(bytes.decode, itertools.chain(written, named)), None)
+
+    def _final_stop(self) -> int | None:
+        # No stop string counts in thinking, so none was looked for while that might have been opening.
+        is_unsearched = self.state == "start" and self.stopped_at is None
+        return self._find_stop(0) if is_unsearched else self.stopped_at
 
     def text_of(self, spans: Sequence[Span], channel: Channel) -> bytes:
         stretches = [span.offsets for span in spans if span.channel == channel]

@@ -14,16 +14,18 @@ from typing import Any
 import msgspec
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.errors import BackendError, ForkpointError
+from forkpoint.core.errors import BackendError, ConfigError, ForkpointError
 from forkpoint.core.results import delegated
 from forkpoint.core.results.result import Result
+from forkpoint.core.search.generate import timed_out
 from forkpoint.core.search.search import together
+from forkpoint.core.threads import in_thread
 from forkpoint.openai_api.calls import Calls, plan_calls
-from forkpoint.openai_api.delegated import DelegatedCall
+from forkpoint.openai_api.delegated import DelegatedRoute
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.metrics import Metrics
-from forkpoint.openai_api.request import read_document
+from forkpoint.openai_api.request import ChatRequest, read_document
 from forkpoint.openai_api.routes import ROUTES, ApiRoute
 from forkpoint.openai_api.routes.base import DONE, event
 from forkpoint.openai_api.served import ServedClient
@@ -31,9 +33,11 @@ from forkpoint.openai_api.store import Store
 
 DEFAULT_MODEL = "forkpoint"
 
-_GENERATING = (*ROUTES, delegated.ROUTE)
+_COUNT_TOKENS = "/messages/count_tokens"
+_POSTED = (*ROUTES, delegated.ROUTE, _COUNT_TOKENS)
 _CLIENT_LEFT = 499  # as nginx logs it
 _READY_SECONDS = 5.0
+_LEAST_DEADLINE = 0.001  # seconds; a deadline must be positive
 
 log = logging.getLogger("forkpoint.api")
 
@@ -52,14 +56,15 @@ _STREAM = Head(
 )
 
 
-def json_reply(data: Any, status: int = 200) -> tuple[Head, bytes]:
+def json_reply(data: Any, status: int = 200, **headers: str) -> tuple[Head, bytes]:
     body = msgspec.json.encode(data)
-    headers = {"content-type": "application/json", "content-length": str(len(body))}
-    if status == 429:
-        headers["retry-after"] = "1"
-    elif status not in (200, 503):
-        headers["x-should-retry"] = "false"  # the backend has been retried, and a retry reruns the strategy
-    return Head(status, headers), body
+    return Head(
+        status, {"content-type": "application/json", "content-length": str(len(body)), **headers}
+    ), body
+
+
+def error_reply(refusal: Refusal, path: str) -> tuple[Head, bytes]:
+    return json_reply(refusal.body_for(path), refusal.status, **refusal.headers)
 
 
 @dataclass(slots=True)
@@ -68,7 +73,7 @@ class _Progress:
 
     path: str
     started: float = field(default_factory=time.monotonic)
-    route: ApiRoute | DelegatedCall | None = None
+    route: ApiRoute | DelegatedRoute | None = None
     status: int = 200
     """Of a failure that goes out within a stream of status 200."""
 
@@ -85,6 +90,7 @@ class Api:
         log_prompts: bool = False,
         only_known_models: bool = False,
         metrics: Metrics | None = None,
+        store: Store | None = None,
     ) -> None:
         self._llm = llm
         self._limits = limits
@@ -92,13 +98,11 @@ class Api:
         self._only_known_models = only_known_models
         self.metrics = metrics
         self._profiles = llm._profiles
-        self._store = Store(limits)
+        self._store = store or Store(limits)
         self._admitted = 0
         self._has_answered = False
         """Whether the default backend has given a result since it last failed."""
         self._checking = asyncio.Lock()
-        if metrics:
-            metrics.running.set_function(lambda: self._admitted)
 
     async def reply(self, method: str, path: str, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
         progress = _Progress(path.rstrip("/").removeprefix("/v1"))
@@ -116,12 +120,12 @@ class Api:
             if has_begun and progress.route:
                 yield progress.route.failure(refusal)
             else:
-                for part in json_reply(refusal.body, status):
+                for part in error_reply(refusal, path):
                     yield part
         finally:
             if self.metrics:
                 self.metrics.count_request(
-                    progress.path if progress.path in _GENERATING else "other", status, progress.seconds
+                    progress.path if progress.path in _POSTED else "other", status, progress.seconds
                 )
 
     async def is_ready(self) -> bool:
@@ -143,7 +147,7 @@ class Api:
     def _route(self, method: str, progress: _Progress, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
         route = progress.path
         is_models = (route + "/").startswith("/models/")
-        if not (route in _GENERATING or is_models):
+        if not (route in _POSTED or is_models):
             served = ", ".join(f"/v1{name}" for name in (*ROUTES, "/models"))
             advice = "Point the embedding client at the model's own server." if route == "/embeddings" else ""
             raise Refusal(404, f"Forkpoint serves only {served}. {advice or 'Check the base URL.'}")
@@ -178,27 +182,46 @@ class Api:
             message = f"There is no model {name!r:.80} here. Choose from: {', '.join(self._model_names)}."
             raise Refusal(404, message, "model_not_found")
 
+    def check_profiles(self) -> None:
+        """Log each profile that cannot be built, so that no caller is the first to find out."""
+        for name in self._profiles:
+            try:
+                self._llm.profile(name)
+            except ConfigError as error:
+                log.error("The profile %r cannot be used, and will answer 503. %s", name, error)
+
+    async def _client_for(self, fields: ChatRequest) -> ServedClient:
+        """A mistake in the server's own setup is not the caller's, and its message can hold a path."""
+        model = fields.model
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(fields.deadline):
+                await self._check_model(model)
+                llm = self._llm.profile(model) if model in self._profiles else self._llm
+                await llm.backend.capabilities(Needs())
+        except TimeoutError:
+            raise timed_out(self._llm.backend, "was ready") from None
+        except ConfigError as error:
+            log.error("The model %r cannot be used. %s", model[:80], error)
+            message = "This model is not set up rightly on the server. The server's log has the cause."
+            raise Refusal(503, message, "model_unavailable") from None
+        if fields.deadline:
+            fields.deadline = max(fields.deadline - (time.monotonic() - started), _LEAST_DEADLINE)
+        return llm
+
     async def _admit(self, progress: _Progress, read_body: Callable[[], Awaitable[bytes]]) -> Reply:
         if self._admitted >= self._limits.queue:
             message = f"This server has its limit of {self._limits.queue:,} requests (queue). Try again soon."
-            raise Refusal(429, message, "rate_limit_exceeded")
-        self._admitted += 1
+            raise Refusal(429, message, "rate_limit_exceeded", wait=1)
+        self._count_admitted(1)
         try:
-            document = read_document(await read_body(), self._limits)
-            route: ApiRoute | DelegatedCall
-            if progress.path == delegated.ROUTE:
-                route = DelegatedCall(document, self._limits)
-            else:
-                route = ROUTES[progress.path](document, self._limits, self._store)
-            progress.route = route
-            if self._log_prompts:
-                log.info("messages: %r", route.fields.messages or document.get("prompt"))
-            model = route.fields.model
-            await self._check_model(model)
-            llm = self._llm.profile(model) if model in self._profiles else self._llm
+            route = progress.route = await in_thread(self._read, progress.path, await read_body())
+            llm = await self._client_for(route.fields)
             calls = await plan_calls(route, llm, self._limits)
-            if isinstance(route, DelegatedCall):
+            if isinstance(route, DelegatedRoute):
                 answer = self._delegated(route, llm, calls, progress)
+            elif progress.path == _COUNT_TOKENS:
+                answer = _token_count(llm, calls)
             elif route.fields.stream and route.streams_chunks:
                 answer = self._stream(route, llm, calls, progress)
             else:
@@ -207,12 +230,30 @@ class Api:
                 async for part in parts:
                     yield part
         finally:
-            self._admitted -= 1
+            self._count_admitted(-1)
+
+    def _count_admitted(self, change: int) -> None:
+        self._admitted += change
+        if self.metrics:
+            self.metrics.running.set(self._admitted)
+
+    def _read(self, path: str, body: bytes) -> ApiRoute | DelegatedRoute:
+        """Parse a request, check it against the limits and build its rules. This blocks."""
+        document = read_document(body, self._limits)
+        route: ApiRoute | DelegatedRoute
+        if path == delegated.ROUTE:
+            route = DelegatedRoute(document, self._limits)
+        else:
+            route = ROUTES[path.removesuffix("/count_tokens")](document, self._limits, self._store)
+        if self._log_prompts:
+            log.info("messages: %r", route.fields.messages or document.get("prompt"))
+        return route
 
     async def _whole(self, route: ApiRoute, llm: ServedClient, calls: Calls, progress: _Progress) -> Reply:
         results = await together(llm.generate(**keywords) for keywords in calls.keywords)
         results = [self._recorded(calls.noted(result), llm, progress) for result in results]
-        body = await route.whole(results, llm.backend)
+        await route.fetch_more(results, llm.backend)
+        body = await in_thread(route.whole, results)
         for part in (_STREAM, event(body) + DONE) if route.fields.stream else json_reply(body):
             yield part
 
@@ -231,10 +272,10 @@ class Api:
                 async for chunk in stream:
                     yield route.of(chunk, call)
                 results.append(self._recorded(calls.noted(stream.result), llm, progress))
-        yield route.closing(results)
+        yield await in_thread(route.closing, results)
 
     async def _delegated(
-        self, call: DelegatedCall, llm: ServedClient, calls: Calls, progress: _Progress
+        self, call: DelegatedRoute, llm: ServedClient, calls: Calls, progress: _Progress
     ) -> Reply:
         """The head goes out at once, so that an error status always means that nothing was run."""
 
@@ -269,3 +310,8 @@ class Api:
         else:
             log.info("%d %s", refusal.status, said)
         return refusal
+
+
+async def _token_count(llm: ServedClient, calls: Calls) -> Reply:
+    for part in json_reply({"input_tokens": await llm._count_tokens(**calls.keywords[0])}):
+        yield part

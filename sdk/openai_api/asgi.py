@@ -12,13 +12,15 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from forkpoint.core.errors import missing_extra
-from forkpoint.openai_api.api import Api, Head, json_reply, log
+from forkpoint.core.contracts.backend import Needs
+from forkpoint.core.errors import ForkpointError, missing_extra
+from forkpoint.openai_api.api import Api, Head, error_reply, json_reply, log
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.metrics import Metrics
-from forkpoint.openai_api.routes.base import DONE, event
+from forkpoint.openai_api.routes.base import DONE, event, named_event
 from forkpoint.openai_api.served import ServedClient
+from forkpoint.openai_api.store import Store
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -32,10 +34,12 @@ def make_app(
     limits: Limits | None = None,
     log_prompts: bool = False,
     only_known_models: bool = False,
+    store_file: str = ":memory:",
 ) -> App:
-    """An ASGI app that answers OpenAI's API with `llm`, and closes it when its server shuts down.
+    """An ASGI app that answers OpenAI's and Anthropic's APIs with `llm`, and closes it at shutdown.
 
-    Without a `key` it answers only to loopback names, and by default takes patterns in schemas.
+    Without a `key` it answers only to loopback names, and by default takes patterns in schemas. Several
+    processes can share the stored responses in one SQLite `store_file`.
 
     Example:
         >>> import forkpoint as fp
@@ -46,7 +50,8 @@ def make_app(
     """
     limits = limits or Limits(schema_patterns=not key)
     metrics = Metrics() if importlib.util.find_spec("prometheus_client") else None
-    api = Api(llm, limits, log_prompts, only_known_models, metrics)
+    api = Api(llm, limits, log_prompts, only_known_models, metrics, Store(limits, store_file))
+    api.check_profiles()
     return App(llm, api, limits, key.encode() if key else None)
 
 
@@ -72,6 +77,14 @@ class App:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
+        try:
+            if (
+                not self.llm.backend.url
+            ):  # a server may come up later, but a model that fails to load will not
+                await self.llm.backend.capabilities(Needs())
+        except ForkpointError as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+            return
         await send({"type": "lifespan.startup.complete"})
         await receive()
         await self.llm.aclose()
@@ -87,7 +100,7 @@ class App:
             return await _send_whole(send, *reply)
         if refusal := self._turn_away(headers):
             log.info("%d %s", refusal.status, refusal.code)
-            return await _send_whole(send, *json_reply(refusal.body, refusal.status))
+            return await _send_whole(send, *error_reply(refusal, path))
         if path == "/metrics":
             return await _send_whole(send, *self._metrics())
 
@@ -115,28 +128,30 @@ class App:
             async with asyncio.TaskGroup() as group:
                 answering, watching = group.create_task(answer()), group.create_task(watch())
         except asyncio.CancelledError:  # the server's time to drain is up, and this task ends here anyway
-            last = Refusal(503, "The server is shutting down. Try again.", "shutting_down")
+            last = Refusal(503, "The server is shutting down. Try again.", "shutting_down", wait=1)
             if began.is_set():
-                await send({"type": "http.response.body", "body": event(last.body) + DONE})
+                error = last.body_for(path)
+                ending = named_event(error) if "type" in error else event(error) + DONE
+                await send({"type": "http.response.body", "body": ending})
             else:
-                await _send_whole(send, *json_reply(last.body, last.status))
+                await _send_whole(send, *error_reply(last, path))
         return None
 
     def _metrics(self) -> tuple[Head, bytes]:
         if self.api.metrics is None:
             error = missing_extra("serve", "/metrics", ImportError("prometheus-client is not installed"))
-            return json_reply(Refusal(501, str(error)).body, 501)
+            return error_reply(Refusal(501, str(error)), "/metrics")
         content_type, body = self.api.metrics.exposition()
         return Head(200, {"content-type": content_type}), body
 
     def _turn_away(self, headers: Mapping[bytes, bytes]) -> Refusal | None:
         if self.key:
-            scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-            if hmac.compare_digest(given.strip(), self.key) and scheme.lower() == b"bearer":
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            given = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+            if any(hmac.compare_digest(each.strip(), self.key) for each in given):
                 return None
-            return Refusal(
-                401, "The key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", "invalid_api_key"
-            )
+            message = "The key is missing or wrong. Send it as 'Authorization: Bearer KEY', or as x-api-key."
+            return Refusal(401, message, "invalid_api_key")
         # Any web page can send requests to loopback, under its own name if it rebinds that.
         names = [headers[name].decode("latin-1") for name in (b"host", b"origin") if name in headers]
         if all(is_loopback(re.sub(r"^https?://|:\d+$", "", name)) for name in names):

@@ -13,20 +13,14 @@ from forkpoint.core.errors import ConfigError, nearest_name
 from forkpoint.core.fidelity import Note
 from forkpoint.core.request.options import BASE_VALUES
 from forkpoint.core.results.result import Result
-from forkpoint.openai_api.delegated import DelegatedCall
+from forkpoint.openai_api.delegated import DelegatedRoute
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.request import ApiRequest, ChatRequest
 from forkpoint.openai_api.routes import ApiRoute
+from forkpoint.openai_api.sampler_fields import SamplerFields
 from forkpoint.openai_api.served import ServedClient
 
-_FIELDS = {
-    "dry": "dry_multiplier",
-    "typical": "typical_p",
-    "top_n_sigma": "top_n_sigma",
-    "xtc": "xtc_probability",
-    "dynamic_temperature": "dynamic_temperature",
-}
-"""For each rule, the sampler field that turns it on."""
+_RETURNED_LOGPROB_WEIGHT = 3  # it takes 700 bytes as a part of the reply, and 200 where a search keeps it
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +37,12 @@ class Calls:
         return replace(result, fidelity=fidelity)
 
 
-async def plan_calls(route: ApiRoute | DelegatedCall, llm: ServedClient, limits: Limits) -> Calls:
+async def plan_calls(route: ApiRoute | DelegatedRoute, llm: ServedClient, limits: Limits) -> Calls:
     request = route.request
     fields = request.fields
-    keywords: dict[str, Any] = dict(fields.keywords(limits, llm._defaults))
+    keywords: dict[str, Any] = dict(fields.keywords(limits, {**route.defaults, **llm._defaults}))
     keywords["strategy"] = await _strategy(request, llm)
-    if any(rule["name"] == "dynamic_temperature" for rule in request.rules):
+    if "dynamic_temperature" in request.rules:
         keywords["temperature"] = None  # it has gone into that rule, as the middle of its range
     if fields.forwarded and not (await llm.backend.capabilities(Needs())).extra_body:
         request.ignored += fields.forwarded
@@ -58,10 +52,13 @@ async def plan_calls(route: ApiRoute | DelegatedCall, llm: ServedClient, limits:
     search = specs.parse(keywords["strategy"]).search
     samples = search.breadth(fields.n) * len(prompts)
     limits.require("n", samples, "The number of samples")
-    limits.require(
-        "total_tokens", samples * keywords["max_tokens"], "The number of samples times their length"
-    )
+    tokens = samples * keywords["max_tokens"]
+    limits.require("total_tokens", tokens, "The number of samples times their length")
     limits.require("ranks", max(search.watches, fields.top_logprobs), "The number of logprobs")
+    ranks = max(search.watches, _RETURNED_LOGPROB_WEIGHT * fields.top_logprobs)
+    limits.require(
+        "total_logprobs", tokens * ranks, "The weight of the logprobs of all samples at full length"
+    )
     for budget in ("max_requests", "max_billed_tokens"):  # they hold for the request, not for each prompt
         keywords[budget] = max(1, keywords[budget] // len(prompts))
 
@@ -76,18 +73,20 @@ async def plan_calls(route: ApiRoute | DelegatedCall, llm: ServedClient, limits:
 
 async def _strategy(request: ApiRequest, llm: ServedClient) -> list[specs.Part]:
     """With the rules of the sampler fields, unless the backend cannot run those."""
-    own = llm._parts if request.fields.strategy is None else specs.build(request.fields.strategy)
+    own = llm._parts if request.strategy is None else request.strategy
     if request.rules:
         offered = await llm.backend.capabilities(Needs(ranks=1, prefill=True))
-        for rule in request.rules.copy():
-            beside_others = request.samplers.joined(own, specs.build(request.rules))
+        for field, rule in request.rules.copy().items():
+            if rule.name == "constrain":
+                continue  # a reply without it would be of no use, so the call is left to fail
+            beside_others = request.samplers.joined(own, request.rules.values())
             # A sampler that needs full logits may run only where the server takes the whole chain.
             alone = specs.parse(rule)
             is_stranded = alone.needs.all_logits and not _runs(beside_others, request, offered)
             if is_stranded or not alone.runs_on(offered):
-                request.ignored.append(_FIELDS[rule["name"]])
-                request.rules.remove(rule)
-    return request.samplers.joined(own, specs.build(request.rules))
+                request.ignored.append(field)
+                del request.rules[field]
+    return request.samplers.joined(own, request.rules.values())
 
 
 def _runs(parts: list[specs.Part], request: ApiRequest, offered: Capabilities) -> bool:
@@ -95,13 +94,13 @@ def _runs(parts: list[specs.Part], request: ApiRequest, offered: Capabilities) -
     if fields.tools or fields.response_format or fields.forwarded:
         offered = replace(offered, runs_samplers=None)
     given = {name: getattr(fields, name) for name in BASE_VALUES}
-    values = {name: value for name, value in given.items() if value and (name, value) != ("top_k", -1)}
+    values = {name: value for name, value in given.items() if value}
     return specs.parse(parts, values).runs_on(offered)
 
 
 def _ignored_message(name: str) -> str:
     known = ChatRequest.__struct_fields__
-    if name in known or name in _FIELDS.values():
+    if name in known or name in SamplerFields.__struct_fields__:
         return f"This backend cannot apply {name}."
     nearest = nearest_name(name, known, cutoff=0.85)  # only a slip, and not another sampler
     return f"The field {name!r} is not applied." + (f" Did you mean {nearest!r}?" if nearest else "")

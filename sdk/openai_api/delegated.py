@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
 
 from forkpoint.core.errors import ForkpointError
+from forkpoint.core.request.options import Options
 from forkpoint.core.results.delegated import Event, Failure, SentResult
 from forkpoint.core.results.result import Result
 from forkpoint.openai_api.errors import Refusal
@@ -33,7 +36,9 @@ class _OwnFields(msgspec.Struct):
     frequency_penalty: float | None = None
 
 
-class DelegatedCall:
+class DelegatedRoute:
+    defaults: Mapping[str, Any] = MappingProxyType({"max_tokens": Options.max_tokens})
+
     def __init__(self, document: Mapping[str, Any], limits: Limits) -> None:
         self._own, shared = take(document, _OwnFields)
         self.request = ApiRequest.of({**shared, "logprobs": bool(shared.get("top_logprobs"))}, limits)
@@ -70,10 +75,11 @@ class DelegatedCall:
         call.add_done_callback(lambda _: queue.put_nowait(Event()))
         try:
             while not (call.done() and queue.empty()):
-                try:
-                    yield event(await asyncio.wait_for(queue.get(), _HEARTBEAT))
-                except TimeoutError:
-                    yield event(Event())
+                sent = Event()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_HEARTBEAT):
+                        sent = await queue.get()
+                yield event(sent)
             yield event(call.result())
         finally:
             if call.cancel():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,7 +25,10 @@ class Limits(Settings):
 
     body_bytes: Count = 16 << 20
     body_seconds: Positive = 60.0
+    body_values: Count = 500_000
+    """JSON values in a body. Each takes up to 100 bytes once it is parsed."""
     nesting: Count = 64
+    messages: Count = 10_000
     n: Count = 256
     """Samples, and the branches of a search."""
     max_tokens: Count = 131_072
@@ -39,23 +42,49 @@ class Limits(Settings):
     rules: Count = 16
     ranks: Count = 128
     """Alternatives kept with each token, for the caller or for a search."""
+    total_logprobs: Count = 3_000_000
+    """Those alternatives, times the tokens of `total_tokens`. One that is returned counts as three."""
     max_requests: Count = 20_000
     max_billed_tokens: Count = 50_000_000
     queue: Count = 1_024
     """Requests that are running or waiting for the backend."""
     schema_patterns: bool = False
     """Whether a JSON schema may hold regular expressions."""
+    schema_characters: Count = 1_000_000
+    """In all the schemas of a request, as JSON."""
+    schema_parts: Count = 20_000
+    """The subschemas of those. A `$ref` counts with all the alternatives that it leads to."""
+    schema_properties: Count = 1_000
+    """In one object, since its grammar grows with their square."""
+    pattern_repeats: Count = 20_000
+    """The counts of a regular expression's nested repeats, multiplied."""
+    grammar_seconds: Positive = 0.25
+    """CPU time to compile a request's schemas and regular expressions, which is tried on a thread first."""
     media_urls: bool = False
     """Whether an image or the like may be given by its address, which the backend would then fetch."""
     total_tokens: Count = 1 << 20
     """Samples, or a search's branches, times their length."""
     stored_responses: Natural = 1_000
-    """Conversations that are kept for `previous_response_id`."""
+    """Responses that are kept for `previous_response_id` and `item_reference`."""
     stored_bytes: Natural = 64 << 20
 
     def require(self, limit: str, value: int, what: str) -> None:
         if value > (most := getattr(self, limit)):
             raise ConfigError(f"{what} is {value:,}, over this server's limit of {most:,} ({limit}).")
+
+
+def check_values(body: bytes, limits: Limits) -> None:
+    """Count a body's values by its punctuation, since parsing millions of them would take seconds."""
+    if _punctuation(body) <= limits.body_values:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    limits.require("body_values", unescaped.count(b'"') // 2, "The number of strings in the body")
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    limits.require("body_values", _punctuation(outside_strings), "The number of values in the body")
+
+
+def _punctuation(text: bytes) -> int:
+    return text.count(b",") + text.count(b"[") + text.count(b"{")
 
 
 def check_nesting(document: Any, limits: Limits) -> None:
@@ -81,9 +110,7 @@ def check_strategy(spec: Any, limits: Limits) -> None:
             continue
         kind = specs.lookup(part["name"])
         if kind is Constrain and (limits.schema_patterns or part.get("regex") is None):
-            check_schema(part.get("schema"), limits)
-            limits.require("phrase_length", len(str(part.get("regex"))), "The regex's length")
-            continue
+            continue  # `schema_guard` checks it
         for name, field in kind.fields().items():
             value = part.get(name)
             if isinstance(value, int | float) and abs(value) > _LARGEST_SETTING:
@@ -99,18 +126,6 @@ def check_strategy(spec: Any, limits: Limits) -> None:
     limits.require("phrases", len(texts), "The number of phrases")
     limits.require("phrase_length", max((len(str(it)) for it in texts), default=0), "A phrase's length")
     limits.require("phrase_characters", sum(len(str(it)) for it in texts), "The length of all phrases")
-
-
-def check_schema(schema: Any, limits: Limits) -> None:
-    for keyword, value in _members(schema):
-        if keyword in ("$ref", "$dynamicRef") and isinstance(value, str) and not value.startswith("#"):
-            raise ConfigError("A schema's $ref must point within the schema, not to a URL or a file.")
-        is_pattern = keyword == "pattern" and isinstance(value, str)  # else it is a property of that name
-        if (is_pattern or keyword in ("patternProperties", "x-guidance")) and not limits.schema_patterns:
-            raise ConfigError(
-                f"A schema has {keyword!r}, and this server takes no regular expressions. Remove it, or "
-                "start the server with --limit schema_patterns=true."
-            )
 
 
 def check_media(content: Any, limits: Limits) -> None:
@@ -143,11 +158,3 @@ def check_template_switches(switches: Mapping[str, Any]) -> None:
             raise ConfigError(
                 f"chat_template_kwargs takes only {', '.join(_TEMPLATE_SWITCHES)}, as a boolean or one word."
             )
-
-
-def _members(data: Any) -> Iterator[tuple[str, Any]]:
-    """At every depth, data such as defaults included, since a $ref can make a schema of any part."""
-    if isinstance(data, Mapping):
-        yield from data.items()
-    for inner in data.values() if isinstance(data, Mapping) else data if isinstance(data, list) else ():
-        yield from _members(inner)

@@ -1,6 +1,11 @@
 """What `/metrics` shows, through prometheus-client."""
 
+import os
+
 from forkpoint.core.results.result import Result
+
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+"""Names the folder in which workers add up their metrics. It must be set before a worker starts."""
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -22,7 +27,12 @@ class Metrics:
                 f"forkpoint_{name}", meaning, ["route"], buckets=_SECONDS, registry=self._registry
             )
 
-        self.running = Gauge("forkpoint_requests_running", "Running or waiting.", registry=self._registry)
+        self.running = Gauge(
+            "forkpoint_requests_running",
+            "Running or waiting.",
+            registry=self._registry,
+            multiprocess_mode="livesum",
+        )
         self._requests = counter("requests", "Requests that have ended.", "route", "status")
         self._seconds = seconds("request_seconds", "From a request to the end of its reply.")
         self._first_chunk = seconds("first_chunk_seconds", "From a request to its stream's first text.")
@@ -46,6 +56,11 @@ class Metrics:
 
     def exposition(self) -> tuple[str, bytes]:
         """The content type, and the body."""
-        from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+        from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+        from prometheus_client.multiprocess import MultiProcessCollector
 
-        return CONTENT_TYPE_LATEST, generate_latest(self._registry)
+        registry = self._registry
+        if SHARED_FOLDER_VARIABLE in os.environ:
+            registry = CollectorRegistry()
+            MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return CONTENT_TYPE_LATEST, generate_latest(registry)

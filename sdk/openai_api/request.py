@@ -4,39 +4,40 @@ from __future__ import annotations
 
 import codecs
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from forkpoint.client import specs
 from forkpoint.client.keywords import Keywords
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import ATTACHMENTS, REASONING_FIELDS, Message
-from forkpoint.core.settings import Count, Natural
+from forkpoint.core.request.tools import ReplyFormat
+from forkpoint.core.settings import Count, Natural, Positive
 from forkpoint.openai_api import guard
+from forkpoint.openai_api.foreign_fields import with_usual_names
 from forkpoint.openai_api.guard import Limits
 from forkpoint.openai_api.sampler_fields import SamplerFields
+from forkpoint.openai_api.schema_guard import check_constraints
+from forkpoint.strategies import Constrain
 
 Shape = TypeVar("Shape", bound=msgspec.Struct)
 
-DEFAULT_MAX_TOKENS = 4096  # a request without a length expects to be let finish
 _LEAST_MASS = 1e-9
 _MOST_NAMES = 64  # of unknown fields, to report
 _LONGEST_NAME = 80
 
 _FORWARDED = ("logit_bias", "reasoning_effort", "verbosity")
 _WITHOUT_EFFECT = (
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
+    *("metadata", "client_metadata", "prediction", "safety_identifier", "service_tier", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("cache_control", "context_management", "diagnostics", "inference_geo", "speed"),  # Anthropic
+    *("priority", "request_id", "session_id", "rid", "stream_interval"),  # vLLM, SGLang
+    *("cache_prompt", "id_slot", "n_cache_reuse", "return_progress", "timings_per_token"),  # llama.cpp
+    *("genkey", "quiet", "max_context_length"),  # KoboldCpp
 )
 _MESSAGE_FIELDS = (
     "role",
@@ -89,9 +90,10 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     strict: bool | None = None
     max_requests: Count | None = None
     max_billed_tokens: Count | None = None
-    deadline: float | None = None
+    deadline: Positive | None = None
     chat_template_kwargs: dict[str, Any] = {}
     return_token_ids: bool = False
+    include_stop_str_in_output: bool = False
     # How clients of vLLM ask for what is always done here with a final assistant message.
     continue_final_message: bool = True
     add_generation_prompt: bool = False
@@ -112,11 +114,18 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     def length(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def schemas(self) -> list[Any]:
+        """The JSON schemas of the tools and of the typed output."""
+        reply = ReplyFormat.parse(
+            self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
+        )
+        return [*(tool["function"].get("parameters") for tool in self.tools), reply.schema]
+
     def keywords(self, limits: Limits, defaults: Mapping[str, Any]) -> Keywords:
         """A length or a budget that the request leaves out is the client's default, within the limit."""
-        usual = {"max_tokens": DEFAULT_MAX_TOKENS, **defaults}
         unless_given = {
-            name: min(usual.get(name, math.inf), getattr(limits, name))
+            name: min(defaults.get(name, math.inf), getattr(limits, name))
             for name in ("max_tokens", "max_requests", "max_billed_tokens")
         }
         return Keywords(
@@ -128,7 +137,7 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             top_logprobs=self.top_logprobs or int(self.logprobs),
             temperature=self.temperature,
             top_p=_LEAST_MASS if self.top_p == 0 else self.top_p,
-            top_k=None if self.top_k == -1 else self.top_k,  # how other servers are told "none"
+            top_k=self.top_k,
             min_p=self.min_p,
             presence_penalty=self.presence_penalty or None,
             frequency_penalty=self.frequency_penalty or None,
@@ -156,10 +165,9 @@ class ChatRequest(msgspec.Struct, kw_only=True):
         limits.require("max_billed_tokens", self.max_billed_tokens or 0, "max_billed_tokens")
         limits.require("stops", len(stops), "The number of stop strings")
         limits.require("phrase_length", max(map(len, stops), default=0), "A stop string's length")
+        limits.require("messages", len(self.messages), "The number of messages")
         for message in self.messages:
             guard.check_media(message.get("content"), limits)
-        guard.check_strategy(self.strategy, limits)
-        guard.check_schema([self.tools, self.response_format], limits)
         guard.check_template_switches(self.chat_template_kwargs)
 
 
@@ -167,29 +175,50 @@ class ChatRequest(msgspec.Struct, kw_only=True):
 class ApiRequest:
     fields: ChatRequest
     samplers: SamplerFields
-    rules: list[dict[str, Any]]
-    """The specs of those that the sampler fields turn on."""
+    strategy: list[specs.Part] | None
+    """The strategy that the request names."""
+    rules: dict[str, specs.Part]
+    """The rules that the sampler fields turn on, by the name of the field."""
     ignored: list[str]
     """The fields that could change the reply, and are not applied."""
 
     @classmethod
-    def of(cls, document: Mapping[str, Any], limits: Limits) -> ApiRequest:
-        """From a body in the terms of Chat Completions, checked against the limits."""
-        given = {name: value for name, value in document.items() if name not in _WITHOUT_EFFECT}
-        others = {name: given.pop(name) for name in list(given) if name not in ChatRequest.__struct_fields__}
-        with _as_config_error():
+    def of(cls, document: Mapping[str, Any], limits: Limits, left_out: Sequence[str] = ()) -> ApiRequest:
+        """From a body in the terms of Chat Completions, checked against the limits. This blocks."""
+        given = {name: value for name, value in document.items() if value is not None}
+        with as_config_error():
+            given = with_usual_names(given)
+            known = {*ChatRequest.__struct_fields__, *_WITHOUT_EFFECT}
+            others = {name: value for name, value in given.items() if name not in known}
             fields = msgspec.convert(given, ChatRequest)
             samplers, unknown = SamplerFields.split(others)
             rules = samplers.rules(fields.temperature)
         fields.check(limits)
-        guard.check_strategy(rules, limits)
-        return cls(fields, samplers, rules, [name[:_LONGEST_NAME] for name in unknown[:_MOST_NAMES]])
+
+        parts = [*specs.listed(fields.strategy), *rules.values()]
+        guard.check_strategy(fields.strategy, limits)
+        guard.check_strategy([rule for name, rule in rules.items() if name != "choice"], limits)
+        check_constraints([*fields.schemas, *_constraints(parts)], limits)
+        return cls(
+            fields,
+            samplers,
+            None if fields.strategy is None else specs.build(fields.strategy),
+            dict(zip(rules, specs.build(list(rules.values())), strict=True)),
+            [name[:_LONGEST_NAME] for name in list(dict.fromkeys([*left_out, *unknown]))[:_MOST_NAMES]],
+        )
+
+
+def _constraints(parts: Sequence[Any]) -> Iterator[Any]:
+    for part in parts:
+        if isinstance(part, Mapping) and specs.lookup(part.get("name")) is Constrain:
+            yield from (part.get("schema"), part.get("regex"))
 
 
 def read_document(body: bytes, limits: Limits) -> dict[str, Any]:
     """The fields of a body, less those that are null."""
+    guard.check_values(body, limits)
     try:
-        with _as_config_error():
+        with as_config_error():
             document = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except RecursionError:
         raise guard.too_deep(limits) from None
@@ -199,13 +228,13 @@ def read_document(body: bytes, limits: Limits) -> dict[str, Any]:
 
 def take(document: Mapping[str, Any], shape: type[Shape]) -> tuple[Shape, dict[str, Any]]:
     """A route's own fields, and the others, which it shares with Chat Completions."""
-    with _as_config_error():
+    with as_config_error():
         own = msgspec.convert(document, shape)
     return own, {name: value for name, value in document.items() if name not in shape.__struct_fields__}
 
 
 @contextmanager
-def _as_config_error() -> Iterator[None]:
+def as_config_error() -> Iterator[None]:
     try:
         yield
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -11,8 +11,8 @@ from forkpoint.openai_api import delegated
 from forkpoint.strategies import Ban, BestOf, Entropy
 from forkpoint.testing import ToyBackend, ToyModel
 from tests.support.agents import WEATHER, ToolServer, served
-from tests.support.helpers import Avoid
-from tests.support.http_server import HttpServer
+from tests.support.helpers import Avoid, read
+from tests.support.http_server import HttpServer, Reply, eventually, streamed
 from tests.support.recording import forward
 from tests.support.simulated import error
 
@@ -164,3 +164,61 @@ async def test_a_refused_image_does_not_end_delegation():
             await llm.generate([{"role": "user", "content": [image]}], max_tokens=2)
         await llm.generate("x", max_tokens=2)
     assert paths[-1] == GENERATE
+
+
+ODDS = ToyModel(lambda text: {" a": 0.6, " b": 0.4})
+
+
+@pytest.mark.parametrize("in_client", [{"trace": True}, {"extra_body": {"user": "u"}}])
+@pytest.mark.parametrize(
+    ("own", "options", "texts"),
+    [
+        ("greedy", {"strategy": "sample"}, {" a", " b"}),
+        (Ban(phrases="a"), {"strategy": "greedy"}, {" a"}),
+        (Ban(phrases="a"), {}, {" b"}),
+        ({"name": "sample", "temperature": 0}, {}, {" a"}),
+        ({"name": "sample", "temperature": 0}, {"temperature": 1}, {" a", " b"}),
+    ],
+)
+async def test_a_call_has_one_strategy_wherever_it_is_steered(own, options, texts, in_client):
+    async with served(fp.connect(ToyBackend(ODDS), strategy=own)) as url, fp.connect(url) as llm:
+        for where in ({}, in_client):
+            result = await llm.generate("x", n=24, max_tokens=1, seed=0, **options, **where)
+            assert {sample.text for sample in result.samples} == texts
+
+
+async def test_the_gateways_notes_reach_a_client_that_steers():
+    async with (
+        served(fp.connect(ToyBackend(ODDS, window=1), strategy="entropy")) as url,
+        fp.connect(url, delegate=False) as llm,
+    ):
+        assert "no_attention" in (await llm.generate("x", max_tokens=2)).fidelity.codes
+
+
+@pytest.mark.parametrize(("own", "length"), [({"max_tokens": 3}, 3), ({}, 1024)])
+async def test_a_call_without_a_length_gets_the_gateways(own, length):
+    async with served(fp.connect(ToyBackend(ODDS), **own)) as url, fp.connect(url) as llm:
+        assert (await llm.generate("x")).usage.kept_tokens == length
+
+
+async def test_clients_that_leave_together_all_stop_their_calls():
+    async def leave(llm):
+        async with llm.stream("x", n=4, max_tokens=20_000) as stream:
+            await anext(stream)
+
+    direct = fp.connect(ToyBackend(ODDS, token_seconds=0.005))
+    async with served(direct) as url, fp.connect(url) as llm:
+        await asyncio.gather(*(leave(llm) for _ in range(10)))
+        await eventually(lambda: not direct._running)
+
+
+async def test_a_gateway_that_dies_leaves_the_streamed_text(serve):
+    def handler(request):
+        if request.method == "GET":
+            return Reply({"data": [{"id": "forkpoint", "forkpoint_protocol": 1}]})
+        return streamed({"chunk": {"index": 0, "text": "Once"}}, {"chunk": {"index": 0, "text": " upon"}})
+
+    _, llm = await serve(handler)
+    with pytest.raises(fp.BackendError) as caught:
+        await read(llm.stream("x"))
+    assert (caught.value.partial.text, caught.value.partial.fidelity.exact) == ("Once upon", False)

@@ -21,8 +21,9 @@ from forkpoint.openai_api.request import ChatRequest
 from forkpoint.openai_api.routes import ROUTES
 from forkpoint.openai_api.sampler_fields import SamplerFields
 from forkpoint.testing import ToyModel
-from tests.support.agents import QUESTION, ToolServer, served
+from tests.support.agents import QUESTION, WEATHER, ToolServer, after_call, served
 from tests.support.helpers import constant, toy
+from tests.support.http_server import Reply
 from tests.support.simulated import UNPROBED, Simulated, error
 
 CHAT = "/v1/chat/completions"
@@ -56,6 +57,48 @@ async def test_readiness_follows_the_backend(serve, lists_models):
         assert [(await client.get(path)).status_code for path in ("/ready", "/health")] == [503, 200]
         is_down = False
         assert (await client.get("/ready")).status_code == 200
+
+
+@pytest.mark.parametrize("listing", [Reply([{"id": "m"}]), error(401, "Bad bearer token")])
+async def test_readiness_does_not_rest_on_the_form_of_a_model_list(serve, listing):
+    simulated = Simulated(HI)
+    _, llm = await serve(
+        lambda it: listing if it.method == "GET" else simulated(it), model="m", dialect="together"
+    )
+    async with http(llm) as client:
+        assert (await client.get("/ready")).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("message", "headers", "expected"),
+    [
+        ("You exceeded your current quota.", {}, (None, "false", "insufficient_quota")),
+        ("Slow down.", {"retry-after": "600"}, ("600", "false", "backend_error")),
+        ("Slow down.", {"retry-after": "7"}, ("7", "true", "backend_error")),
+    ],
+)
+async def test_a_backends_429_keeps_its_meaning(serve, message, headers, expected):
+    _, llm = await serve(
+        lambda _: Reply({"error": {"message": message}}, 429, headers), max_retries=0, **UNPROBED
+    )
+    async with http(llm) as client:
+        refused = await client.post(CHAT, json={"messages": QUESTION})
+    advice = refused.headers.get("retry-after"), refused.headers["x-should-retry"]
+    assert (*advice, refused.json()["error"]["code"]) == expected
+
+
+@pytest.mark.parametrize(
+    "fault", ['strategy = { name = "ban", file = "secret.txt" }', 'api_key_env = "SECRET"']
+)
+async def test_a_broken_profile_is_logged_at_the_start_and_is_no_fault_of_the_callers(
+    tmp_path, caplog, fault
+):
+    config = tmp_path / "forkpoint.toml"
+    config.write_text(f'[profiles.clean]\nbackend = "http://127.0.0.1:1/v1"\n{fault}')
+    async with http(fp.connect(toy(HI).backend, config=config)) as client:
+        assert "secret" in caplog.text.lower()
+        refused = await client.post(CHAT, json={"model": "clean", "messages": QUESTION})
+    assert (refused.status_code, "secret" in refused.text.lower()) == (503, False)
 
 
 async def test_metrics():
@@ -149,11 +192,15 @@ BODIES = {
     "/chat/completions": {"messages": QUESTION},
     "/completions": {"prompt": "x"},
     "/fim/completions": {"prompt": "x"},
+    "/messages": {"messages": QUESTION},
     "/responses": {"input": "x"},
 }
 OWN_FIELDS = [
     *("prompt", "suffix", "echo", "input", "instructions", "previous_response_id", "store"),
     *("max_output_tokens", "text", "reasoning", "include", "metadata"),
+    *("system", "thinking", "output_config", "stop_sequences"),
+    *("n_predict", "n_probs", "stop_sequence", "trim_stop", "enable_thinking", "custom_params"),
+    *("structured_outputs", "json_schema", "repeat_last_n"),
 ]
 
 
@@ -223,7 +270,7 @@ async def test_a_call_and_its_requests_are_spans_without_text(serve, spans):
     assert (call.name, len(requests)) == ("chat m", result.usage.requests)
     assert {request.parent.span_id for request in requests} == {call.context.span_id}
     assert (
-        sum(request.attributes["gen_ai.usage.input_tokens"] for request in requests)
+        sum(request.attributes["forkpoint.request.input_tokens"] for request in requests)
         == result.usage.prompt_tokens
     )
     expected = {
@@ -246,6 +293,20 @@ async def test_text_is_in_a_span_if_asked(spans, monkeypatch):
         {"type": "text", "content": "Hello"}
     ]
     assert json.loads(attributes["gen_ai.output.messages"])[0]["parts"] == [{"type": "text", "content": "Hi"}]
+
+
+async def test_a_span_has_the_calls_the_seed_and_the_server(serve, spans, monkeypatch):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+    _, llm = await serve(ToolServer(), **UNPROBED)
+    result = await llm.generate(after_call(), tools=[WEATHER], tool_choice="required", seed=3)
+    attributes = spans()[-1].attributes
+    kinds = [[part["type"] for part in it["parts"]] for it in json.loads(attributes["gen_ai.input.messages"])]
+    assert kinds == [["text"], ["tool_call"], ["tool_call_response"]]
+    assert json.loads(attributes["gen_ai.output.messages"])[0]["parts"][0]["name"] == "get_weather"
+    assert (attributes["gen_ai.request.seed"], attributes["server.address"]) == (3, "127.0.0.1")
+    assert (
+        sum(it.attributes.get("gen_ai.usage.input_tokens", 0) for it in spans()) == result.usage.prompt_tokens
+    )
 
 
 async def test_a_failure_is_in_the_span_by_its_type_alone(serve, spans):

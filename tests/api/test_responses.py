@@ -1,5 +1,6 @@
 """The Responses API through the official client, in process and over a socket."""
 
+import functools
 import json
 import math
 from typing import Literal
@@ -10,6 +11,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from forkpoint.openai_api import Limits
+from forkpoint.openai_api.errors import Refusal
+from forkpoint.openai_api.store import Store
 from forkpoint.testing import END, ToyModel
 from tests.support.agents import CITY, ToolServer, call_chunks, served
 from tests.support.helpers import constant, table, toy
@@ -159,9 +162,10 @@ async def test_an_image_reaches_a_chat_route(face, serve):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [{"type": "web_search"}]}, "cannot run the tool 'web_search'"),
-        ({"tool_choice": {"type": "file_search"}}, "'file_search' is not taken"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference.*takes message"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "requires the tool 'web_search'"),
+        ({"tool_choice": {"type": "file_search"}}, "requires the tool 'file_search'"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "item 'x' is not stored"),
+        ({"input": [{"type": "compaction"}]}, "compaction.*takes message"),
         ({"background": True}, "does not have background"),
         ({"previous_response_id": "resp_1"}, "'resp_1' is not stored.*Send the whole conversation"),
         ({"input": []}, "empty"),
@@ -173,7 +177,7 @@ async def test_what_cannot_be_done_is_refused_by_name(face, fields, message):
         await client.responses.create(**{"model": "any", "input": "x", **fields})
 
 
-@pytest.mark.parametrize("limits", [Limits(stored_responses=2), Limits(stored_bytes=200)])
+@pytest.mark.parametrize("limits", [Limits(stored_responses=2), Limits(stored_bytes=1000)])
 async def test_the_store_is_bounded(limits):
     async with (
         served(toy(ToyModel.script("Hi")), limits=limits) as url,
@@ -190,6 +194,122 @@ async def test_the_store_is_bounded(limits):
         stores = (True, True, True, False)
         ids = [(await client.responses.create(model="any", input="x", store=store)).id for store in stores]
         assert [await is_stored(id) for id in ids] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("resends", [False, True])
+async def test_a_turn_is_stored_once(resends):
+    """Copies of the whole conversation would take 1 MB."""
+    limits = Limits(stored_bytes=100_000)
+    async with (
+        served(toy(ToyModel.script("Hi")), limits=limits) as url,
+        openai.AsyncOpenAI(base_url=url, api_key="x") as client,
+    ):
+        create = functools.partial(client.responses.create, model="any")
+        other = await create(input="Remember me.")
+        history, last = [], None
+        for _ in range(30):
+            history.append({"role": "user", "content": "x" * 2000})
+            last = await create(
+                **(
+                    {"input": history}
+                    if resends
+                    else {"input": history[-1:], "previous_response_id": last and last.id}
+                )
+            )
+            history += [item.model_dump() for item in last.output]
+        assert (await create(input="Go on.", previous_response_id=other.id)).status == "completed"
+
+
+def test_dropping_a_response_keeps_the_turns_that_a_later_one_needs():
+    store = Store(Limits(stored_responses=1))
+    turns = [{"role": "user", "content": text} for text in "abc"]
+    for length in (1, 2, 3):
+        store.keep(f"r{length}", turns[:length], [{"id": f"item{length}"}])
+    assert (store.conversation("r3"), store.item("item3")) == (turns, {"id": "item3"})
+    with pytest.raises(Refusal):
+        store.item("item2")
+
+
+async def sent_for(serve, **fields):
+    """The response, and the body that the server behind got."""
+    server, llm = await serve(ToolServer(), **UNPROBED)
+    return await llm.openai().responses.create(model="any", **fields), server.bodies[-1]
+
+
+async def test_a_reference_stands_for_an_earlier_item(serve):
+    server, llm = await serve(ToolServer(), **UNPROBED)
+    create = functools.partial(llm.openai().responses.create, model="any")
+    first = await create(input="x")
+    question = {"role": "user", "content": "x"}
+    await create(input=[question, {"type": "item_reference", "id": first.output[0].id}, question])
+    assert server.bodies[-1]["messages"][1] == {"role": "assistant", "content": first.output_text}
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_prefill"),
+    [({}, True), ({"status": "incomplete"}, True), ({"status": "completed"}, False), ({"id": "m"}, False)],
+)
+async def test_a_finished_item_starts_a_new_turn(fields, is_prefill):
+    client = toy(table({"": {"New": 1}, "Once": {" more": 1}})).openai()
+    items = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "Once", **fields}]
+    response = await client.responses.create(model="any", input=items)
+    assert response.output_text == (" more" if is_prefill else "New")
+
+
+async def test_an_assistants_items_do_not_run_together(serve):
+    items = [{"role": role, "content": "Hi."} for role in ("user", "assistant", "assistant", "user")]
+    _, body = await sent_for(serve, input=items)
+    assert body["messages"][1]["content"] == "Hi.\n\nHi."
+
+
+async def test_a_namespace_is_flattened_and_restored(serve):
+    tools = [{"type": "namespace", "name": "sky", "description": "", "tools": [WEATHER]}]
+    response, body = await sent_for(serve, input="x", tools=tools)
+    (call,) = response.output
+    assert (body["tools"][0]["function"]["name"], call.namespace, call.name) == (
+        "sky__get_weather",
+        "sky",
+        "get_weather",
+    )
+
+    answer = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
+    _, body = await sent_for(serve, input=[{"role": "user", "content": "x"}, call, answer], tools=tools)
+    assert body["messages"][1]["tool_calls"][0]["function"]["name"] == "sky__get_weather"
+
+
+async def test_a_custom_tool_takes_free_text(face, serve):
+    patch = '*** Begin "x"\n'
+    chunks = [*call_chunks("apply_patch", json.dumps({"input": patch})), chunk(finish="tool_calls")]
+    server, llm = await serve(lambda _: streamed(*chunks), **UNPROBED)
+    client = await face(llm)
+    tools = [
+        {
+            "type": "custom",
+            "name": "apply_patch",
+            "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+        }
+    ]
+    events = await events_of(client, input="x", tools=tools)
+    (call,) = events[-1].response.output
+    assert (call.type, call.input) == ("custom_tool_call", patch)
+    assert [it.delta for it in events if it.type == "response.custom_tool_call_input.delta"] == [patch]
+    assert "start: X" in server.bodies[0]["tools"][0]["function"]["description"]
+    assert events[-1].response.forkpoint["ignored_fields"] == ["tools.apply_patch.format"]
+
+    answer = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    await client.responses.create(
+        model="any", input=[{"role": "user", "content": "x"}, call, answer], tools=tools
+    )
+    _, called, answered = server.bodies[-1]["messages"]
+    assert json.loads(called["tool_calls"][0]["function"]["arguments"]) == {"input": patch}
+    assert (answered["role"], answered["content"]) == ("tool", "Done")
+
+
+async def test_a_hosted_tool_that_is_only_offered_is_left_out_with_a_note(serve):
+    response, body = await sent_for(serve, input="x", tools=[{"type": "web_search"}, WEATHER])
+    assert [tool["function"]["name"] for tool in body["tools"]] == ["get_weather"]
+    assert response.forkpoint["ignored_fields"] == ["tools.web_search"]
+    assert not response.forkpoint["fidelity"]["exact"]
 
 
 async def test_each_openai_client_of_one_llm_finds_its_responses():

@@ -15,6 +15,7 @@ import pytest
 
 import forkpoint as fp
 from forkpoint.client import specs
+from forkpoint.core import json_schema
 from forkpoint.openai_api import Limits
 from tests.support.agents import QUESTION, events_of, served
 from tests.support.helpers import constant, toy
@@ -64,6 +65,13 @@ def _plugin(monkeypatch):
         ("n", 256, lambda size: {"n": size}),
         ("max_tokens", 131_072, lambda size: {"max_completion_tokens": size, "stop": "a"}),
         ("nesting", 64, lambda size: {"metadata": nested(size - 1)}),
+        ("messages", 10_000, lambda size: {"messages": QUESTION * size}),
+        (
+            "schema_properties",
+            1000,
+            lambda size: {"tools": tool({"default": {"properties": dict.fromkeys(map(str, range(size)))}})},
+        ),
+        ("pattern_repeats", 200, lambda size: {"tools": tool({"pattern": f"(a{{100}}){{{size}}}"})}),
         ("stops", 64, lambda size: {"stop": ["x"] * size}),
         ("phrase_length", 1000, lambda size: {"stop": "x" * size}),
         ("phrase_length", 1000, lambda size: {"strategy": {"name": "plugin", "words": ["x" * size]}}),
@@ -82,10 +90,68 @@ def _plugin(monkeypatch):
     ],
 )
 async def test_a_request_passes_at_each_limit_and_fails_past_it(limit, most, fields):
-    async with http() as client:
+    async with http(limits=Limits(schema_patterns=True, grammar_seconds=60)) as client:
         at, past = [await client.post(CHAT, json=body(**fields(size))) for size in (most, most + 1)]
     assert (at.status_code, past.status_code) == (200, 400)
     assert f"({limit})" in past.json()["error"]["message"]
+
+
+DOUBLING = {f"d{depth}": {"allOf": [{"$ref": f"#/$defs/d{depth + 1}"}] * 2} for depth in range(30)}
+
+
+@pytest.mark.parametrize(
+    ("limit", "fields"),
+    [
+        ("body_values", {"metadata": [[]] * 300_000}),
+        ("body_values", {"metadata": ['\\"', ""] * 260_000}),
+        ("total_logprobs", {"n": 256, "max_tokens": 4096, "logprobs": True, "top_logprobs": 20}),
+        ("total_logprobs", {"max_tokens": 30_000, "strategy": "deepconf"}),
+        ("schema_parts", {"tools": tool({"$defs": DOUBLING, "$ref": "#/$defs/d0"})}),
+        ("schema_parts", {"json_schema": {"anyOf": [{"$ref": "#"}]}}),
+        ("schema_characters", {"strategy": {"name": "constrain", "schema": {"const": "a" * 1_000_000}}}),
+        ("pattern_repeats", {"regex": "(x|y)((a{1000}){1000}){1000}"}),
+    ],
+)
+async def test_a_request_that_would_hold_the_server_is_refused_by_a_limit(limit, fields):
+    async with http() as client:
+        reply = await client.post(CHAT, json=body(**fields))
+    assert (reply.status_code, f"({limit})" in reply.text) == (400, True)
+
+
+async def test_punctuation_in_a_text_is_no_value():
+    async with http(limits=Limits(body_values=50)) as client:
+        messages = [{"role": "user", "content": '[{\\", ' * 100}]
+        assert (await client.post(CHAT, json=body(messages=messages))).is_success
+
+
+async def test_a_grammar_that_is_slow_to_compile_is_refused():
+    async with http(limits=Limits(grammar_seconds=1e-9)) as client:
+        assert (
+            "(grammar_seconds)" in (await client.post(CHAT, json=body(tools=tool({"type": "object"})))).text
+        )
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"pattern": r"^(a|aa)+$"}, "a" * 80 + "."),
+        ({"patternProperties": {r"^(a|aa)+$": {}}, "additionalProperties": False}, {"a" * 80 + ".": 1}),
+        ({"$defs": {**DOUBLING, "d30": {}}, "$ref": "#/$defs/d0"}, {}),
+        (
+            {"$schema": "http://json-schema.org/draft-07/schema#", "items": {"allOf": [{"$ref": "#"}] * 2}},
+            nested(40),
+        ),
+    ],
+)
+async def test_checking_a_reply_ends_in_time(schema, value, monkeypatch):
+    monkeypatch.setattr(json_schema, "_CHECK_SECONDS", 0.05)
+    assert "took over" in await json_schema.violation(json.dumps(value), schema)
+
+
+@pytest.mark.parametrize(("value", "is_valid"), [({"é1": 1}, True), ({"é1": ""}, False), ({"1": 1}, False)])
+async def test_patterns_of_keys_are_checked(value, is_valid):
+    schema = {"patternProperties": {r"^\p{L}": {"type": "integer"}}, "additionalProperties": False}
+    assert (await json_schema.violation(json.dumps(value), schema) is None) == is_valid
 
 
 @pytest.mark.parametrize("limits", [Limits(max_requests=3), Limits(max_billed_tokens=20)])
@@ -218,7 +284,11 @@ async def forkpoint_serve(*arguments, **env):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--host", "0.0.0.0"], b"FORKPOINT_SERVE_KEY"), (["--limit", "qeue=2"], b"Did you mean 'queue'")],
+    [
+        (["--host", "0.0.0.0"], b"FORKPOINT_SERVE_KEY"),
+        (["--limit", "qeue=2"], b"Did you mean 'queue'"),
+        (["--backend", "local:", "--workers", "2"], b"its own copy of the local model"),
+    ],
 )
 async def test_it_refuses_to_start(arguments, message):
     process = await forkpoint_serve("--backend", "http://127.0.0.1:1/v1", *arguments)

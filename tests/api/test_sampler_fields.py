@@ -9,9 +9,10 @@ import forkpoint as fp
 from forkpoint.client import specs
 from forkpoint.openai_api import calls
 from forkpoint.testing import ToyBackend
-from tests.support.agents import QUESTION
+from tests.support.agents import CLOCK, QUESTION, WEATHER, ToolServer
 from tests.support.helpers import constant, toy
-from tests.support.simulated import Simulated
+from tests.support.simulated import UNPROBED, Simulated
+from tests.support.writing import FORMS, following, writing
 
 MODEL = constant({"a": 0.5, "b": 0.3, "c": 0.2})
 
@@ -135,3 +136,66 @@ async def test_a_front_ends_samplers_run_on_llama_cpp(llama_url):
             llm, top_k=40, min_p=0.05, repetition_penalty=1.1, dry_multiplier=0.8, xtc_probability=0.5, seed=0
         )
     assert (bool(text), "ignored_fields" in extra) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "texts"),
+    [
+        ({"banned_strings": ["A"]}, {"bbbb"}),
+        ({"banned_tokens": ["a", "b"]}, {"cccc"}),
+        ({"bad_words": ["A", "aa"]}, {"aaaa"}),
+        ({"max_tokens": None, "n_predict": 2}, {"aa"}),
+        ({"max_tokens": None, "max_length": 1}, {"a"}),
+        ({"stop_sequence": ["aa"], "stop": "x"}, {""}),
+        ({"stop": "aa", "include_stop_str_in_output": True}, {"aa"}),
+        ({"stop": "aa", "trim_stop": False}, {"aa"}),
+        ({"regex": "bc"}, {"bc"}),
+        ({"structured_outputs": {"choice": ["c", "b."], "disable_any_whitespace": False}}, {"b."}),
+        ({"repeat_penalty": 100, "repeat_last_n": 0}, {"aaaa"}),
+        ({"cache_prompt": True, "priority": 3, "min_keep": 0, "separate_reasoning": True}, {"aaaa"}),
+    ],
+)
+async def test_another_servers_field_is_applied_as_what_it_means(fields, texts):
+    text, extra = await ask(toy(MODEL), temperature=0, **fields)
+    assert (text in texts, extra.get("ignored_fields")) == (True, None)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"json_schema": {"const": 7}}, {"json_schema": '{"const": 7}'}, {"guided_json": {"const": 7}}]
+)
+async def test_another_servers_schema_is_the_response_format(fields):
+    assert (await ask(toy(constant({"a": 0.9, "7": 0.05, "": 0.05})), **fields))[0] == "7"
+
+
+@pytest.mark.parametrize(
+    ("fields", "distinct"), [({"seed": -1}, 4), ({"sampler_seed": -1}, 4), ({"sampler_seed": 3}, 1)]
+)
+async def test_a_seed_of_minus_one_is_no_seed(fields, distinct):
+    assert len({(await ask(toy(MODEL), max_tokens=40, **fields))[0] for _ in range(4)}) == distinct
+
+
+async def test_a_requests_list_adds_to_the_servers_ban_and_never_reaches_a_call():
+    llm = fp.connect(ToyBackend(MODEL), strategy={"name": "ban", "phrases": "a", "whole_words": False})
+    assert (await ask(llm, banned_strings=["b"]))[0] == "cccc"
+
+    client = toy(writing("required", following("tapestry"))).openai()
+    reply = await client.chat.completions.create(
+        model="any",
+        messages=QUESTION,
+        temperature=0,
+        extra_body={"bad_words": ["tapestry"]},
+        **FORMS["required"],
+    )
+    assert "tapestry" in reply.choices[0].message.tool_calls[0].function.arguments
+
+
+async def test_a_grammar_is_reported_as_not_applied():
+    _, extra = await ask(toy(MODEL), structured_outputs={"grammar": "root ::= x"})
+    assert extra["ignored_fields"] == ["structured_outputs"]
+
+
+async def test_allowed_tools_narrow_a_chat(serve):
+    server, llm = await serve(ToolServer(), **UNPROBED)
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [WEATHER]}}
+    await ask(llm, tools=[CLOCK, WEATHER], tool_choice=allowed)
+    assert server.bodies[0]["tools"] == [WEATHER]

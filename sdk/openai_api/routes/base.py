@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.guard import Limits
-from forkpoint.openai_api.request import ApiRequest
+from forkpoint.openai_api.request import ApiRequest, as_config_error
 from forkpoint.openai_api.store import Store
 
 DONE = b"data: [DONE]\n\n"
@@ -26,12 +27,26 @@ def event(data: Any) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
+def named_event(data: Mapping[str, Any]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
 class ApiRoute(ABC):
-    """One request on one route. A reply is either `whole`, or `opening`, `of` each chunk and `closing`."""
+    """One request on one route. A reply is either `whole`, or `opening`, `of` each chunk and `closing`.
+
+    The constructor, `whole` and `closing` run on a thread, so they may take their time.
+    """
+
+    defaults: Mapping[str, Any] = MappingProxyType({"max_tokens": 4096})
+    """For what neither the request nor the profile sets. A request without a length expects to finish."""
 
     def __init__(self, document: Mapping[str, Any], limits: Limits, store: Store) -> None:
+        self.limits = limits
         self.store = store
-        self.request = ApiRequest.of(self.translate(document), limits)
+        self.left_out: list[str] = []
+        """What `translate` has dropped that could change the reply."""
+        with as_config_error():
+            self.request = ApiRequest.of(self.translate(document), limits, self.left_out)
         self.fields = self.request.fields
         self._ids_sent: Counter[int] = Counter()
 
@@ -48,8 +63,11 @@ class ApiRoute(ABC):
         """False if even a stream must wait for the results, and is then the whole reply as one event."""
         return True
 
+    async def fetch_more(self, results: Sequence[Result], backend: Backend) -> None:  # noqa: B027
+        """Get from the backend whatever `whole` needs beyond the results."""
+
     @abstractmethod
-    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]: ...
+    def whole(self, results: Sequence[Result]) -> dict[str, Any]: ...
 
     @abstractmethod
     def opening(self, model: str, prompt_ids: Sequence[int] | None) -> bytes: ...
@@ -63,6 +81,10 @@ class ApiRoute(ABC):
     def failure(self, refusal: Refusal) -> bytes:
         """The end of a stream that has begun."""
         return event(refusal.body) + DONE
+
+    def stop_text(self, sample: Sample) -> str:
+        """What `include_stop_str_in_output` adds to the end of a sample's text."""
+        return (sample.stop_string or "") if self.fields.include_stop_str_in_output else ""
 
     def streamed_ids(self, index: int, chunk: Chunk) -> dict[str, Any]:
         """The field of a streamed choice that `return_token_ids` asks for."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forkpoint.core.contracts.backend import Backend
 from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result, chat_completion
 from forkpoint.core.results.sample import Chunk, Sample
@@ -16,13 +15,15 @@ class ChatRoute(ApiRoute):
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         return document
 
-    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]:
+    def whole(self, results: Sequence[Result]) -> dict[str, Any]:
         (result,) = results
         top_logprobs = self.fields.top_logprobs if self.fields.logprobs else None
         body = chat_completion(result, top_logprobs, self.fields.return_token_ids)
-        if self.fields.return_token_ids:
-            for choice, sample in zip(body["choices"], result.samples, strict=True):
+        for choice, sample in zip(body["choices"], result.samples, strict=True):
+            if self.fields.return_token_ids:
                 choice["logprobs"] = self._last_logprobs(sample)
+            if stop := self.stop_text(sample):
+                choice["message"]["content"] = sample.text + stop
         return body | self.extra_field(result)
 
     def opening(self, model: str, prompt_ids: Sequence[int] | None) -> bytes:
@@ -46,7 +47,7 @@ class ChatRoute(ApiRoute):
         finishes = [
             self._choice(
                 index,
-                _as_delta(sample.attachments),
+                self._last_delta(sample),
                 finish_reason=completion.finish_reason(sample),
                 logprobs=self._last_logprobs(sample),
                 **self.remaining_ids(index, sample, result),
@@ -54,6 +55,12 @@ class ChatRoute(ApiRoute):
             for index, sample in enumerate(result.samples)
         ]
         return self.last_events(finishes, result)
+
+    def _last_delta(self, sample: Sample) -> dict[str, Any]:
+        delta = _as_delta(sample.attachments)
+        if stop := self.stop_text(sample):
+            delta["content"] = stop
+        return delta
 
     def _last_logprobs(self, sample: Sample) -> dict[str, Any] | None:
         """Those of the calls. A trainer pairs entries with ids, so beside ids every token has one."""

@@ -30,7 +30,7 @@ class _Body(msgspec.Struct):
     suffix: str = ""
     echo: bool = False
     logprobs: Natural | None = None
-    max_tokens: Natural | None = None
+    max_tokens: int | None = None
 
 
 class CompletionsRoute(ApiRoute):
@@ -39,12 +39,13 @@ class CompletionsRoute(ApiRoute):
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         self._body, shared = take(document, _Body)
         body = self._body
+        body.logprobs = msgspec.convert(shared.pop("n_probs", 0), Natural) or body.logprobs
         if body.max_tokens == 0 and not body.echo:
             raise ConfigError("max_tokens is 0, so there is nothing to return. Raise it, or set echo.")
         if body.echo and body.suffix:
             raise ConfigError("echo cannot go with suffix. Leave one out.")
         self._offsets: dict[int, int] = {}
-        length = {} if body.max_tokens is None else {"max_tokens": max(body.max_tokens, 1)}
+        length = {} if body.max_tokens is None else {"max_tokens": body.max_tokens or 1}
         logprobs = {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
         return {**shared, "messages": [], **length, **logprobs}
 
@@ -57,16 +58,19 @@ class CompletionsRoute(ApiRoute):
             raise ConfigError("suffix needs one prompt, as text.")
         if suffix:
             return [{"raw": await infill_prompt(backend, prompts[0], suffix)}]
+        self.limits.require("n", len(prompts), "The number of prompts")
         return [{"raw" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts]
 
     @property
     def streams_chunks(self) -> bool:
         return not self._body.echo
 
-    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]:
-        echoes = await together(self._scored_prompt(result, backend) for result in results)
+    async def fetch_more(self, results: Sequence[Result], backend: Backend) -> None:
+        self._echoes = await together(self._scored_prompt(result, backend) for result in results)
+
+    def whole(self, results: Sequence[Result]) -> dict[str, Any]:
         choices: list[dict[str, Any]] = []
-        for result, echoed in zip(results, echoes, strict=True):
+        for result, echoed in zip(results, self._echoes, strict=True):
             for sample in result.samples:
                 index = len(choices)
                 ids = self.prompt_field(result.prompt_ids) | self.remaining_ids(index, sample, result)
@@ -97,7 +101,9 @@ class CompletionsRoute(ApiRoute):
             for sample in result.samples:
                 index = len(finishes)
                 tokens = sample.tokens if self.fields.return_token_ids else ()
-                choice = self._choice(index, "", "", tokens, completion.finish_reason(sample))
+                choice = self._choice(
+                    index, self.stop_text(sample), "", tokens, completion.finish_reason(sample)
+                )
                 if not (sample.text or sample.reasoning):  # it has had no chunk
                     choice |= self.prompt_field(result.prompt_ids)
                 finishes.append(
@@ -125,7 +131,9 @@ class CompletionsRoute(ApiRoute):
         written = answer_tokens(sample.tokens) or sample.tokens[:1]
         tokens = [*echoed, *(sample.tokens if self.fields.return_token_ids else written)]
         finish_reason = completion.finish_reason(sample)
-        return self._choice(index, prompt + sample.text, sample.reasoning, tokens, finish_reason)
+        return self._choice(
+            index, prompt + sample.text + self.stop_text(sample), sample.reasoning, tokens, finish_reason
+        )
 
     def _choice(
         self, index: int, text: str, reasoning: str, tokens: Sequence[SampleToken], finish_reason: str | None

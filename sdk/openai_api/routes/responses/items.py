@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.request.prompt import ATTACHMENTS
-from forkpoint.core.results.sample import Sample
+from forkpoint.openai_api.routes.attachments import unpack_attachments
+from forkpoint.openai_api.routes.responses.tools import custom_arguments, function_name
+
+ITEM_TYPES = (
+    *("message", "reasoning", "function_call", "function_call_output"),
+    *("custom_tool_call", "custom_tool_call_output"),
+)
 
 
 class _Text(msgspec.Struct, tag_field="type", tag="input_text"):
@@ -31,7 +35,8 @@ class _Image(msgspec.Struct, tag_field="type", tag="input_image"):
 
 
 class _File(msgspec.Struct, tag_field="type", tag="input_file"):
-    file_data: str
+    file_data: str | None = None
+    file_url: str | None = None
     filename: str | None = None
 
 
@@ -47,11 +52,20 @@ class _Call(msgspec.Struct, tag_field="type", tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class _CustomCall(_Call, tag="custom_tool_call"):
+    arguments: str = msgspec.field(name="input")
 
 
 class _CallOutput(msgspec.Struct, tag_field="type", tag="function_call_output"):
     call_id: str
     output: _Content
+
+
+class _CustomCallOutput(_CallOutput, tag="custom_tool_call_output"):
+    pass
 
 
 class _Thought(msgspec.Struct):
@@ -64,29 +78,17 @@ class _Reasoning(msgspec.Struct, tag_field="type", tag="reasoning"):
     encrypted_content: str | None = None
 
 
-class _Attachments(msgspec.Struct):
-    """What a provider behind this server wants back. It travels as a reasoning item's `encrypted_content`."""
-
-    of_turn: dict[str, Any]
-    of_calls: dict[str, dict[str, Any]]
-
-
-def pack_attachments(sample: Sample) -> str | None:
-    of_calls = {call.id: dict(call.extra_content) for call in sample.tool_calls if call.extra_content}
-    if not (sample.attachments or of_calls):
-        return None
-    return base64.b64encode(msgspec.json.encode(_Attachments(dict(sample.attachments), of_calls))).decode()
-
-
 def to_messages(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Reasoning, text and calls that follow each other are one turn of the assistant."""
     try:
         typed = [{"type": "message", **item} for item in items]
-        parsed = msgspec.convert(typed, list[_Message | _Call | _CallOutput | _Reasoning])
+        parsed = msgspec.convert(
+            typed, list[_Message | _Call | _CustomCall | _CallOutput | _CustomCallOutput | _Reasoning]
+        )
     except msgspec.ValidationError as error:
         raise ConfigError(
-            f"An item of input cannot be read: {error}. This server takes message, function_call, "
-            "function_call_output and reasoning items, with images and files given in the item itself."
+            f"An item of input cannot be read: {error}. This server takes {', '.join(ITEM_TYPES)} and "
+            "item_reference items, with images and files given in the item itself."
         ) from None
 
     messages: list[dict[str, Any]] = []
@@ -105,9 +107,12 @@ def to_messages(items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 def _add_to_turn(turn: dict[str, Any], item: _Message | _Call | _Reasoning) -> None:
     if isinstance(item, _Message):
         content = _content(item.content)
+        if turn["content"]:  # such as a comment before a call, and then the final answer
+            turn["content"].append({"type": "text", "text": "\n\n"})
         turn["content"] += [{"type": "text", "text": content}] if isinstance(content, str) else content
     elif isinstance(item, _Call):
-        function = {"name": item.name, "arguments": item.arguments}
+        arguments = custom_arguments(item.arguments) if isinstance(item, _CustomCall) else item.arguments
+        function = {"name": function_name(item.name, item.namespace), "arguments": arguments}
         turn.setdefault("tool_calls", []).append(
             {"id": item.call_id, "type": "function", "function": function}
         )
@@ -115,18 +120,7 @@ def _add_to_turn(turn: dict[str, Any], item: _Message | _Call | _Reasoning) -> N
         text = "".join(thought.text for thought in item.content or item.summary or ())
         if text:
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-        _unpack_attachments(turn, item.encrypted_content or "")
-
-
-def _unpack_attachments(turn: dict[str, Any], packed: str) -> None:
-    try:
-        attachments = msgspec.json.decode(base64.b64decode(packed), type=_Attachments)
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return  # another server's, which means nothing to this model
-    turn.update({name: value for name, value in attachments.of_turn.items() if name in ATTACHMENTS})
-    for call in turn.get("tool_calls", ()):
-        if call["id"] in attachments.of_calls:
-            call["extra_content"] = attachments.of_calls[call["id"]]
+        unpack_attachments(turn, item.encrypted_content or "")
 
 
 def _content(content: _Content) -> str | list[dict[str, Any]]:
@@ -138,6 +132,10 @@ def _part(part: _Text | _Refusal | _Image | _File) -> dict[str, Any]:
         detail = {"detail": part.detail} if part.detail else {}
         return {"type": "image_url", "image_url": {"url": part.image_url, **detail}}
     if isinstance(part, _File):
+        if not (part.file_data or part.file_url):
+            raise ConfigError(
+                "This server stores no files. Give an input_file its file_data or its file_url."
+            )
         name = {"filename": part.filename} if part.filename else {}
-        return {"type": "file", "file": {"file_data": part.file_data, **name}}
+        return {"type": "file", "file": {"file_data": part.file_data or part.file_url, **name}}
     return {"type": "text", "text": part.refusal if isinstance(part, _Refusal) else part.text}

@@ -9,6 +9,7 @@ from typing import Any
 from forkpoint.core.results import completion
 from forkpoint.core.results.sample import Chunk
 from forkpoint.core.sampling.calls import ToolCall
+from forkpoint.openai_api.routes.responses.tools import Toolbox, custom_input
 
 Event = dict[str, Any]
 """It shares parts with the items, so it must be encoded before the next is drawn."""
@@ -19,13 +20,16 @@ _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 class Output:
     """Text goes to one item until text of another kind comes. Calls stay open, as their parts may mix."""
 
-    def __init__(self, top_logprobs: int | None) -> None:
+    def __init__(self, top_logprobs: int | None, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
         self.items: list[dict[str, Any]] = []
         self._top_logprobs = top_logprobs
         self._open_text: int | None = None
         self._pieces: list[str] = []
         self._calls: dict[int, int] = {}
         """For each call's index, that of its item."""
+        self._arguments: dict[int, str] = {}
+        """By the index of a call's item, its arguments so far."""
 
     def add(self, chunk: Chunk) -> Iterator[Event]:
         if chunk.reasoning:
@@ -40,10 +44,7 @@ class Output:
             yield from self._open("message")  # clients expect an answer, even an empty one
         yield from self._close_text(status)
         for index in self._calls.values():
-            item = self.items[index]
-            yield self._event(
-                "function_call_arguments.done", index, name=item["name"], arguments=item["arguments"]
-            )
+            yield from self._close_call(index)
             yield self._done(index, status)
         if attachments:
             yield self._added({"type": "reasoning", "summary": [], "encrypted_content": attachments}, "rs")
@@ -91,13 +92,33 @@ class Output:
         if part.index not in self._calls:
             yield from self._close_text("completed")
             self._calls[part.index] = len(self.items)
-            yield self._added(
-                {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": ""}, "fc"
-            )
+            self._arguments[len(self.items)] = ""
+            yield self._open_call(part)
         index = self._calls[part.index]
-        if part.arguments:
-            self.items[index]["arguments"] += part.arguments
+        self._arguments[index] += part.arguments
+        if part.arguments and self.items[index]["type"] == "function_call":
             yield self._event("function_call_arguments.delta", index, delta=part.arguments)
+
+    def _open_call(self, part: ToolCall) -> Event:
+        origin = self._toolbox.origin(part.name)
+        item = {"call_id": part.id, "name": origin.name}
+        if origin.namespace:
+            item["namespace"] = origin.namespace
+        if origin.is_custom:
+            return self._added({"type": "custom_tool_call", **item, "input": ""}, "ctc")
+        return self._added({"type": "function_call", **item, "arguments": ""}, "fc")
+
+    def _close_call(self, index: int) -> Iterator[Event]:
+        item = self.items[index]
+        if item["type"] == "function_call":
+            item["arguments"] = self._arguments[index]
+            yield self._event(
+                "function_call_arguments.done", index, name=item["name"], arguments=item["arguments"]
+            )
+        else:
+            item["input"] = custom_input(self._arguments[index])
+            yield self._event("custom_tool_call_input.delta", index, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", index, input=item["input"])
 
     def _logprobs(self, chunk: Chunk) -> list[dict[str, Any]]:
         listed = None if self._top_logprobs is None else completion.entries(chunk.tokens, self._top_logprobs)

@@ -1,4 +1,4 @@
-"""The Responses API."""
+"""A request to the Responses API, and its response as a whole or as events."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from typing import Any, Literal
 
 import msgspec
 
-from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.errors import CapabilityError
 from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk, answer_tokens
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.request import take
-from forkpoint.openai_api.routes.base import ApiRoute, event
-from forkpoint.openai_api.routes.items import pack_attachments, to_messages
-from forkpoint.openai_api.routes.output import Event, Output
+from forkpoint.openai_api.routes.attachments import pack_attachments
+from forkpoint.openai_api.routes.base import ApiRoute, named_event
+from forkpoint.openai_api.routes.responses.items import ITEM_TYPES, to_messages
+from forkpoint.openai_api.routes.responses.output import Event, Output
+from forkpoint.openai_api.routes.responses.tools import Toolbox
 
 # What needs the state that OpenAI keeps, and what to do instead.
 _HOSTED_FIELDS = {
@@ -71,19 +72,23 @@ class ResponsesRoute(ApiRoute):
             raise CapabilityError("A response has no place for token ids. Use /v1/chat/completions.")
         earlier = self.store.conversation(body.previous_response_id) if body.previous_response_id else []
         items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        items = self._own_items(items)
         self._conversation = earlier + to_messages(items)
-        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        messages += self._conversation
+        if messages and messages[-1]["role"] == "assistant" and (not items or _is_finished(items[-1])):
+            messages.append({"role": "assistant", "content": ""})  # an empty prefill opens a new turn
 
         has_logprobs = body.top_logprobs > 0 or "message.output_text.logprobs" in body.include
-        self._output = Output(body.top_logprobs if has_logprobs else None)
+        toolbox = Toolbox(body.tools)
+        self.left_out += toolbox.left_out
+        self._output = Output(body.top_logprobs if has_logprobs else None, toolbox)
         self._numbers = itertools.count()
-        tools, tool_choice = _chat_tools(body.tools, body.tool_choice)
         return {
             **shared,
-            "messages": system + self._conversation,
+            "messages": messages,
             "max_tokens": body.max_output_tokens,
-            "tools": tools,
-            "tool_choice": tool_choice,
+            **toolbox.chat_fields(body.tool_choice),
             "response_format": _chat_format(body.text.format),
             "reasoning_effort": body.reasoning.effort or "",
             "verbosity": body.text.verbosity or "",
@@ -91,7 +96,21 @@ class ResponsesRoute(ApiRoute):
             "top_logprobs": body.top_logprobs,
         }
 
-    async def whole(self, results: Sequence[Result], backend: Backend) -> dict[str, Any]:
+    def _own_items(self, items: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Look up the items that are references, and leave out the calls that were made to hosted tools."""
+        self.limits.require("messages", len(items), "The number of items")
+        own = []
+        for item in items:
+            kind = str(item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"))
+            if kind == "item_reference":
+                own.append(self.store.item(str(item.get("id"))))
+            elif kind not in ITEM_TYPES and kind.endswith(("_call", "_call_output")):
+                self.left_out.append(f"input.{kind}")
+            else:
+                own.append(item)
+        return own
+
+    def whole(self, results: Sequence[Result]) -> dict[str, Any]:
         self._begin(results[0].model)
         (sample,) = results[0].samples
         chunk = Chunk(
@@ -149,7 +168,9 @@ class ResponsesRoute(ApiRoute):
         status = "incomplete" if reason else "completed"
         yield from self._output.close(status, pack_attachments(sample))
         if self._body.store:
-            self.store.keep(self._response["id"], [*self._conversation, sample.to_message()])
+            self.store.keep(
+                self._response["id"], [*self._conversation, sample.to_message()], self._output.items
+            )
         self._response.update(
             status=status,
             model=result.model,
@@ -160,10 +181,12 @@ class ResponsesRoute(ApiRoute):
         yield {"type": f"response.{status}", "response": self._response}
 
     def _encode(self, events: Iterable[Event]) -> bytes:
-        return b"".join(
-            f"event: {data['type']}\n".encode() + event({**data, "sequence_number": next(self._numbers)})
-            for data in events
-        )
+        return b"".join(named_event({**data, "sequence_number": next(self._numbers)}) for data in events)
+
+
+def _is_finished(item: Mapping[str, Any]) -> bool:
+    """Whether an assistant's item is a reply that has ended. A bare message is a prefill, as in a chat."""
+    return item.get("status") == "completed" or ("id" in item and not item.get("status"))
 
 
 def _usage(result: Result) -> dict[str, Any]:
@@ -179,37 +202,8 @@ def _usage(result: Result) -> dict[str, Any]:
     }
 
 
-def _chat_tools(
-    tools: Sequence[dict[str, Any]], choice: str | dict[str, Any]
-) -> tuple[list[dict[str, Any]], str | dict[str, Any]]:
-    for tool in tools:
-        if tool.get("type") != "function":
-            raise CapabilityError(
-                f"This server cannot run the tool {tool.get('type')!r:.80}. It takes only function tools, "
-                "which the client runs. Leave that one out."
-            )
-    match choice:
-        case {"type": "function", "name": str(name)}:
-            choice = {"type": "function", "function": {"name": name}}
-        case {"type": "allowed_tools", "mode": str(mode), "tools": list(allowed)}:
-            names = [tool.get("name") for tool in allowed if isinstance(tool, dict)]
-            tools = [tool for tool in tools if tool.get("name") in names]
-            choice = mode
-        case dict():
-            raise ConfigError(
-                f"tool_choice of the type {choice.get('type')!r:.80} is not taken. Name a function."
-            )
-    return [
-        {"type": "function", "function": _pick(tool, "description", "parameters")} for tool in tools
-    ], choice
-
-
 def _chat_format(format: dict[str, Any] | None) -> dict[str, Any] | None:
     if format is None or format.get("type") != "json_schema":
         return format
-    return {"type": "json_schema", "json_schema": _pick(format, "description", "schema")}
-
-
-def _pick(flat: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    """What Chat Completions nests, and this API writes beside `type`."""
-    return {name: flat[name] for name in ("name", *names, "strict") if flat.get(name) is not None}
+    described = {name: value for name, value in format.items() if name != "type" and value is not None}
+    return {"type": "json_schema", "json_schema": described}

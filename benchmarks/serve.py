@@ -1,6 +1,8 @@
-"""What the OpenAI-style face adds, on a simulated upstream.
+"""What `forkpoint serve` adds to one request, on a simulated upstream.
 
     python -m benchmarks.serve
+
+It measures the delay of a first token and the memory. benchmarks.serve_load measures the server under load.
 
 The upstream and `forkpoint serve` each have a process of their own. Memory is read from /proc.
 """

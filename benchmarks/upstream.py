@@ -57,7 +57,12 @@ _ZIPF = {f" w{rank}": rank**-2.0 for rank in range(1, 31)}
 
 def _serve(make_handler, urls):
     async def forever():
-        async with HttpServer(make_handler(), record=False) as server:
+        handler = make_handler()
+
+        def answer(request):
+            return Reply(server.open_streams) if request.path == "/v1/writing" else handler(request)
+
+        async with HttpServer(answer, record=False) as server:
             urls.put(server.url)
             await asyncio.Event().wait()
 

@@ -56,7 +56,7 @@ def test_there_is_no_circle():
 
 
 CORE = [
-    *("errors", "escapes", "files", "once", "settings", "fidelity", "json_schema"),
+    *("errors", "escapes", "files", "once", "settings", "threads", "fidelity", "json_schema"),
     *("sampling", "formats", "request", "grammars", "results", "text", "contracts"),
     *("plan", "decoding", "turn", "search", "choice"),
 ]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from forkpoint.client import specs
+from forkpoint.core.contracts.where import EVERYWHERE
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import is_media
 from forkpoint.core.settings import Count, Natural, Positive, Settings
@@ -16,6 +17,7 @@ from forkpoint.strategies import Constrain
 
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
 _LARGEST_SETTING = 1_000_000
+_MARK = re.compile(r"\*.|_")
 _INLINE = re.compile(r"(data:[^,]*,)?[A-Za-z0-9+/=\s]*")
 
 
@@ -39,6 +41,8 @@ class Limits(Settings):
     """Characters in one of those, or in a stop string."""
     phrase_characters: Count = 1_000_000
     """In all of them together. Their index takes some 40 bytes for each."""
+    marked_phrases: Count = 1_000
+    """Those with `*` or `_` before their end. Each is matched as a regular expression of its own."""
     rules: Count = 16
     ranks: Count = 128
     """Alternatives kept with each token, for the caller or for a search."""
@@ -59,7 +63,7 @@ class Limits(Settings):
     pattern_repeats: Count = 20_000
     """The counts of a regular expression's nested repeats, multiplied."""
     grammar_seconds: Positive = 0.25
-    """CPU time to compile a request's schemas and regular expressions, which is tried on a thread first."""
+    """CPU time to compile one schema or regular expression, which is tried on a thread first."""
     media_urls: bool = False
     """Whether an image or the like may be given by its address, which the backend would then fetch."""
     total_tokens: Count = 1 << 20
@@ -122,8 +126,11 @@ def check_strategy(spec: Any, limits: Limits) -> None:
                     f"A request cannot set {name} of {kind.title()} to text, since that might name a file, a "
                     "regular expression or code. Set it in a profile, and name that as the model."
                 )
-            texts += value if isinstance(value, list) else [value]
+            given = value if isinstance(value, list) else [value]
+            texts += [text for text in given if name != "where" or text not in EVERYWHERE]
     limits.require("phrases", len(texts), "The number of phrases")
+    marked = sum(_MARK.search(str(text)) is not None for text in texts)
+    limits.require("marked_phrases", marked, "The number of phrases with * or _")
     limits.require("phrase_length", max((len(str(it)) for it in texts), default=0), "A phrase's length")
     limits.require("phrase_characters", sum(len(str(it)) for it in texts), "The length of all phrases")
 

@@ -18,6 +18,7 @@ from forkpoint.openai_api.guard import Limits
 
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 """The keywords whose subschemas apply to the same value as their parent."""
+_ALL_TOGETHER = 12  # an agent may have hundreds of tools, whose one grammar is compiled on a thread
 _REPEAT = re.compile(r"(\)?)\{(\d{1,18})")
 
 
@@ -36,13 +37,14 @@ def check_constraints(constraints: Sequence[Any], limits: Limits) -> None:
                 parts += 1
                 limits.require("schema_parts", parts, "With references followed, the number of subschemas")
 
-    seconds = 0.0
+    total = 0.0
     for text in texts:
-        seconds += _seconds_to_compile(text)
-        if seconds > limits.grammar_seconds:
+        seconds = _seconds_to_compile(text)
+        total += seconds
+        if seconds > limits.grammar_seconds or total > _ALL_TOGETHER * limits.grammar_seconds:
             raise ConfigError(
-                f"The schemas take over this server's limit of {limits.grammar_seconds:g} s to compile "
-                "(grammar_seconds). Send fewer or simpler ones."
+                f"This server allows {limits.grammar_seconds:g} s to compile a schema, and {_ALL_TOGETHER} "
+                "times that for all of them (grammar_seconds). Send simpler or fewer ones."
             )
 
 

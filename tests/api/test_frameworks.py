@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from typing import Literal
 
 import agents
+import anthropic
 import httpx2
 import openai
 import pydantic
@@ -199,6 +200,57 @@ async def test_a_rule_holds_in_an_agents_final_answer_on_llamacpp(llama_url, get
     assert "sunny" in await answer("sample")
     assert "sunny" not in await answer(Avoid("sunny"))
     assert asked == ["Paris"] * 2
+
+
+STORY = {"properties": {"story": {"type": "string", "minLength": 20, "maxLength": 60}}, "required": ["story"]}
+TASK = [{"role": "user", "content": "Write one sentence about the sea."}]
+
+
+async def loop_on_openai(url):
+    """The argument of a streamed call, and the streamed answer after its result."""
+    tools = [{"type": "function", "name": "save", "parameters": STORY}]
+    options = {"model": "any", "tools": tools, "max_output_tokens": 80, "temperature": 0}
+    async with openai.AsyncOpenAI(base_url=url, api_key="x") as client:
+        async with client.responses.stream(input=TASK, tool_choice="required", **options) as stream:
+            first = await stream.get_final_response()
+        (call,) = first.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Saved the sea."}
+        stream = await client.responses.create(
+            input=[result], previous_response_id=first.id, tool_choice="none", stream=True, **options
+        )
+        deltas = [event.delta async for event in stream if event.type == "response.output_text.delta"]
+    return json.loads(call.arguments)["story"], "".join(deltas)
+
+
+async def loop_on_anthropic(url):
+    options = {
+        "model": "any",
+        "tools": [{"name": "save", "input_schema": STORY}],
+        "max_tokens": 80,
+        "extra_body": {"temperature": 0},
+    }
+    async with anthropic.AsyncAnthropic(base_url=url.removesuffix("/v1"), api_key="x") as client:
+        async with client.messages.stream(messages=TASK, tool_choice={"type": "any"}, **options) as stream:
+            (call,) = (await stream.get_final_message()).content
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "Saved the sea."}
+        messages = [*TASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        async with client.messages.stream(
+            messages=messages, tool_choice={"type": "none"}, **options
+        ) as stream:
+            return call.input["story"], await stream.get_final_text()
+
+
+@pytest.mark.parametrize("run_loop", [loop_on_openai, loop_on_anthropic])
+async def test_a_streamed_tool_loop_through_the_server_on_llamacpp(llama_url, run_loop):
+    async def written(strategy):
+        async with fp.connect(llama_url, strategy=strategy) as llm, served(llm) as url:
+            return [re.findall(r"\w+", text.lower()) for text in await run_loop(url)]
+
+    assert all("sea" in words for words in await written("sample"))
+    assert all(
+        words and "sea" not in words
+        for words in await written([{"name": "ban", "phrases": "sea"}, "loop_guard"])
+    )
 
 
 async def test_served_over_a_local_model_it_is_an_endpoint_that_keeps_the_laws(local_backend):

@@ -109,6 +109,7 @@ DOUBLING = {f"d{depth}": {"allOf": [{"$ref": f"#/$defs/d{depth + 1}"}] * 2} for 
         ("schema_parts", {"tools": tool({"$defs": DOUBLING, "$ref": "#/$defs/d0"})}),
         ("schema_parts", {"json_schema": {"anyOf": [{"$ref": "#"}]}}),
         ("schema_characters", {"strategy": {"name": "constrain", "schema": {"const": "a" * 1_000_000}}}),
+        ("marked_phrases", {"banned_strings": ["a* b"] * 1001}),
         ("pattern_repeats", {"regex": "(x|y)((a{1000}){1000}){1000}"}),
     ],
 )

@@ -135,6 +135,18 @@ async def test_a_servers_malformed_call_is_judged_too(serve, rule, name, argumen
     assert (sample.finish_reason, sample.tool_calls) == ("rejected", ())
 
 
+async def test_without_prefill_the_prose_before_a_rejected_call_is_asked_for_again_too(serve):
+    def handler(request):
+        word = "mix" if "rejected" in request.body["messages"][-1]["content"] else "tapestry"
+        calls = call_chunks("write_file", json.dumps({"content": word}))
+        return streamed(chunk("Let me write."), *calls, chunk(finish="tool_calls"))
+
+    _, llm = await serve(handler, **WITHOUT_PREFILL)
+    result = await llm.generate("x", strategy=BAN, tools=[WRITE_FILE])
+    assert (result.text, document(result.samples[0])) == ("Let me write.", {"content": "mix"})
+    assert "unsteered_output" not in result.fidelity.codes
+
+
 async def test_a_judge_sees_a_line_that_quotes_the_user():
     check = Check(judge=lambda piece: "No." if "rm" in piece.text else None, where="calls")
     assert await content("required", following("rm -rf build"), check, prompt="Never rm -rf build") == "!"

@@ -61,7 +61,9 @@ async def ask_again(retry: Retry, sequence: SequenceState) -> None:
 
     is_unseen = sequence.on_final_text is None or not transcript.final
     has_prose = bool(transcript.text[transcript.answer_start : transcript.offsets[retry.start]].strip())
-    _take_back(retry, 0 if retry.redoes_turn or (is_unseen and not has_prose) else retry.start, sequence)
+    # Without prefill the model may write its prose again, and the rules would not see that.
+    keeps_prose = not is_unseen or (has_prose and sequence.shared.capabilities.resumes)
+    _take_back(retry, retry.start if keeps_prose and not retry.redoes_turn else 0, sequence)
     sequence.shared.ledger.note("reminded")
     await sequence.cursor.release()
     sequence.cursor = await sequence.shared.reopen(sequence.reminders)

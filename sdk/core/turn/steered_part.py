@@ -38,6 +38,7 @@ from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, Token
 from forkpoint.core.text.transcript import Transcript
+from forkpoint.core.threads import in_thread
 from forkpoint.core.turn.in_strings import SteeringStringRule, StringRule
 from forkpoint.core.turn.part_rules import CallRule, KeepToGrammars, PlainSampling
 from forkpoint.core.turn.parts import Handover, ReplyShape, end_reason
@@ -154,7 +155,7 @@ class SteeredPart:
         if (self._shape.is_raw or not self.is_call) and capabilities.resumes:
             with suppress(UnsupportedStrategyError):
                 plan = plan_rules(inner.plan.rules, capabilities)
-        if plan is None or not self._follows_grammar(inner):
+        if plan is None or not await in_thread(self._follows_grammar, inner):
             if self.objection is None:
                 outer.shared.ledger.note("unsteered_output", _CANNOT_STEER)
                 self._inner = None

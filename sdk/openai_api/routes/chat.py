@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result, chat_completion
-from forkpoint.core.results.sample import Chunk, Sample
+from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.openai_api.routes.base import ApiRoute, event
 
 
@@ -17,11 +19,11 @@ class ChatRoute(ApiRoute):
 
     def whole(self, results: Sequence[Result]) -> dict[str, Any]:
         (result,) = results
-        top_logprobs = self.fields.top_logprobs if self.fields.logprobs else None
-        body = chat_completion(result, top_logprobs, self.fields.return_token_ids)
+        body = chat_completion(result, None, self.fields.return_token_ids)
         for choice, sample in zip(body["choices"], result.samples, strict=True):
-            if self.fields.return_token_ids:
-                choice["logprobs"] = self._last_logprobs(sample)
+            # Logprobs take many times the memory of their JSON, so each choice's are encoded at once.
+            shown = [*answer_tokens(sample.tokens), *completion.call_tokens(sample)]
+            choice["logprobs"] = msgspec.Raw(msgspec.json.encode(self._logprobs(sample, shown)))
             if stop := self.stop_text(sample):
                 choice["message"]["content"] = sample.text + stop
         return body | self.extra_field(result)
@@ -49,7 +51,7 @@ class ChatRoute(ApiRoute):
                 index,
                 self._last_delta(sample),
                 finish_reason=completion.finish_reason(sample),
-                logprobs=self._last_logprobs(sample),
+                logprobs=self._logprobs(sample, completion.call_tokens(sample)),
                 **self.remaining_ids(index, sample, result),
             )
             for index, sample in enumerate(result.samples)
@@ -62,13 +64,13 @@ class ChatRoute(ApiRoute):
             delta["content"] = stop
         return delta
 
-    def _last_logprobs(self, sample: Sample) -> dict[str, Any] | None:
-        """Those of the calls. A trainer pairs entries with ids, so beside ids every token has one."""
+    def _logprobs(self, sample: Sample, shown: Sequence[SampleToken]) -> dict[str, Any] | None:
+        """A trainer pairs entries with ids, so beside ids every token has one, shown or not."""
         if not self.fields.logprobs:
             return None
         if self.fields.return_token_ids:
             return {"content": [completion.entry(token, self.fields.top_logprobs) for token in sample.tokens]}
-        return completion.entries(completion.call_tokens(sample), self.fields.top_logprobs)
+        return completion.entries(shown, self.fields.top_logprobs)
 
     def _choice(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields}

@@ -11,6 +11,8 @@ import msgspec
 from forkpoint.openai_api.routes.attachments import unpack_attachments
 
 _BETWEEN_BLOCKS = "\n\n"
+# Claude Code sends this block first, where it would spoil the prefix cache.
+_BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
 class Text(msgspec.Struct, tag_field="type", tag="text"):
@@ -78,6 +80,8 @@ Turn = _User | _Assistant | _System
 
 
 def to_messages(system: str | list[Text], turns: Sequence[Turn]) -> list[dict[str, Any]]:
+    if not isinstance(system, str):
+        system = [block for block in system if not block.text.startswith(_BILLING_BLOCK)]
     messages: list[dict[str, Any]] = []
     for turn in [_System(system), *turns]:
         if isinstance(turn, _Assistant):

@@ -22,6 +22,7 @@ from forkpoint.core.fidelity import Fidelity, Note
 from forkpoint.core.results.experience import Experience
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken
+from forkpoint.core.results.sampling_masks import AllExcept
 from forkpoint.core.results.training import collate, tree_advantages
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.calls import ToolCall
@@ -58,6 +59,7 @@ __all__ = [  # noqa: RUF022
     "Note",
     # Training
     "Experience",
+    "AllExcept",
     "collate",
     "tree_advantages",
     # Errors

@@ -55,6 +55,10 @@ def test_swap_backends(request, where):
     assert (f"{MODEL}: 0 requests" if where == "local" else "q8.gguf") in output
 
 
+def test_dpo_trains_on_the_rows_as_they_are():
+    assert re.search(r"[1-9]\d* pairs\. Replies with a banned word: \d before, and \d after", run("dpo.py"))
+
+
 def test_own_rule(llama_url):
     output = run("own_rule.py", llama_url)
     assert len(output.split()) > 3

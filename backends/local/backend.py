@@ -208,6 +208,7 @@ class _LocalCursor(Cursor):
         if ask.binding:
             job.ranks = max(ask.ranks, 1)
             job.sampling = ask.sampling
+            job.wants_mask = self._ledger.sampling_masks
             job.seed = ask.rng.seed()
             job.prompt_length = len(self._prompt.ids)
         is_first_step = not self._prompt_usage.is_counted

@@ -49,6 +49,8 @@ class Job:
     """Of `ids`, for the penalties that count only the output."""
     allowed: NDArray[np.bool_] | None = None
     """For each id, whether the draft may be that token."""
+    wants_mask: bool = False
+    """Whether to say which ids the draft was drawn from."""
     targets: Sequence[int] = ()
     """To score: for each of `ids`, the token after it."""
     target_ranks: int = 0

@@ -16,8 +16,9 @@ from torch.nn.functional import pad
 from forkpoint.backends.local.job import Job
 from forkpoint.core.errors import BackendError
 from forkpoint.core.sampling.distribution import Sampling, in_rank_order
+from forkpoint.core.sampling.masks import WHOLE_VOCABULARY, mask_of_flags, mask_of_ids
 from forkpoint.core.sampling.step import Attention, Draft, Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import SamplingMask, Token
 from forkpoint.core.sampling.window import WideWindow
 
 Key = TypeVar("Key")
@@ -41,9 +42,8 @@ def read_steps(
     entropy = -(probabilities * logprobs).sum(-1, keepdim=True)
     varentropy = (probabilities * (logprobs + entropy).square_()).sum(-1, keepdim=True)
     offset = logits.amax(-1, keepdim=True) - logprobs.amax(-1, keepdim=True)
-    scalars = torch.cat(
-        [entropy / _LN2, varentropy / _LN2**2, offset, attention, _drafts(logits, logprobs, jobs)], 1
-    )
+    drafts, masks = _drafts(logits, logprobs, jobs)
+    scalars = torch.cat([entropy / _LN2, varentropy / _LN2**2, offset, attention, drafts], 1)
 
     by_width = _rows_by([min(job.ranks, len(tokens)) for job in jobs])
     # On a CPU numpy sorts a whole vocabulary several times as fast as torch does.
@@ -60,7 +60,7 @@ def read_steps(
             windows[row] = _Window(values, ids.astype(np.int64))
             offset_in_host += 2 * width
     facts = host[: scalars.numel()].reshape(len(jobs), -1).tolist()
-    return [_step(job, facts[row], windows[row], tokens) for row, job in enumerate(jobs)]
+    return [_step(job, facts[row], windows[row], masks.get(row), tokens) for row, job in enumerate(jobs)]
 
 
 def _whole_window(logprobs: NDArray[np.float32]) -> _Window:
@@ -74,7 +74,9 @@ def _whole_window(logprobs: NDArray[np.float32]) -> _Window:
     return _Window(logprobs[keys], keys)
 
 
-def _step(job: Job, facts: list[float], window: _Window, tokens: Sequence[Token]) -> Step | Exception:
+def _step(
+    job: Job, facts: list[float], window: _Window, mask: SamplingMask | None, tokens: Sequence[Token]
+) -> Step | Exception:
     entropy, varentropy, offset, *attention, drafted, logprob, behavior = facts
     if not math.isfinite(entropy):
         return BackendError("The model's logits are NaN. Try dtype='float32' or 'bfloat16'.")
@@ -86,7 +88,7 @@ def _step(job: Job, facts: list[float], window: _Window, tokens: Sequence[Token]
         token = tokens[int(drafted)]
         rank = listed.index(token) if token in listed else None
         is_forced = job.allowed is not None and int(np.count_nonzero(job.allowed)) == 1
-        draft = Draft(token, logprob, rank, job.sampling, behavior, is_forced)
+        draft = Draft(token, logprob, rank, job.sampling, behavior, is_forced, sampling_mask=mask)
     return Step(
         tokens=listed,
         logprobs=window.logprobs.astype(np.float64),
@@ -98,8 +100,9 @@ def _step(job: Job, facts: list[float], window: _Window, tokens: Sequence[Token]
     )
 
 
-def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> Tensor:
-    """[job, (id, raw logprob, behaviour logprob)], with zeros for the jobs that want no draft."""
+def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> tuple[Tensor, dict[int, SamplingMask]]:
+    """[job, (id, raw logprob, behaviour logprob)], with zeros where no draft is wanted, and masks by row."""
+    masks = {}
     drafts = logits.new_zeros(len(jobs), 3)
     for sampling, rows in _rows_by([job.sampling for job in jobs]).items():
         if sampling is None:
@@ -114,8 +117,15 @@ def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> Tensor:
             weights = _weights(scores, sampling)
             ids = _draw(weights, group)
             behavior = (weights.gather(1, ids) / weights.sum(-1, keepdim=True)).log()
+        for index, (row, job) in enumerate(zip(rows, group, strict=True)):
+            if job.wants_mask and sampling.temperature == 0:
+                masks[row] = mask_of_ids(ids[index].tolist())
+            elif job.wants_mask and sampling.has_cut:
+                masks[row] = mask_of_flags((weights[index] > 0).cpu().numpy())
+            elif job.wants_mask:
+                masks[row] = WHOLE_VOCABULARY if job.allowed is None else mask_of_flags(job.allowed)
         drafts[rows] = torch.cat([ids.float(), _rows(logprobs, rows).gather(1, ids), behavior], 1)
-    return drafts
+    return drafts, masks
 
 
 def _penalised(logits: Tensor, jobs: Sequence[Job], penalty: float) -> Tensor:

@@ -30,6 +30,7 @@ from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk
+from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.tokens import Kept
 
 if TYPE_CHECKING:
@@ -136,6 +137,19 @@ class RemoteBackend(Backend):
 
         scored = await endpoint.retrying(attempt)
         return await super().score_tokens(token_ids, ranks) if scored is None else scored
+
+    async def score_positions(
+        self, token_ids: Sequence[int], positions: Sequence[int]
+    ) -> tuple[list[Kept], Usage]:
+        route = (await self._server()).route
+        if not route.scores_singly:
+            return await super().score_positions(token_ids, positions)
+        scored = []
+        for position in positions:  # in turn, so that each request finds the one before in the cache
+            async with self._endpoint.slot():
+                await self._endpoint.rates.requests.acquire(1)
+                scored.append(await route.score_next(token_ids[:position], token_ids[position]))
+        return scored, Usage(requests=len(positions), prompt_tokens=sum(positions))
 
     async def ping(self) -> None:
         await self._server()

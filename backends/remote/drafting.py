@@ -71,8 +71,7 @@ class Drafter:
             length = 1
         barred_ids = await self._barred_ids(ask)
         settings = self._sampling(ask, cursor)
-        # The behaviour logprob of a draft under top-k is computed from its window.
-        reads_windows = ask.reads_windows or (settings.top_k > 0 and self._ledger.logprobs)
+        reads_windows = ask.reads_windows or self._ranks_for_record(ask) > 0
         request = DraftRequest(
             dialect=self.dialect,
             rendered=self.rendered,
@@ -123,7 +122,7 @@ class Drafter:
         if request.window_only:
             return step.without_draft() if step.tokens else step
         if not request.dialect.reports_raw(request.sampling):
-            return sampling.as_behavior(step, request.sampling, request.dialect)
+            return sampling.as_behavior(step, request.sampling, request.dialect, request.is_constrained)
         if (request.is_constrained or request.chat_turn) and self.server.route.grammar_shapes_logprobs:
             keeps_window = ask.ranks > 0 and ask.form != "prose"
             return sampling.after_mask(step.decoded(), keeps_window, self._ledger)
@@ -143,7 +142,16 @@ class Drafter:
         if not (ask.ranks or (self._ledger.logprobs and dialect.streams_logprobs)):
             return 0
         wanted = _WIDEST_GUESS if ask.ranks == ALL else max(ask.ranks, 1)
-        return min(wanted, dialect.max_logprobs)
+        return min(max(wanted, self._ranks_for_record(ask)), dialect.max_logprobs)
+
+    def _ranks_for_record(self, ask: Ask) -> int:
+        """The window from which the behaviour logprob of a draft follows, where records can be made."""
+        is_recorded = self._ledger.logprobs and self.rendered.ids is not None
+        if not (is_recorded and ask.binding and ask.sampling):
+            return 0
+        sampling = ask.sampling
+        is_too_wide = sampling.top_k > self.dialect.max_logprobs and not sampling.min_p
+        return 0 if is_too_wide else sampling.ranks_for_logprob
 
     def _length(self, ask: Ask, length: int, cursor: Cursor) -> int:
         dialect = self.dialect

@@ -10,6 +10,7 @@ from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.fidelity import Note
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.masks import mask_of_draft
 from forkpoint.core.sampling.step import Draft, Step
 
 _COOLING = 0.75  # of a draft's temperature, to stand in for a min-p or top-p that cannot be sent
@@ -74,18 +75,34 @@ def draft_only_shaping(extra_body: Mapping[str, Any]) -> tuple[Note, ...]:
     )
 
 
-def as_behavior(step: Step, sampling: Sampling, dialect: Dialect) -> Step:
+def as_behavior(step: Step, sampling: Sampling, dialect: Dialect, has_grammar: bool) -> Step:
     """A step whose logprobs came after the samplers, stripped of all that would pass for the model's own."""
     assert step.draft is not None
     as_drawn = dialect.logprobs == "processed" or not sampling.changed() & _CUTS
     behavior = step.draft.logprob if as_drawn else None
-    return _without_raw_values(step, step.draft._replace(behavior_logprob=behavior))
+    mask = None
+    if not sampling.has_cut:
+        mask = None if has_grammar else mask_of_draft(step, step.draft)
+    elif step.draft.sampling and not (as_drawn or sampling.has_penalty):
+        # The window is at the draft's temperature already, so only the cut is left to apply.
+        step = step.decoded()
+        assert step.draft is not None
+        draft = step.draft._replace(sampling=replace(sampling, temperature=1.0))
+        step = replace(step, draft=draft)
+        behavior = verify.draft_logprob(step, draft)
+        mask = mask_of_draft(step, draft)
+    assert step.draft is not None
+    return _without_raw_values(step, step.draft._replace(behavior_logprob=behavior, sampling_mask=mask))
 
 
 def after_mask(step: Step, keeps_window: bool, ledger: Ledger) -> Step:
     """A step whose logprobs came after a grammar. They are behaviour logprobs, and not the model's own."""
     assert step.draft is not None
-    draft = step.draft._replace(behavior_logprob=verify.draft_logprob(step, step.draft))
+    is_cut = step.draft.sampling is not None and step.draft.sampling.has_cut
+    mask = (
+        mask_of_draft(step, step.draft) if is_cut else None
+    )  # without a cut it is the grammar's, and unseen
+    draft = step.draft._replace(behavior_logprob=verify.draft_logprob(step, step.draft), sampling_mask=mask)
     if not keeps_window:
         return _without_raw_values(step, draft)
     if step.tokens:
@@ -94,5 +111,5 @@ def after_mask(step: Step, keeps_window: bool, ledger: Ledger) -> Step:
 
 
 def _without_raw_values(step: Step, draft: Draft) -> Step:
-    bare = Draft(draft.token, behavior_logprob=draft.behavior_logprob, is_forced=draft.is_forced)
+    bare = draft._replace(logprob=None, rank=None, sampling=None)
     return Step(draft=bare, channel=step.channel, tool_calls=step.tool_calls)

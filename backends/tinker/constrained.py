@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.sampling.distribution import NEUTRAL, Distribution
+from forkpoint.core.sampling.masks import mask_of_ids, mask_of_target
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Draft, Step
 from forkpoint.core.sampling.tokens import Token
@@ -33,11 +34,13 @@ def within_grammar(
     def constrained(draft: Draft) -> Draft:
         """With its logprob under the grammar, where that is known."""
         if len(choices) == 1:
-            return draft._replace(behavior_logprob=0.0, is_forced=True)
+            return draft._replace(behavior_logprob=0.0, is_forced=True, sampling_mask=mask_of_ids(choices))
         # A cut such as top-k would fall elsewhere in the two cases.
         if len(choices) > listed.sum() or draft.rank is None or not sampling.changed() <= {"temperature"}:
             return draft._replace(behavior_logprob=None)
-        return draft._replace(behavior_logprob=math.log(weights()[draft.rank]))
+        return draft._replace(
+            behavior_logprob=math.log(weights()[draft.rank]), sampling_mask=mask_of_target(weights(), step)
+        )
 
     def weights() -> Floats:
         return sampling.apply(Distribution(step.tokens, step.probabilities * listed)).probabilities

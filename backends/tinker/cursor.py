@@ -93,8 +93,7 @@ class TinkerCursor(DraftCursor):
         if ask.binding and (ask.watched or is_constrained):
             length = min(length, max(_FIRST_CHUNK, self.position))
         prompt = self.ids
-        # A window as wide as top-k tells what the draft was drawn from.
-        wanted = ALL if is_constrained else max(ask.ranks, sampling.top_k)
+        wanted = ALL if is_constrained else max(ask.ranks, sampling.ranks_for_logprob)
         ranks = min(wanted, self._service.max_logprobs)
 
         drawn = await self._sample(

@@ -13,6 +13,6 @@ cluster   the same run on Ray workers
 `contenders` makes one such run for each strategy of a comparison.
 """
 
-from forkpoint.batch.lines import read_experiences
+from forkpoint.batch.lines import read_experiences, read_preferences
 
-__all__ = ["read_experiences"]
+__all__ = ["read_experiences", "read_preferences"]

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 from forkpoint.batch import identity, lines
 from forkpoint.batch.journal import Journal
@@ -16,7 +16,8 @@ from forkpoint.batch.outputs import journal_path, open_output
 from forkpoint.batch.rows import FINGERPRINT_BYTES, Row, Source
 from forkpoint.client.client import Client
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, run_concurrently
-from forkpoint.client.keywords import Keywords, merge_options
+from forkpoint.client.keywords import Keywords, PromptArgument, merge_options
+from forkpoint.client.scoring import with_all_logprobs
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import (
     BackendError,
@@ -26,6 +27,7 @@ from forkpoint.core.errors import (
     ForkpointError,
 )
 from forkpoint.core.escapes import printable
+from forkpoint.core.results.result import Result
 
 _NAMES_ACCESS = re.compile(r"api.?key|model|quota|credit|balance", re.IGNORECASE)
 _REFUSED = re.compile(r"answered 40[1-4]")  # by the server, or by the one behind a gateway
@@ -52,7 +54,12 @@ class Task:
         keywords = cast(Keywords, merge_options(self.keywords, row.options))
         if self.redo_cut and isinstance(row.options.get("max_tokens"), int):
             keywords["max_tokens"] = max(row.options["max_tokens"], self.keywords.get("max_tokens") or 0)
-        outcome = await attempt(llm.generate, row.number, row.prompt, keywords)
+
+        async def generate(prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Result:
+            result = await llm.generate(prompt, **keywords)
+            return await with_all_logprobs(result, llm.backend) if self.run.get("experiences") else result
+
+        outcome = await attempt(generate, row.number, row.prompt, keywords)
         if isinstance(outcome.error, BackendError) and await _bars_every_row(outcome.error, llm):
             message = (
                 f"{outcome.error} The run has stopped. Once that is mended, the same command resumes it."

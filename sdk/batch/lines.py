@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,9 @@ from forkpoint.batch.rows import Row
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.results.experience import Experience
 from forkpoint.core.results.plain import sample_fields
+from forkpoint.core.results.preferences import to_preferences
 from forkpoint.core.results.result import Result
+from forkpoint.core.results.sample import Rejection
 
 VERSION = 1
 OPENING = b'{"version":'
@@ -58,6 +61,8 @@ def result_line(row: Row, run: Mapping[str, Any], result: Result) -> bytes:
         body["model"] = result.model
     if result.details:
         body["details"] = result.details
+    if any(sample.sampled_text for sample in result.samples):
+        body["prompt_text"] = result.prompt_text
     if run.get("experiences"):
         body["experiences"] = [record.to_json() for record in result.to_experiences()]
     return _line(row, run, {**body, "fingerprint": row.fingerprint.hex()})
@@ -102,6 +107,24 @@ def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, A
                 f"{where} has no experiences. Run the batch with --experiences and a new output."
             )
         yield document["input"], [Experience.from_json(record) for record in document["experiences"]]
+
+
+def read_preferences(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """The rows of `Result.to_preferences`, for every finished row of a batch's output."""
+    older = 0
+    for _, document in _documents(Path(path)):
+        for sample in document.get("samples") or ():
+            if sample["rewinds"] and sample.get("rejections") is None:
+                older += 1
+            rejections = msgspec.convert(sample.get("rejections") or [], list[Rejection])
+            yield from to_preferences(
+                document.get("prompt_text"), sample.get("sampled_text") or "", rejections
+            )
+    if older:
+        message = (
+            "%s: %d samples are from a release that kept no rejections. Run those rows again to get them."
+        )
+        logging.getLogger("forkpoint").warning(message, path, older)
 
 
 def _documents(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -47,6 +47,10 @@ def batch(
     shortcuts: Shortcuts,
     strategy: arguments.Strategy = None,
     experiences: Annotated[bool, typer.Option("--experiences", help="Write training records too.")] = False,
+    sampling_mask: Annotated[
+        bool,
+        typer.Option("--sampling-mask", help="Write records, with the ids that each token was drawn from."),
+    ] = False,
     concurrency: arguments.Concurrency = DEFAULT_CONCURRENCY,
     column: arguments.Column = None,
     template: arguments.Template = None,
@@ -69,6 +73,7 @@ def batch(
         template=arguments.template(template, column),
     )
     keywords = generation.keywords
+    keywords["sampling_mask"] = sampling_mask
     where: job.Workers = job.in_this_process
     if ray:
         from forkpoint.batch.cluster import OnRay
@@ -84,7 +89,7 @@ def batch(
                 source,
                 output,
                 keywords,
-                experiences=experiences,
+                experiences=experiences or sampling_mask,
                 concurrency=concurrency,
                 workers=where,
                 redo_cut=redo_cut,

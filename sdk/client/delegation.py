@@ -71,6 +71,7 @@ class DelegatedCall:
             "stop": options.stop or None,
             "response_format": prompt.format.response_format,
             "n": options.n or specs.parse(self.parts).search.default_n,
+            "sampling_mask": options.sampling_mask or None,
             "strict": options.strict or None,
             # Without one, the gateway's own applies, as it does for any other client.
             "strategy": [{"name": part.name, **part.changed()} for part in self.parts] or None,

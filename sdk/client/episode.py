@@ -4,22 +4,57 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import numbers
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Self, Unpack, cast
+import operator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, Unpack, cast
 
 from forkpoint.client.fanout import row_seed
 from forkpoint.client.keywords import Keywords, merge_options
 from forkpoint.client.loop_thread import LoopThread
+from forkpoint.client.scoring import with_all_logprobs
 from forkpoint.core.contracts.backend import Backend
-from forkpoint.core.errors import CapabilityError, ConfigError
+from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Message, Prompt, checked_message, parse_messages
-from forkpoint.core.results.experience import Experience, join_turns
+from forkpoint.core.results.experience import Experience
 from forkpoint.core.results.result import Result
+from forkpoint.core.results.turns import join_turns
 from forkpoint.core.search.next_turn_ids import EarlierTurn, with_earlier_tools
 
 Call = Callable[[list[Message], Keywords, EarlierTurn | None], Awaitable[Result]]
+
+
+class _PastTurn(NamedTuple):
+    """A turn with only what its prompt adds to the one before. Whole prompts would grow with the square."""
+
+    result: Result
+    index_of_sample: int
+    shared_ids: int
+    shared_characters: int
+
+    @classmethod
+    def of(cls, turn: EarlierTurn, before: Result | None) -> _PastTurn:
+        ids = turn.result.prompt_ids
+        text = turn.result.prompt_text
+        shared_ids = _shared_length(ids, before.prompt_ids if before else None)
+        shared_characters = _shared_length(text, before.prompt_text if before else None)
+        added = dataclasses.replace(
+            turn.result, prompt_ids=ids and ids[shared_ids:], prompt_text=text and text[shared_characters:]
+        )
+        return cls(added, turn.index, shared_ids, shared_characters)
+
+    def restored(self, before: Result | None) -> Result:
+        result = self.result
+        if before and before.prompt_ids and result.prompt_ids is not None:
+            result = dataclasses.replace(
+                result, prompt_ids=before.prompt_ids[: self.shared_ids] + result.prompt_ids
+            )
+        if before and before.prompt_text and result.prompt_text is not None:
+            text = before.prompt_text[: self.shared_characters] + result.prompt_text
+            result = dataclasses.replace(result, prompt_text=text)
+        return result
 
 
 class Episode:
@@ -33,7 +68,9 @@ class Episode:
         self._defaults: dict[str, Any] = dict(defaults)
         self._seed = self._defaults.pop("seed", None)
         self._forks = 0
-        self._turns: list[EarlierTurn] = []
+        self._earlier: list[_PastTurn] = []
+        self._before_latest: Result | None = None
+        self._latest: EarlierTurn | None = None
         self._is_generating = False
         checked, prefill = parse_messages(messages)
         self._messages = [*checked, {"role": "assistant", "content": prefill}] if prefill else checked
@@ -49,7 +86,7 @@ class Episode:
     @property
     def results(self) -> list[Result]:
         """One for each turn, with its usage and fidelity."""
-        return [turn.result for turn in self._turns]
+        return [result for result, _ in self._turns()]
 
     async def generate(self, **keywords: Unpack[Keywords]) -> Result:
         """Write the model's next turn, with the options of `llm.generate`, and keep its first sample.
@@ -64,13 +101,16 @@ class Episode:
             raise ConfigError(
                 "The episode ends with the model's turn. Add a tool's or a user's message first."
             )
-        seed = None if self._seed is None else row_seed(self._seed, len(self._turns))
+        earlier = self._latest
+        turn = len(self._earlier) + 1 if earlier else 0
+        seed = None if self._seed is None else row_seed(self._seed, turn)
         values = merge_options({**self._defaults, "seed": seed}, keywords)
-        earlier = self._turns[-1] if self._turns else None
+        if earlier:
+            values.setdefault("n", 1)  # a search's own default would be paid for, and thrown away
         self._is_generating = True
         try:
             result = await self._call(self._messages, cast(Keywords, values), earlier)
-            result = await _with_all_logprobs(result, self._backend)
+            result = await with_all_logprobs(result, self._backend)
         finally:
             self._is_generating = False
 
@@ -80,6 +120,9 @@ class Episode:
             prompt = with_earlier_tools(prompt, earlier)
         if _ends_with_prefill(self._messages):
             self._messages.pop()
+        if earlier:
+            self._earlier.append(_PastTurn.of(earlier, self._before_latest))
+            self._before_latest = earlier.result
         self._keep(EarlierTurn(prompt, result))
         return result
 
@@ -96,21 +139,21 @@ class Episode:
         """
         fork = copy.copy(self)
         fork._messages = self._messages.copy()
-        fork._turns = self._turns.copy()
+        fork._earlier = self._earlier.copy()
         fork._is_generating = False
         fork._forks = 0
         if sample is not None:
-            count = len(self._turns[-1].result.samples) if self._turns else 0
+            count = len(self._latest.result.samples) if self._latest else 0
             if not isinstance(sample, numbers.Integral):
                 raise ConfigError(
                     f"fork takes the index of a sample, such as 1, and not a {type(sample).__name__}."
                 )
-            if sample not in range(count):
+            if self._latest is None or sample not in range(count):
                 raise ConfigError(
                     f"There is no sample {sample}: the latest turn has {count}. Set n for more."
                 )
             del fork._messages[self._answered - 1 :]
-            fork._keep(dataclasses.replace(fork._turns.pop(), index=sample))
+            fork._keep(dataclasses.replace(self._latest, index=sample))
         self._forks += 1
         if self._seed is not None:  # or forks would be copies
             fork._seed = row_seed(self._seed, -self._forks)
@@ -125,17 +168,22 @@ class Episode:
         Raises:
             CapabilityError: If the backend gives no token ids or no logprobs.
         """
-        records = []
-        for turn in self._turns:
-            (record,) = dataclasses.replace(turn.result, samples=(turn.sample,)).to_experiences()
-            records.append(dataclasses.replace(record, parent=None, fork_position=0))
-        return join_turns(records)
+        return join_turns(itertools.starmap(_record_of, self._turns()))
+
+    def _turns(self) -> Iterator[tuple[Result, int]]:
+        """Each turn's result, and the index of the sample that the episode went on from."""
+        before = None
+        for turn in self._earlier:
+            before = turn.restored(before)
+            yield before, turn.index_of_sample
+        if self._latest:
+            yield self._latest.result, self._latest.index
 
     def _keep(self, turn: EarlierTurn) -> None:
         message = turn.sample.to_message()
         if not turn.sample.reasoning:  # which follows only a prefill that opens thinking
             message["content"] = turn.prompt.prefill + turn.sample.text or message["content"]
-        self._turns.append(turn)
+        self._latest = turn
         self._messages.append(message)
         self._answered = len(self._messages)
 
@@ -172,6 +220,16 @@ class BlockingEpisode:
         return self._episode.to_experiences()
 
 
+def _shared_length(first: Sequence[object] | None, second: Sequence[object] | None) -> int:
+    pairs = zip(first or (), second or (), strict=False)
+    return sum(itertools.takewhile(bool, itertools.starmap(operator.eq, pairs)))
+
+
+def _record_of(result: Result, index: int) -> Experience:
+    (record,) = dataclasses.replace(result, samples=(result.samples[index],)).to_experiences()
+    return dataclasses.replace(record, parent=None, fork_position=0)
+
+
 def _ends_with_prefill(messages: list[Message]) -> bool:
     return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
@@ -180,30 +238,3 @@ def _prompt_of(messages: list[Message], values: dict[str, Any]) -> Prompt:
     return Options.parse({name: value for name, value in values.items() if name != "strategy"}).prompt(
         messages
     )
-
-
-async def _with_all_logprobs(result: Result, backend: Backend) -> Result:
-    """Some servers withhold the model's own logprobs under a grammar, but can score the tokens afterwards."""
-    samples = list(result.samples)
-    usage = result.usage
-    for index, sample in enumerate(samples):
-        ids = EarlierTurn(Prompt(), result, index).ids
-        is_missing = any(token.logprob is None and token.origin == "sampled" for token in sample.tokens)
-        if not (ids and is_missing and result.has_logprobs):
-            continue
-        try:
-            scores = (await backend.score(ids))[-len(sample.tokens) :]
-        except CapabilityError:
-            break  # those tokens stay masked
-        scored = (
-            dataclasses.replace(token, logprob=score)
-            for token, score in zip(sample.tokens, scores, strict=True)
-        )
-        samples[index] = dataclasses.replace(sample, tokens=tuple(scored))
-        usage = dataclasses.replace(
-            usage,
-            requests=usage.requests + 1,
-            prompt_tokens=usage.prompt_tokens + len(ids),
-            billed_tokens=usage.billed_tokens + len(ids),
-        )
-    return dataclasses.replace(result, samples=tuple(samples), usage=usage)

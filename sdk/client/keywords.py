@@ -36,6 +36,7 @@ class Keywords(TypedDict, total=False):
     trace: bool | None
     logprobs: bool | None
     top_logprobs: int | None
+    sampling_mask: bool | None
     temperature: float | None
     top_p: float | None
     top_k: int | None

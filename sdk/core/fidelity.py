@@ -1,5 +1,6 @@
 """How a result differs from what its strategy would have drawn from full logits."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,6 +39,7 @@ Code = Literal[
     "completed_text",
     "shared_seed",
     "repeated_text",
+    "incomplete_record",
 ]
 
 EXPLANATIONS: dict[Code, str] = {
@@ -75,6 +77,7 @@ EXPLANATIONS: dict[Code, str] = {
     "completed_text": "No listed token kept to the constraint, so text that does was put in.",
     "shared_seed": "Given a seed, the server tosses xtc's coin with the random numbers of its earlier draws.",
     "repeated_text": "A rule kept taking back the same text, so a token of that text was excluded.",
+    "incomplete_record": "Some sampled tokens of a training record lack a logprob or a sampling mask.",
 }
 
 
@@ -101,6 +104,10 @@ class Fidelity:
     @property
     def codes(self) -> tuple[Code, ...]:
         return tuple(dict.fromkeys(note.code for note in self.notes))
+
+    def with_notes(self, notes: Iterable[Note]) -> "Fidelity":
+        joined = tuple(dict.fromkeys([*self.notes, *notes]))
+        return Fidelity(not joined, joined, self.lost_mass)
 
     def __str__(self) -> str:
         return "exact" if self.exact else f"approximate ({', '.join(self.codes)})"

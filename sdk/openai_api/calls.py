@@ -31,10 +31,7 @@ class Calls:
 
     def noted(self, result: Result) -> Result:
         """The result, with the request's ignored fields in its fidelity."""
-        if not self.ignored:
-            return result
-        fidelity = replace(result.fidelity, exact=False, notes=result.fidelity.notes + self.ignored)
-        return replace(result, fidelity=fidelity)
+        return replace(result, fidelity=result.fidelity.with_notes(self.ignored)) if self.ignored else result
 
 
 async def plan_calls(route: ApiRoute | DelegatedRoute, llm: ServedClient, limits: Limits) -> Calls:

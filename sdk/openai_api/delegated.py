@@ -32,6 +32,7 @@ class _OwnFields(msgspec.Struct):
     max_prompt_tokens: int | None = None
     truncate_prompt: bool | None = None
     logprobs: bool = True
+    sampling_mask: bool = False
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
 

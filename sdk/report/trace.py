@@ -17,7 +17,8 @@ _KEY = (
     '<span class="token">sure</span> <span class="token" style="--h:50%">4 bits</span> '
     '<span class="token" style="--h:100%">8 bits of entropy</span></p><p><del>rewound</del></p>'
     '<p><span class="inserted">inserted by a rule</span></p>'
-    '<p><span class="chosen">chosen, not drawn</span></p></aside>'
+    '<p><span class="chosen">chosen, not drawn</span></p>'
+    '<p><span class="faint">∎</span> has no text: part of a character, or a special token</p></aside>'
 )
 
 

@@ -22,6 +22,7 @@ from forkpoint.core.grammars.matcher import Matcher, server_schema_lark
 from forkpoint.core.grammars.notations import Lark
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import NEUTRAL, SETTINGS, Distribution, Sampling
+from forkpoint.core.sampling.masks import mask_of_target
 from forkpoint.core.sampling.step import ALL, Attention, Draft, Step
 from forkpoint.core.sampling.tokens import Token
 
@@ -141,6 +142,8 @@ class _ToyCursor(DraftCursor):
         backend = self._backend
         whole = backend.toy.step(text)
         for_record = 1 if self.ledger.logprobs else 0
+        if for_record and ask.binding and ask.sampling:
+            for_record = max(1, ask.sampling.ranks_for_logprob)
         ranks = min(max(ask.ranks, for_record), backend.window)
         return Step(
             whole.tokens[:ranks],
@@ -168,6 +171,7 @@ class _ToyCursor(DraftCursor):
             rank=rank if rank < ranks else None,
             sampling=sampling if backend.reveals_sampling else None,
             behavior_logprob=math.log(q[rank]) if knows_q else None,
+            sampling_mask=mask_of_target(q, whole) if knows_q and self.ledger.sampling_masks else None,
         )
 
 

@@ -59,12 +59,12 @@ def test_settings_flags_and_fields():
 def test_an_option_has_one_name_everywhere():
     options = set(keywords.Keywords.__annotations__)
     flags = {flag.lstrip("-").replace("-", "_") for flag in surface.flags("generate")}
-    assert options - flags == {"raw", "token_ids"}
+    assert options - flags == {"raw", "token_ids", "sampling_mask"}
     assert set(keywords.DEFAULTS) < options
     # In a request, messages carry the prompt, and `extra_body` is the body itself.
     assert options - set(ChatRequest.__struct_fields__) == {
         *("system", "prefill", "raw", "token_ids", "max_prompt_tokens", "truncate_prompt"),
-        *("extra_body", "trace"),
+        *("extra_body", "trace", "sampling_mask"),
     }
 
 
@@ -126,6 +126,16 @@ async def test_batch_output_resumes():
     summary = await run_batch(output)
     assert (summary.earlier, summary.failed, [line["row"] for line in lines(output)]) == (2, 1, [0, 1, 2, 3])
     assert lines(output)[0:3:2] == lines(OUTPUT)[0:3:2]
+
+
+@pytest.mark.slow
+async def test_a_parquet_output_opens_and_resumes():
+    shutil.copy(HERE / "batch-output-1.parquet", output := Path("out.parquet"))
+    before = [[record.to_json() for record in records] for _, records in read_experiences(output)]
+    assert before == [[record.to_json() for record in records] for _, records in read_experiences(OUTPUT)]
+    assert (await run_batch(output)).earlier == 2
+    after = [[record.to_json() for record in records] for _, records in read_experiences(output)]
+    assert (after[:2], after[2][0]["fidelity"] is None) == (before, False)
 
 
 async def test_new_output_has_every_field_of_the_old():

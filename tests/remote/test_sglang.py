@@ -100,3 +100,17 @@ async def test_errors(serve, generate, kind, message):
     _, llm = await serve(sglang(generate=generate), probe=False, max_retries=0)
     with pytest.raises(kind, match=message):
         await llm.generate("Q")
+
+
+@pytest.mark.parametrize(
+    ("version", "weights"),
+    [
+        (lambda count: "default", "m"),
+        (lambda count: "7", "m@7"),
+        (lambda count: "7" if count < 3 else "8", "m@7+8"),
+    ],
+)
+async def test_records_carry_the_version_of_the_weights(serve, version, weights):
+    _, llm = await serve(sglang(version=version), probe=False)
+    (record,) = (await llm.generate("Q")).to_experiences()
+    assert (record.weights, "mixed_models" in record.fidelity.codes) == (weights, "+" in weights)

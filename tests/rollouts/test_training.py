@@ -14,7 +14,13 @@ from forkpoint.testing import ToyBackend, ToyModel, outcomes
 from tests.support.helpers import Insert, toy
 from tests.support.real_servers import MODEL
 from tests.support.simulated import UNPROBED, Simulated
-from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fresh_logprobs, tiny_model
+from tests.support.tiny_models import (
+    assert_masks_give_behavior_logprobs,
+    assert_teacher_forced,
+    byte_tokenizer,
+    fresh_logprobs,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -162,3 +168,34 @@ async def test_trinity_can_have_the_behaviour_logprobs_to_divide_by():
     (record,) = (await llm.generate("x", max_tokens=3, logprobs=False)).to_experiences()
     with pytest.raises(fp.CapabilityError, match="behaviour logprob"):
         record.to_trinity(behavior_logprobs=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7},
+        {"temperature": 0.7, "top_k": 5},
+        {"temperature": 1.5, "top_p": 0.9, "min_p": 0.01},
+        {"strategy": {"name": "ban", "patterns": "[a-z]"}},
+        {"response_format": {"type": "json_object"}, "temperature": 2},
+    ],
+    ids=str,
+)
+async def test_masks_and_behaviour_logprobs_agree_with_a_forward_pass(options):
+    model = tiny_model()
+    async with fp.connect(LocalBackend(model, byte_tokenizer())) as llm:
+        result = await llm.generate("Hi", n=4, max_tokens=12, seed=0, sampling_mask=True, **options)
+    assert_masks_give_behavior_logprobs(model, result)
+
+
+async def test_a_mask_that_excludes_a_few_ids_is_stored_as_those(local_backend):
+    result = await fp.connect(local_backend).generate(
+        raw="One, two, three, four,",
+        strategy={"name": "ban", "phrases": "five"},
+        max_tokens=2,
+        seed=0,
+        sampling_mask=True,
+    )
+    first, second = result.to_experiences()[0].sampling_mask
+    (five,) = (await fp.connect(local_backend).generate(raw=" five", max_tokens=1)).prompt_ids
+    assert (first.ids.tolist(), five in first, second) == ([five], False, None)

@@ -9,7 +9,7 @@ import pytest
 import forkpoint as fp
 from forkpoint.testing import check_backend
 from tests.support.helpers import Avoid, Insert, RewindOnce, read
-from tests.support.real_servers import llama_server
+from tests.support.real_servers import MODEL, llama_server
 
 pytestmark = pytest.mark.slow
 
@@ -177,3 +177,20 @@ async def test_a_steered_reply_may_open_with_part_of_a_character(llm):
     strategy = ["greedy", {"name": "sample", "temperature": 0}]
     result = await llm.generate(raw=" café 你好 🐉" * 6 + " café 你好", strategy=strategy, max_tokens=6)
     assert result.text.startswith(" 🐉")
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "top_k": 5}])
+async def test_an_episode_fetches_the_logprobs_inside_a_character(llm, options):
+    shown = [{"role": "user", "content": "Repeat: 暴雪😱"}, {"role": "assistant", "content": "暴雪😱"}] * 2
+    options = {"max_tokens": 6, "seed": 1, "sampling_mask": True, **options}
+    (plain,) = (await llm.generate(shown[:3], **options)).to_experiences()
+    assert (plain.action_mask.all(), plain.fidelity.codes) == (False, ("incomplete_record",))
+
+    episode = llm.episode(shown[:3], **options)
+    await episode.generate()
+    (record,) = episode.to_experiences()
+    assert (record.action_mask & record.behavior_mask & record.sampling_mask.known).all()
+    assert record.fidelity.exact
+    async with fp.connect(f"local:{MODEL}") as local:
+        expected = (await local.score(record.tokens))[record.prompt_length - 1 :]
+    assert record.logprobs == pytest.approx(expected, abs=0.35)  # the server's weights have 8 bits

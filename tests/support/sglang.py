@@ -18,13 +18,16 @@ def refusal(message):
     return Reply({"object": "error", "message": message, "type": "BadRequestError", "code": 400}, 400)
 
 
-def sglang(disjoint=False, generate=None, vocab_size=64, enforces_watermark=False):
+def sglang(
+    disjoint=False, generate=None, vocab_size=64, enforces_watermark=False, version=lambda count: "default"
+):
     def events():
         for count in range(1, len(OUTPUT) + 1):
             shown = slice(count - 1 if disjoint else 0, count)
             meta = {
                 "completion_tokens": count,
                 "cached_tokens": 1,
+                "weight_version": version(count),
                 "finish_reason": {"type": "stop", "matched": 0} if count == len(OUTPUT) else None,
                 "output_token_logprobs": [[-0.25, id, None] for id in OUTPUT[shown]],
                 "output_top_logprobs": [[[-0.25, id, None], [-2.0, 7, None]] for id in OUTPUT[shown]],

@@ -4,6 +4,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import forkpoint as fp
+
 VOCABULARY = 257
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -111,3 +113,21 @@ def assert_teacher_forced(model, result, tolerance=1e-3):
         expected = fresh_logprobs(model, ids)[range(start - 1, len(ids) - 1), ids[start:]]
         assert record.logprob_mask.all()
         assert (expected - torch.from_numpy(record.logprobs)).abs().max() < tolerance
+
+
+def assert_masks_give_behavior_logprobs(model, result, tolerance=1e-3):
+    """As a trainer would: the logits at the sampling temperature, normalised over each token's mask."""
+    for record in result.to_experiences():
+        ids, start = record.tokens.tolist(), record.prompt_length
+        logits = fresh_logprobs(model, ids)[start - 1 : -1] / record.temperature
+        assert record.behavior_mask.all()
+        assert record.sampling_mask.known.all()
+        for row, id, mask, recorded in zip(
+            logits, ids[start:], record.sampling_mask, record.behavior_logprobs, strict=True
+        ):
+            is_allowed = torch.ones(len(row), dtype=torch.bool)
+            if isinstance(mask, fp.AllExcept):
+                is_allowed[mask.ids.tolist()] = False
+            elif mask is not None:
+                is_allowed = torch.isin(torch.arange(len(row)), torch.tensor(mask.tolist()))
+            assert abs(row.where(is_allowed, -torch.inf).log_softmax(-1)[id] - recorded) < tolerance

@@ -50,6 +50,7 @@ VLLM = Dialect(
     same_order=True,
     max_temperature=2,
     cache_key_header="X-Session-ID",
+    neutral_body={"return_weight_versions": True},  # its Rust front end refuses this, and it is then dropped
     body={"watermarking": False, **_NO_PENALTIES},
     ignored_fields=("verbosity",),
 )

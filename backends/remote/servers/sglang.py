@@ -11,7 +11,7 @@ import msgspec
 
 from forkpoint.backends.remote.http.errors import PayloadError, decode
 from forkpoint.backends.remote.wire.entries import Entry, Listing, is_listed
-from forkpoint.backends.remote.wire.events import Event, Finish, Reader, Usage, read_finish
+from forkpoint.backends.remote.wire.events import Event, Finish, Reader, Usage, WeightVersion, read_finish
 from forkpoint.backends.remote.wire.extra_body import ExtraFields
 from forkpoint.backends.remote.wire.ids import IdSteps
 from forkpoint.backends.remote.wire.request import DraftRequest
@@ -34,6 +34,7 @@ class _FinishReason(msgspec.Struct, gc=False):
 class _Meta(msgspec.Struct, gc=False):
     completion_tokens: int = 0
     cached_tokens: int = 0
+    weight_version: str | int | None = None
     finish_reason: _FinishReason | None = None
     input_token_logprobs: list[_Triple] | None = None
     input_top_logprobs: list[list[_Triple] | None] | None = None
@@ -102,6 +103,8 @@ class _Reader(Reader):
         chunk = decode(_CHUNK, payload)
         meta = chunk.meta_info
         events: list[Event] = [Usage(cached_tokens=meta.cached_tokens)]
+        if meta.weight_version is not None:
+            events.append(WeightVersion(str(meta.weight_version)))
         finish = None
         if reason := meta.finish_reason:
             if reason.type == "abort" and reason.message:

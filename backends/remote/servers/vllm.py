@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from forkpoint.backends.remote.wire.chunks import Choice, Logprobs
-from forkpoint.backends.remote.wire.events import Event, Finish, read_finish
+from forkpoint.backends.remote.wire.events import Event, Finish, WeightVersion, read_finish
 from forkpoint.backends.remote.wire.extra_body import ExtraFields
 from forkpoint.backends.remote.wire.ids import IdSteps
 from forkpoint.backends.remote.wire.openai import ChunkReader, keyed_entries, openai_fields
@@ -90,7 +90,13 @@ class _Reader(ChunkReader):
         if not choice.finish_reason:
             return self._steps.feed(entries, choice.text or "", has_stopped=False)
         finish, notes = read_finish(choice.finish_reason)
-        return [*notes, Finish(finish), *self._steps.feed(entries, choice.text or "", finish == "stop")]
+        versions = [WeightVersion(str(span.version)) for span in choice.weight_versions or ()]
+        return [
+            *notes,
+            *versions,
+            Finish(finish),
+            *self._steps.feed(entries, choice.text or "", finish == "stop"),
+        ]
 
 
 def _without_ids() -> BackendError:

@@ -62,6 +62,10 @@ class Delta(msgspec.Struct, gc=False):
     encrypted_content: Any = None
 
 
+class _Span(msgspec.Struct, gc=False):
+    version: str | int
+
+
 class Choice(msgspec.Struct, gc=False):
     index: int | None = None
     delta: Delta | None = None
@@ -71,6 +75,7 @@ class Choice(msgspec.Struct, gc=False):
     logprobs: Logprobs | float | None = None
     top_logprobs: dict[str, float] | None = None
     finish_reason: str | None = None
+    weight_versions: list[_Span] | None = None  # vLLM
     error: Any = None
 
 

@@ -49,6 +49,12 @@ class ModelName(NamedTuple):
     name: str
 
 
+class WeightVersion(NamedTuple):
+    """A version of the weights that has written part of the reply."""
+
+    name: str
+
+
 class Attachment(NamedTuple):
     """Part of what a provider attaches to the turn, and wants back with it."""
 
@@ -61,7 +67,7 @@ class Lookup(NamedTuple):
     fetch: Callable[[], Awaitable[Sequence[Event]]]
 
 
-Event = Steps | Finish | Usage | ModelName | Attachment | Note | Lookup
+Event = Steps | Finish | Usage | ModelName | WeightVersion | Attachment | Note | Lookup
 
 
 class Reader(ABC):

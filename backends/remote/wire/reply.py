@@ -9,7 +9,16 @@ from contextlib import suppress
 
 from forkpoint.backends.remote.http.endpoint import Endpoint
 from forkpoint.backends.remote.http.errors import PayloadError, RetryableError
-from forkpoint.backends.remote.wire.events import Attachment, Event, Finish, Lookup, ModelName, Steps, Usage
+from forkpoint.backends.remote.wire.events import (
+    Attachment,
+    Event,
+    Finish,
+    Lookup,
+    ModelName,
+    Steps,
+    Usage,
+    WeightVersion,
+)
 from forkpoint.backends.remote.wire.request import DraftRequest
 from forkpoint.backends.remote.wire.route import Post
 from forkpoint.core.contracts.ledger import Ledger
@@ -77,6 +86,8 @@ class Reply(ABC):
                     self.finish = event
                 case ModelName(name):
                     self.model = name
+                case WeightVersion(name):
+                    self._ledger.record_weights(name)
                 case Attachment(fields):
                     self.attachments.append(fields)
                 case Lookup(fetch):

@@ -109,6 +109,13 @@ class Route(ABC):
         """As `Backend.score_tokens`, in one attempt. None if the server cannot score given tokens."""
         return None
 
+    scores_singly = False
+    """Whether it can score only one token in a request, by `score_next`."""
+
+    async def score_next(self, ids: Sequence[int], id: int) -> Kept:
+        """The token with its logprob after `ids`, and the likeliest in its place."""
+        raise NotImplementedError
+
     def placement(self) -> Placement:
         """A new placement, for one cursor."""
         return Placement()

@@ -16,6 +16,7 @@ from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk
+from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Sampler
@@ -354,6 +355,13 @@ class Backend(ABC):
         raise CapabilityError(
             "This backend cannot score given tokens. Use a local model, Tinker, vLLM or SGLang."
         )
+
+    async def score_positions(
+        self, token_ids: Sequence[int], positions: Sequence[int]
+    ) -> tuple[list[Kept], Usage]:
+        """As `score_tokens` for the tokens at those positions, with what that has cost."""
+        scored = await self.score_tokens(token_ids, ranks=0)
+        return [scored[position] for position in positions], Usage(requests=1, prompt_tokens=len(token_ids))
 
     def name_weights(self, name: str) -> None:
         """Calls that begin from now on carry this name, unless their cursor has its own."""

@@ -37,6 +37,7 @@ class Ledger:
     seeded: bool = False
     logprobs: bool = True
     """Whether to ask for each token's logprob, even where no rule needs a window."""
+    sampling_masks: bool = False
     max_requests: int | None = None
     max_billed_tokens: int | None = None
     deadline: float | None = None
@@ -44,6 +45,8 @@ class Ledger:
 
     model: str = ""
     """The one that answered, where a backend's model can change between calls."""
+    weight_versions: list[str] = field(default_factory=list)
+    """The versions of its weights that the server has named, in the order in which they came."""
     requests: int = 0
     prompt_length: int = 0
     """Of the prompt alone, as the backend last counted it."""
@@ -75,6 +78,7 @@ class Ledger:
         return cls(
             strict=options.strict,
             logprobs=options.logprobs,
+            sampling_masks=options.sampling_mask,
             seeded=options.seed is not None,
             max_requests=options.max_requests or default_requests,
             max_billed_tokens=options.max_billed_tokens,
@@ -103,6 +107,12 @@ class Ledger:
                 )
             if note.code in _LOGGED:
                 _warn_once(note.message)
+
+    def record_weights(self, version: str) -> None:
+        if version not in self.weight_versions:
+            self.weight_versions.append(version)
+            if len(self.weight_versions) > 1:
+                self.note("mixed_models", "The server's weights changed while this call was being written.")
 
     async def open_request(self, prompt_tokens: int, length: int) -> int:
         """Book a request for up to `length` tokens, and return how many the budget allows."""

@@ -24,8 +24,11 @@ STEP_HOOKS = frozenset({"exclude", "force", "reshape"})
 TEXT_HOOKS = frozenset({"review", "ending"})
 """The hooks that judge the tokens so far."""
 
-Judges = Literal["strings", "calls", "replies"]
-"""What a rule is shown of tool calls and typed output: each string, each call, or the whole text."""
+Judges = Literal["strings", "calls", "replies", "format"]
+"""What a rule is shown of tool calls and typed output: each string, each call, or the whole text.
+
+A rule that judges the "format" only holds them to their grammar.
+"""
 
 
 class RefusedCall(NamedTuple):

@@ -5,13 +5,17 @@ The audit starts from the hooks that must run on a token, and notes whatever the
 
 from __future__ import annotations
 
+import numpy as np
+
 from forkpoint.core.decoding.context import SharedState
 from forkpoint.core.decoding.decision import Decision, Evidence, Source
 from forkpoint.core.fidelity import NOTES, Note
 from forkpoint.core.plan.rules import RulePlan
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.masks import mask_of_draft, mask_of_target, mask_of_tokens
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Step
+from forkpoint.core.sampling.tokens import SamplingMask
 
 REQUIRED_HOOKS: dict[Source, frozenset[str]] = {
     "chosen": frozenset({"exclude"}),
@@ -71,9 +75,34 @@ def behavior_logprob(decision: Decision, evidence: Evidence) -> float | None:
     """The token's logprob given the tokens before it. None unless every draw on the way is known."""
     if evidence.used_rng:
         return None
-    if decision.source == "draft" and evidence.excluded_in and evidence.excluded_in.unlisted_mass:
-        return None  # another draft might have been excluded, which leaves more probability for this one
-    return decision.draw_logprob
+    return None if _hides_exclusions(decision, evidence) else decision.draw_logprob
+
+
+def plain_sampling(decision: Decision, evidence: Evidence) -> Sampling | None:
+    """The settings from which the token's behaviour logprob and its mask follow, given its window."""
+    return None if evidence.used_rng or _hides_exclusions(decision, evidence) else decision.sampling
+
+
+def sampling_mask(decision: Decision, evidence: Evidence) -> SamplingMask | None:
+    """The ids that the token could have been drawn from, after every cut and exclusion. None if not known."""
+    step = decision.step
+    if decision.source == "inserted":
+        return mask_of_tokens([decision.token])
+    if _hides_exclusions(decision, evidence):
+        return None
+    if decision.draw_logprob is not None:
+        if evidence.target is not None:
+            target = np.asarray(evidence.target)
+            return mask_of_target(target if evidence.markers is None else target + evidence.markers, step)
+        if step.draft and step.draft.sampling_mask and decision.source != "reserved":
+            return step.draft.sampling_mask
+    return mask_of_draft(step, step.draft) if step.draft and decision.sampling else None
+
+
+def _hides_exclusions(decision: Decision, evidence: Evidence) -> bool:
+    """Another draft might have been excluded, which would leave more probability for this one."""
+    asked = evidence.excluded_in
+    return decision.source == "draft" and asked is not None and asked.unlisted_mass > 0
 
 
 def plain_target(step: Step, sampling: Sampling) -> Floats:

@@ -8,7 +8,8 @@ from typing import Literal
 import msgspec
 
 from forkpoint.core.contracts.run import Marks
-from forkpoint.core.sampling.distribution import Target
+from forkpoint.core.sampling.distribution import Sampling, Target
+from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Origin, Token
 
@@ -38,6 +39,12 @@ class Decision(msgspec.Struct, frozen=True):
     draw_logprob: float | None = None
     """The logprob of the draws that led to the token at this step, if all of them are known."""
     origin: Origin = "sampled"
+    sampling: Sampling | None = None
+    """The plain settings under which the backend drew the token, unless a grammar shaped it too."""
+
+    def with_unknown_odds(self) -> Decision:
+        """The same token, for a caller who knows that more than this draw has led to it."""
+        return msgspec.structs.replace(self, draw_logprob=None, sampling=None)
 
 
 @dataclass(slots=True)
@@ -58,6 +65,8 @@ class Evidence(Marks):
     """Whether a rule read an entropy that was estimated from a partial window."""
     target: Target | None = None
     """The rules' distribution over the window, if the token was drawn from it."""
+    markers: Floats | None = None
+    """The odds of the markers that were drawn from before `target`, if there were any."""
     lost_mass: float | None = None
     """The share of the rules' distribution that lay outside the window, if that was worked out."""
 
@@ -72,6 +81,7 @@ class Evidence(Marks):
         self.declined_to_force = frozenset()
         self.read_estimate = False
         self.target = None
+        self.markers = None
         self.lost_mass = None
 
     def copy(self) -> Evidence:

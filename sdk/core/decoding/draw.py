@@ -80,7 +80,7 @@ class Drawer:
             return None
         if self._plan.samplers:
             return self._corrected(draft, step)
-        return Decision(draft.token, "draft", step, draft.logprob, verify.draft_logprob(step, draft))
+        return _drafted(draft, step)
 
     def missing_ranks(self, step: Step) -> int:
         """The wider window that `draw` needs, if the backend would give it. Otherwise 0."""
@@ -104,8 +104,9 @@ class Drawer:
             return self._draw_from_window(step, redrafts)
         self._sequence.rules.evidence.short_windows["reshape"] = step
         if step.draft and self._allows_draft(step):
-            draw_logprob = verify.draft_logprob(step, step.draft) if self._plan.trusts_drafts else None
-            return Decision(step.draft.token, "draft", step, step.draft.logprob, draw_logprob)
+            if self._plan.trusts_drafts and not self._sequence.excluded(step):
+                return _drafted(step.draft, step)
+            return Decision(step.draft.token, "draft", step, step.draft.logprob)
         sequence = self._sequence
         begins_character = not sequence.transcript.is_inside_character(sequence.position)
         return "split_character" if step.withheld == "split_character" and begins_character else "dead_end"
@@ -203,10 +204,15 @@ class Drawer:
         draw_logprob = verify.draft_logprob(step, draft)
         is_wide_enough = not step.lacks(self._plan.target_ranks)
         if draft.rank is not None and is_wide_enough and sequence.shared.ledger.logprobs:
-            target = self._target(step, ())
+            target = sequence.rules.evidence.target = self._target(step, ())
             probability = 0.0 if target is None else target[draft.rank]
             draw_logprob = math.log(probability) if probability > 0 else None
         return Decision(draft.token, "draft", step, draft.logprob, draw_logprob)
+
+
+def _drafted(draft: Draft, step: Step) -> Decision:
+    draw_logprob = verify.draft_logprob(step, draft)
+    return Decision(draft.token, "draft", step, draft.logprob, draw_logprob, "sampled", draft.sampling)
 
 
 def _drawn(rank: int, draw_logprob: float | None, step: Step) -> Decision:

@@ -34,7 +34,7 @@ def carry_out(rewind: Rewind, by: Declaration, sequence: SequenceState) -> None:
     transcript = sequence.transcript
     until = min(rewind.until or sequence.position, sequence.position)
     rejected = transcript.text[transcript.offsets[rewind.position] : transcript.offsets[until]]
-    sequence.record_rejection(by, rewind.reason, rewind.position, rejected.decode(errors="ignore"))
+    sequence.record_rejection(by, rewind, rejected.decode(errors="ignore"))
     if until < sequence.position:
         sequence.drop_run_ahead(until)
 

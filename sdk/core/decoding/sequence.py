@@ -9,6 +9,7 @@ import numpy as np
 
 from forkpoint.core.contracts.backend import Cursor, Node
 from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.run import Rewind
 from forkpoint.core.decoding import audit
 from forkpoint.core.decoding.context import SharedState
 from forkpoint.core.decoding.decision import Decision
@@ -16,6 +17,7 @@ from forkpoint.core.decoding.rule_set import RuleSet
 from forkpoint.core.fidelity import Note
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.plan.rules import RulePlan
+from forkpoint.core.results.preferences import TakenBack
 from forkpoint.core.results.sample import Rejection
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
@@ -24,6 +26,8 @@ from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Kept, KeptWithoutLogprob, Token
 from forkpoint.core.text.transcript import Transcript
 
+_ALTERNATIVES = 20
+_LEAST_SHARE = 0.01  # of the likeliest allowed token's probability
 _UNTRACED = ("constrained", "reserved", "chosen", "inserted", "dead_end")
 _NOT_GREEDY = Note(
     "ignored_setting", "Greedy text would only come again, so a redraw was made at temperature 1."
@@ -61,7 +65,7 @@ class SequenceState:
         self.trace: Trace | None = shared.trace
         self.position = len(transcript.kept)
         self.rewinds = 0
-        self.taken_back: list[Rejection] = []
+        self.taken_back: list[TakenBack] = []
         self.reminders: tuple[str, ...] = ()
         """The reason for each try that was rejected whole, and then asked for again with a reminder."""
         self.reminded_at = ALL
@@ -138,9 +142,13 @@ class SequenceState:
         self.transcript.append(kept)
         self.position += 1
 
-    def record_rejection(self, by: Declaration, reason: str, position: int, text: str) -> None:
-        rejection = Rejection(by.rule.stands_for.title(), reason, position, text)
-        self.taken_back.append(rejection)
+    def record_rejection(self, by: Declaration, rewind: Rewind, text: str) -> None:
+        """Call this before the text is taken back."""
+        rule = by.rule.stands_for
+        rejection = Rejection(rule.title(), rewind.reason, rewind.position, text)
+        is_preference = rewind.reason and not rewind.then and rule.judges != "format"
+        path = self.cursor.tokens[: rewind.until] if is_preference else ()
+        self.taken_back.append(TakenBack(rejection, path, is_piece=rewind.until is not None))
         if self.trace:
             self.trace.explain(rejection)
 
@@ -209,7 +217,7 @@ class SequenceState:
         fork = SequenceState(self.shared, cursor, self.transcript.fork(), plan, self.rng.split(), self.rules)
         fork.rewinds = self.rewinds
         fork.taken_back = [
-            each for each in self.taken_back if at is None or self.is_attempt or each.position < at
+            each for each in self.taken_back if at is None or self.is_attempt or each.rejection.position < at
         ]
         fork.reminders = self.reminders
         fork.reminded_at = self.reminded_at
@@ -261,12 +269,25 @@ class SequenceState:
             evidence.labels.copy() or None,
             top,
             step.tool_calls,
+            audit.plain_sampling(decision, evidence),
+            audit.sampling_mask(decision, evidence) if self.shared.ledger.sampling_masks else None,
+            self._alternatives(step) if evidence.target is not None and self.taken_back else (),
         )
         if decision.logprob is not None or not step.unlisted_mass:
             return Kept(*fields)
         ledger = self.shared.ledger
         note = audit.short_window_note(step)
         return KeptWithoutLogprob(*fields, on_read=lambda: ledger.record([note]))
+
+    def _alternatives(self, step: Step) -> tuple[Token, ...]:
+        """At the place of the latest rejection, the likely tokens that the rules allow. See `preferences`."""
+        latest = self.taken_back[-1]
+        if not latest.path or latest.rejection.position != self.position:
+            return ()
+        target = np.asarray(self.rules.evidence.target)[:_ALTERNATIVES]
+        likely = [step.tokens[rank] for rank in np.flatnonzero(target > _LEAST_SHARE * target.max()).tolist()]
+        rules = [rule.stands_for for rule in self.plan.rules]
+        return tuple(token for token in likely if not any(rule.objects_to(token.text) for rule in rules))
 
     def _traced_target(self, decision: Decision) -> Floats | None:
         """The distribution over the window that the token was drawn from, if that is known."""

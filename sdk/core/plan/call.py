@@ -20,6 +20,7 @@ from forkpoint.core.plan.rules import (
     ignored_setting_notes,
     plan_rules,
     unsupported_settings,
+    without_settings,
 )
 from forkpoint.core.request.options import Options
 from forkpoint.core.request.prompt import Prompt
@@ -71,6 +72,21 @@ class CallPlan:
     only_judges_reply: bool
     """True if the backend cannot resume, and the rules only keep or drop the reply that it writes."""
     notes: Sequence[Note]
+
+    @property
+    def sampling(self) -> Sampling | None:
+        """The plain settings of every token of the reply. None if there are no such settings."""
+        reply = self.call.prompt.format
+        native = self.rules.native and without_settings(self.rules.native, self.rules.ignored_settings)
+        if reply.is_prose:
+            return native
+        reshapes_fields = any(
+            each.fields and "reshape" in each.hooks and not each.native for each in self.declarations
+        )
+        is_plain = not reshapes_fields and (
+            self.unsteered == native or (reply.is_constrained and not self.call.thinks_first)
+        )
+        return self.unsteered if is_plain else None
 
     @property
     def declarations(self) -> list[Declaration]:

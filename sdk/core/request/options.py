@@ -36,6 +36,7 @@ class Options(Settings):
     trace: bool = False
     logprobs: bool = True
     top_logprobs: Natural = 0
+    sampling_mask: bool = False
 
     temperature: NonNegative | None = None
     top_p: Mass | None = None
@@ -66,8 +67,9 @@ class Options(Settings):
         super().__post_init__()
         if self.truncate_prompt and not self.max_prompt_tokens:
             raise ConfigError("truncate_prompt needs a length. Set max_prompt_tokens.")
-        if self.top_logprobs and not self.logprobs:
-            raise ConfigError("top_logprobs needs logprobs, which are switched off. Drop one of the two.")
+        for name in ("top_logprobs", "sampling_mask"):
+            if getattr(self, name) and not self.logprobs:
+                raise ConfigError(f"{name} needs logprobs, which are switched off. Drop one of the two.")
 
     @property
     def stops(self) -> tuple[str, ...]:

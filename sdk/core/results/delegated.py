@@ -18,6 +18,7 @@ from forkpoint.core.fidelity import Fidelity
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.core.results.usage import Usage
+from forkpoint.core.sampling.distribution import Sampling
 
 ROUTE = "/forkpoint/generate"
 PROTOCOL = 1
@@ -39,6 +40,9 @@ class SentResult(msgspec.Struct):
     weights: str | None
     details: Mapping[str, Any]
     has_logprobs: bool
+    has_sampling_masks: bool = False
+    sampling: Sampling | None = None
+    weight_versions: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, result: Result) -> SentResult:

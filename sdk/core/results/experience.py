@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.core.errors import CapabilityError, missing_extra
+from forkpoint.core.fidelity import Fidelity, Note
 from forkpoint.core.results.sample import Sample, SampleToken
+from forkpoint.core.results.sampling_masks import SamplingMasks
 from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.distribution import Sampling
 
 PER_TOKEN: Mapping[str, type[np.generic]] = {
     "logprobs": np.float32,
@@ -69,11 +73,23 @@ class Experience:
     parent: int | None
     fork_position: int
     weights: str
-    """The name of the weights that wrote it."""
+    """The name of the weights that wrote it. Any versions that the server gave follow an @."""
+    weight_versions: tuple[str, ...] = ()
+    sampling: Sampling | None = None
+    """The temperature, cuts and penalties. None if rules reshaped in other ways, or the turns differ."""
+    fidelity: Fidelity | None = None
+    """The result's, with a note on whatever this record lacks. A record of an earlier release has none."""
+    sampling_mask: SamplingMasks | None = None
+    """The ids that each token could have been drawn from, if the call asked for them."""
+
+    @property
+    def temperature(self) -> float | None:
+        return self.sampling.temperature if self.sampling else None
 
     def to_tensors(self) -> dict[str, Any]:
         """Every field, with torch tensors for the arrays."""
-        return as_tensors(self._fields())
+        masks = self.sampling_mask and as_tensors(self.sampling_mask.arrays())
+        return as_tensors(self._fields()) | {"sampling_mask": masks}
 
     def to_trinity(self, *, behavior_logprobs: bool = False) -> dict[str, Any]:
         """The keyword arguments of Trinity-RFT's `Experience`. What it has no field for goes in `info`.
@@ -99,22 +115,29 @@ class Experience:
         return {**keywords, "info": info}
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value.tolist() if name in _ARRAYS else value for name, value in self._fields().items()}
+        masks = None if self.sampling_mask is None else self.sampling_mask.arrays()
+        data: dict[str, Any] = msgspec.to_builtins(
+            self._fields() | {"sampling_mask": masks}, enc_hook=np.ndarray.tolist
+        )
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Experience:
-        arrays = {name: np.array(data[name], dtype=dtype) for name, dtype in _ARRAYS.items()}
-        return cls(**{**data, **arrays})
+        """The fields that an earlier release did not write may be missing or null."""
+        read: dict[str, Any] = {name: np.array(data[name], dtype=dtype) for name, dtype in _ARRAYS.items()}
+        read["weight_versions"] = tuple(data.get("weight_versions") or ())
+        read["sampling"] = msgspec.convert(data.get("sampling"), Sampling | None)
+        read["fidelity"] = msgspec.convert(data.get("fidelity"), Fidelity | None)
+        if data.get("sampling_mask"):
+            read["sampling_mask"] = SamplingMasks.from_json(data["sampling_mask"])
+        return cls(**{**data, **read})
 
     def _as_behavior(self) -> Experience:
         trainable = self.action_mask & self.behavior_mask
         if self.action_mask.any() and not trainable.any():
             raise CapabilityError(
-                "No token of this record has a behaviour logprob. A backend gives none with logprobs off, "
-                "and "
-                "an endpoint none under top_p, min_p or a temperature without top_k. Sample without "
-                "those, or "
-                "leave behavior_logprobs off, to train as if on-policy."
+                "No token of this record has a behaviour logprob, and its fidelity says why. Sample with a "
+                "top_k, or leave behavior_logprobs off to train as if on-policy."
             )
         return replace(
             self, logprobs=self.behavior_logprobs, logprob_mask=self.behavior_mask, action_mask=trainable
@@ -142,7 +165,11 @@ class Source:
     prompt_ids: Sequence[int] | None
     prompt_text: str | None
     weights: str
+    weight_versions: tuple[str, ...]
     has_logprobs: bool
+    has_sampling_masks: bool
+    sampling: Sampling | None
+    fidelity: Fidelity
 
 
 def to_experiences(samples: Sequence[Sample], source: Source) -> list[Experience]:
@@ -155,47 +182,6 @@ def to_experiences(samples: Sequence[Sample], source: Source) -> list[Experience
             "call or typed output on vLLM or SGLang, use llm.episode, which scores them."
         )
     return records
-
-
-def join_turns(turns: Sequence[Experience]) -> list[Experience]:
-    """One record for each run of turns in which every prompt goes on from all the ids before it."""
-    joined = list(turns[:1])
-    for turn in turns[1:]:
-        if _goes_on(joined[-1], turn):
-            joined[-1] = _joined(joined[-1], turn)
-        else:
-            joined.append(turn)
-    return joined
-
-
-def _goes_on(earlier: Experience, turn: Experience) -> bool:
-    if (
-        "prompt_truncated" in (earlier.truncate_status, turn.truncate_status)
-        or earlier.weights != turn.weights
-    ):
-        return False
-    return np.array_equal(turn.tokens[: turn.prompt_length][: len(earlier.tokens)], earlier.tokens)
-
-
-def _joined(earlier: Experience, turn: Experience) -> Experience:
-    """What lies between the two responses is false in every mask."""
-    between = turn.prompt_length - len(earlier.tokens)
-    arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(earlier, name), np.zeros(between, dtype), getattr(turn, name)])
-        for name, dtype in PER_TOKEN.items()
-    }
-    text_before = earlier.response_text
-    if earlier.prompt_text and turn.prompt_text and turn.prompt_text.startswith(earlier.prompt_text):
-        text_before = turn.prompt_text.removeprefix(earlier.prompt_text)
-    return replace(
-        earlier,
-        tokens=turn.tokens,
-        factorizes=earlier.factorizes and turn.factorizes,
-        response_text=text_before + turn.response_text,
-        finish_reason=turn.finish_reason,
-        truncate_status=earlier.truncate_status or turn.truncate_status,
-        **arrays,
-    )
 
 
 def _record(sample: Sample, source: Source) -> Experience:
@@ -222,8 +208,46 @@ def _record(sample: Sample, source: Source) -> Experience:
         truncate_status=_truncate_status(sample.finish_reason),
         parent=sample.parent,
         fork_position=sample.fork_position,
-        weights=source.weights,
+        weights=source.weights + version_suffix(source.weight_versions),
+        weight_versions=source.weight_versions,
+        sampling=source.sampling,
+        fidelity=source.fidelity.with_notes(_gaps(tokens, source)),
+        sampling_mask=SamplingMasks.of([it.sampling_mask for it in tokens])
+        if source.has_sampling_masks
+        else None,
     )
+
+
+def version_suffix(versions: Sequence[str]) -> str:
+    """Weights that have never been replaced keep the model's name alone."""
+    return "" if tuple(versions) in ((), ("default",)) else "@" + "+".join(versions)
+
+
+def _gaps(tokens: Sequence[SampleToken], source: Source) -> Iterator[Note]:
+    """Say what the sampled tokens lack, and why."""
+    sampled = [token for token in tokens if token.origin == "sampled" and source.has_logprobs]
+    if any(token.logprob is None for token in sampled):
+        yield Note(
+            "incomplete_record",
+            "Some sampled tokens have no logprob, and are not in action_mask. A server withholds those "
+            "inside a character or under a grammar, and an episode or `batch --experiences` fetches them. "
+            "A token after a reminder has none.",
+        )
+    unknown = [token for token in sampled if token.behavior_logprob is None]
+    if any(token.sampling and token.logprob is not None for token in unknown):
+        yield Note(
+            "incomplete_record",
+            "Some tokens have no behaviour logprob, because the sampler reads tokens that the server does "
+            "not list. Sample with a top_k that it can list, and without a penalty.",
+        )
+    if any(token.sampling is None for token in unknown):
+        yield Note(
+            "incomplete_record",
+            "Some tokens have no behaviour logprob, because a grammar, a retry, a rule's own random draw or "
+            "the server's defaults shaped them.",
+        )
+    if source.has_sampling_masks and any(token.sampling_mask is None for token in sampled):
+        yield Note("incomplete_record", "Some sampling masks are not known. They are false in `known`.")
 
 
 def _truncate_status(reason: FinishReason) -> TruncateStatus | None:

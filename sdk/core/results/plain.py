@@ -24,7 +24,12 @@ _RESULT = ("usage", "fidelity", "details", "model", "weights", "prompt_text", "p
 def sample_fields(sample: Sample) -> dict[str, Any]:
     """Without its tokens."""
     fields = {name: getattr(sample, name) for name in _SAMPLE}
-    return {**fields, "attachments": sample.attachments} if sample.attachments else fields
+    for name in ("attachments", "stop_string", "sampled_text"):
+        if value := getattr(sample, name):
+            fields[name] = value
+    if sample.rewinds or sample.rejections:
+        fields["rejections"] = sample.rejections
+    return fields
 
 
 def result_fields(result: Result) -> dict[str, Any]:

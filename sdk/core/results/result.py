@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from forkpoint.core.fidelity import Fidelity
-from forkpoint.core.results import completion, experience
+from forkpoint.core.results import completion, experience, preferences
 from forkpoint.core.results.experience import Experience
 from forkpoint.core.results.sample import Sample
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import Usage
+from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.step import ALL
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ class Result:
     trace: Trace | None = field(default=None, repr=False, compare=False)
     has_logprobs: bool = field(default=True, repr=False)
     """False if the call switched them off."""
+    has_sampling_masks: bool = field(default=False, repr=False)
+    sampling: Sampling | None = field(default=None, repr=False)
+    """The temperature, cuts and penalties of the call. None if its rules reshape in other ways."""
+    weight_versions: tuple[str, ...] = field(default=(), repr=False)
+    """The versions of the weights that wrote it, where the server names them."""
 
     @property
     def text(self) -> str:
@@ -67,9 +73,34 @@ class Result:
             (2, [True, True, True])
         """
         source = experience.Source(
-            self.prompt_ids, self.prompt_text, self.weights or self.model, self.has_logprobs
+            prompt_ids=self.prompt_ids,
+            prompt_text=self.prompt_text,
+            weights=self.weights or self.model,
+            weight_versions=self.weight_versions,
+            has_logprobs=self.has_logprobs,
+            has_sampling_masks=self.has_sampling_masks,
+            sampling=self.sampling,
+            fidelity=self.fidelity,
         )
         return experience.to_experiences(self.samples, source)
+
+    def to_preferences(self) -> list[dict[str, Any]]:
+        """A row for each rejection that other text has replaced, as DPO and FTPO trainers read them.
+
+        Example:
+            >>> import forkpoint as fp
+            >>> from forkpoint.testing import END, ToyBackend, ToyModel
+            >>> model = ToyModel(lambda text: {END: 1} if text else {" delve": 0.9, " dig": 0.1})
+            >>> with fp.connect_blocking(ToyBackend(model)) as llm:
+            ...     result = llm.generate("Let us", strategy=[{"name": "ban", "phrases": "delve"}, "greedy"])
+            >>> [(row["prompt"], row["chosen"], row["rejected"]) for row in result.to_preferences()]
+            [('Let us', ' dig', ' delve')]
+        """
+        return [
+            row
+            for sample in self.samples
+            for row in preferences.to_preferences(self.prompt_text, sample.sampled_text, sample.rejections)
+        ]
 
 
 def chat_completion(result: Result, top_logprobs: int | None, token_ids: bool = False) -> dict[str, Any]:

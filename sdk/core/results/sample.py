@@ -9,7 +9,8 @@ from typing import Any
 
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import ToolCall
-from forkpoint.core.sampling.tokens import Channel, Origin, Token
+from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.tokens import Channel, Origin, SamplingMask, Token
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,25 @@ class SampleToken:
     top_logprobs: tuple[tuple[Token, float], ...]
     is_end: bool = False
     """Whether this is the model's end-of-text token. Other special tokens have no bytes either."""
+    sampling: Sampling | None = field(default=None, repr=False, compare=False)
+    """The plain settings under which the backend drew the token, if nothing else had a say in the draw."""
+    sampling_mask: SamplingMask | None = field(default=None, repr=False)
+    """The ids that it could have been drawn from, if the call asked for them and they are known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A rejected text and the text that took its place, from the point at which they begin."""
+
+    offset: int
+    """Of that point, in the characters of the sample's `sampled_text`."""
+    chosen: str
+    rejected: str
+    before_token: str
+    """The start of `rejected`, up to the token that was at fault."""
+    rejected_token: str
+    chosen_tokens: tuple[str, ...]
+    """The tokens that may stand in place of that one, if any are known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +75,7 @@ class Rejection:
     position: int
     """How many tokens were kept before the text."""
     text: str
+    pair: Pair | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +103,8 @@ class Sample:
     """What the rules took back on the way, in order."""
     stop_string: str | None = field(default=None, repr=False)
     """The stop string that ended the sample, if one did."""
+    sampled_text: str = field(default="", repr=False)
+    """All that was sampled, with any thinking and markup. It is kept only for the pairs of `rejections`."""
 
     def to_message(self) -> dict[str, Any]:
         """The assistant message, to send back in the next turn."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.results.experience import PER_TOKEN, Experience, as_tensors
+from forkpoint.core.results.sampling_masks import SamplingMasks
 
 
 def collate(
@@ -45,7 +46,25 @@ def collate(
         batch["attention_mask"][row, :end] = True
         for name, values in columns.items():
             batch[name][row, record.prompt_length : end] = values[row]
+    batch["factorizes"] = np.array([record.factorizes for record in records], dtype=np.bool_)
+    if any(record.sampling_mask is not None for record in records):
+        batch |= _padded_masks(records, shape)
     return as_tensors(batch) if tensors else batch
+
+
+def _padded_masks(records: Sequence[Experience], shape: tuple[int, int]) -> dict[str, NDArray[Any]]:
+    """Where no mask is known, the arrays give the whole vocabulary, so that no logprob becomes NaN."""
+    masks = [record.sampling_mask or SamplingMasks.of([]) for record in records]
+    widest = max(int(np.diff(each.offsets).max(initial=1)) for each in masks)
+    ids = np.full((*shape, widest), -1, dtype=np.int32)
+    known = np.zeros(shape, dtype=np.bool_)
+    excludes = np.ones(shape, dtype=np.bool_)
+    for row, (record, each) in enumerate(zip(records, masks, strict=True)):
+        response = slice(record.prompt_length, record.prompt_length + len(each))
+        known[row, response] = each.known
+        excludes[row, response] = each.excludes | ~each.known
+        ids[row, response][np.arange(widest) < np.diff(each.offsets)[:, None]] = each.ids
+    return {"sampling_mask": ids, "sampling_mask_excludes": excludes, "sampling_mask_known": known}
 
 
 def tree_advantages(records: Sequence[Experience], rewards: Sequence[float]) -> list[NDArray[np.float32]]:

@@ -22,6 +22,7 @@ Target = Floats | list[float]
 
 # Keeps 0.1 + 0.2 + 0.35 from falling short of 0.65.
 ROUNDING = 1 - 1e-12
+_USUAL_CUT = 20  # ranks, within which min-p and top-p mostly cut
 
 
 class Listed(msgspec.Struct, frozen=True, gc=False):
@@ -196,6 +197,19 @@ class Sampling:
     def has_penalty(self) -> bool:
         """Whether a draw depends on the tokens before it, and so does not follow from its window alone."""
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def has_cut(self) -> bool:
+        return self.min_p > 0 or self.top_k > 0 or self.top_p < 1
+
+    @property
+    def ranks_for_logprob(self) -> int:
+        """The window from which the logprob of a draw under these settings may follow. 0 if none helps."""
+        if self.has_penalty or self.temperature == 0:
+            return 0
+        if self.min_p or (self.top_p < 1 and self.temperature == 1):
+            return max(self.top_k + 1, _USUAL_CUT)
+        return self.top_k + 1 if self.top_k else 0  # vLLM may list its draft in place of the last rank
 
     def changed(self) -> set[str]:
         """The names of the settings that have an effect."""

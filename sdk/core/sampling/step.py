@@ -16,7 +16,7 @@ from forkpoint.core.sampling.distribution import Distribution, Sampling, dot, in
 from forkpoint.core.sampling.ranked import LONGEST, RankedDistribution
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
-from forkpoint.core.sampling.tokens import Channel, Token
+from forkpoint.core.sampling.tokens import Channel, SamplingMask, Token
 
 ALL = 2**31
 """As a number of ranks: the whole vocabulary."""
@@ -60,6 +60,8 @@ class Draft(NamedTuple):
     """Whether a grammar left no choice about it."""
     is_constrained: bool = False
     """Whether the backend drew it under the grammar of `Ask.constraint`."""
+    sampling_mask: SamplingMask | None = None
+    """The ids that it was drawn from, if the backend knows them and `Ledger.sampling_masks` asks for them."""
 
 
 @dataclass(slots=True)

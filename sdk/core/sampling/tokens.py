@@ -2,11 +2,14 @@
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from forkpoint.core.sampling.calls import ToolCall
+
+if TYPE_CHECKING:
+    from forkpoint.core.sampling.distribution import Sampling
 
 Channel = Literal["answer", "reasoning", "tool"]
 
@@ -44,6 +47,15 @@ class Token(msgspec.Struct, frozen=True, gc=False):
         return self.kind == "end"
 
 
+class SamplingMask(msgspec.Struct, frozen=True, gc=False):
+    """The ids that a token could have been drawn from."""
+
+    packed_ids: builtins.bytes
+    """The ids in rising order, as little-endian int32."""
+    excludes: bool = False
+    """Whether the mask is the whole vocabulary less these ids."""
+
+
 class Kept(msgspec.Struct, frozen=True, gc=False):
     """A token in a generation, with how it got there. A logprob that is not known is None."""
 
@@ -55,6 +67,11 @@ class Kept(msgspec.Struct, frozen=True, gc=False):
     labels: Mapping[str, str] | None = None
     top_logprobs: tuple[tuple[Token, float], ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
+    sampling: "Sampling | None" = None
+    """The plain settings under which the backend drew the token, if nothing else had a say in the draw."""
+    sampling_mask: SamplingMask | None = None
+    alternatives: tuple[Token, ...] = ()
+    """Where a rule has rejected a token: the likely others that the rules would have allowed."""
 
     @property
     def recorded_logprob(self) -> float | None:

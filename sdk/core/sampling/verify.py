@@ -8,7 +8,14 @@ import math
 
 import numpy as np
 
-from forkpoint.core.sampling.distribution import NEUTRAL, Distribution, Target
+from forkpoint.core.sampling.distribution import (
+    NEUTRAL,
+    ROUNDING,
+    Distribution,
+    Sampling,
+    Target,
+    in_rank_order,
+)
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.step import Draft, Step
 
@@ -37,11 +44,22 @@ def draft_distribution(step: Step) -> Distribution | None:
     if sampling is None or sampling.has_penalty or not step.tokens:
         return None
     is_cut_within_window = sampling.temperature == 0 or 0 < sampling.top_k <= len(step.tokens)
-    if is_cut_within_window or not step.unlisted_mass:
+    if is_cut_within_window or _is_min_p_within(step, sampling) or not step.unlisted_mass:
         return sampling.apply(step.distribution())
     if sampling == NEUTRAL:
         return step.with_lumped_tail()
+    # Only at temperature 1 is the mass of a nucleus known without the whole vocabulary.
+    if sampling.changed() == {"top_p"} and 1 - step.unlisted_mass >= sampling.top_p:
+        lumped = step.with_lumped_tail()
+        size = lumped.nucleus_size(sampling.top_p, in_rank_order(len(lumped.weights)))
+        return lumped.without_ranks(range(size, len(lumped.weights)))
     return None
+
+
+def _is_min_p_within(step: Step, sampling: Sampling) -> bool:
+    """Whether min-p has cut the last listed token, and so all that are not listed."""
+    gap = step.logprobs.item(-1) - step.logprobs.item(0)
+    return sampling.min_p > 0 and gap / sampling.temperature < math.log(sampling.min_p * ROUNDING)
 
 
 def draft_logprob(step: Step, draft: Draft) -> float | None:

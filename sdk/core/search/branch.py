@@ -13,6 +13,7 @@ from forkpoint.core.decoding.audit import short_window_note
 from forkpoint.core.errors import ConfigError, ForkpointError
 from forkpoint.core.fidelity import Code
 from forkpoint.core.plan.rules import plan_rules
+from forkpoint.core.results.preferences import with_rejections
 from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
@@ -135,15 +136,14 @@ class Branch:
         sample = read_sample(sequence.transcript, self.finish_reason or "error", sequence.rewinds)
         # The result has the caller's prompt, and these logprobs would pass for those after it.
         reminded = [
-            replace(token, logprob=None, behavior_logprob=None, top_logprobs=())
+            replace(
+                token, logprob=None, behavior_logprob=None, top_logprobs=(), sampling=None, sampling_mask=None
+            )
             for token in sample.tokens[sequence.reminded_at :]
         ]
-        return replace(
-            sample,
-            tokens=(*sample.tokens[: sequence.reminded_at], *reminded),
-            attachments=sequence.cursor.attachments,
-            rejections=tuple(sequence.taken_back),
-        )
+        tokens = (*sample.tokens[: sequence.reminded_at], *reminded)
+        sample = replace(sample, tokens=tokens, attachments=sequence.cursor.attachments)
+        return with_rejections(sample, sequence.taken_back, sequence.transcript.kept)
 
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:
         """Return an independent branch that shares this one's tokens.

@@ -75,13 +75,13 @@ async def generate(
         unfinished = registry.best_so_far() or [root]
         for branch in unfinished:
             branch._end_at_error()
-        error.partial = _result(backend, cursor, shared, options, registry, unfinished)
+        error.partial = _result(backend, cursor, shared, plan, registry, unfinished)
         raise
     finally:
         for task in ledger.tasks:
             task.cancel()
         await asyncio.gather(*ledger.tasks, return_exceptions=True)
-    return _result(backend, cursor, shared, options, registry, branches)
+    return _result(backend, cursor, shared, plan, registry, branches)
 
 
 def _shared_state(backend: Backend, plan: CallPlan, search: Search, ledger: Ledger, n: int) -> SharedState:
@@ -202,11 +202,12 @@ def _result(
     backend: Backend,
     cursor: Cursor,
     shared: SharedState,
-    options: Options,
+    plan: CallPlan,
     registry: BranchRegistry,
     branches: Sequence[Branch],
 ) -> Result:
     ledger = shared.ledger
+    options = plan.call.options
     for branch, trace in registry.traced:
         trace.answer = branch.answer
         trace.score = branch.score
@@ -223,6 +224,9 @@ def _result(
         details=shared.details,
         trace=shared.trace,
         has_logprobs=options.logprobs,
+        has_sampling_masks=options.sampling_mask,
+        sampling=plan.sampling,
+        weight_versions=tuple(ledger.weight_versions),
     )
 
 

@@ -124,6 +124,8 @@ class TokenReader:
                 labels=kept.labels or {},
                 top_logprobs=kept.top_logprobs,
                 is_end=kept.token.kind == "end",
+                sampling=kept.sampling,
+                sampling_mask=kept.sampling_mask,
             )
 
     def _decode(self, channel: Channel, data: bytes) -> str:

@@ -65,7 +65,7 @@ class MarkerDrawer(Drawer):
 
         marker_probability = 0.0
         if markers:
-            odds = self._odds(markers, step)
+            odds = sequence.rules.evidence.markers = self._odds(markers, step)
             marker_probability = float(odds.sum())
             if sequence.rng.chance(marker_probability):
                 rank = sequence.rng.pick(odds)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from forkpoint.core.contracts.backend import Needs
-from forkpoint.core.contracts.rule import Rule
+from forkpoint.core.contracts.rule import Judges, Rule
 from forkpoint.core.contracts.run import Rewind, Run, Wait
 from forkpoint.core.contracts.where import reaches_into
 from forkpoint.core.errors import ConfigError
@@ -38,6 +38,10 @@ class KeepToGrammars(Rule[None]):
         That is rejection sampling.
         """
         self._misfit_at: int | None = None
+
+    @property
+    def judges(self) -> Judges:
+        return "format"
 
     @property
     def needs(self) -> Needs:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from forkpoint.core.contracts.backend import Form
 from forkpoint.core.contracts.ledger import Halt
+from forkpoint.core.contracts.run import Rewind
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.request.prompt import PARTS, Prompt
@@ -73,7 +74,9 @@ async def ask_again(retry: Retry, sequence: SequenceState) -> None:
 
 
 def _take_back(retry: Retry, position: int, sequence: SequenceState) -> None:
-    sequence.record_rejection(retry.by, retry.reason, retry.start, retry.text)
+    sequence.record_rejection(
+        retry.by, Rewind(retry.start, reason=retry.reason, until=sequence.position), retry.text
+    )
     sequence.transcript.final = min(sequence.transcript.final, position)  # none of this has been streamed
     sequence.take_back(position)
 

@@ -193,7 +193,7 @@ class SteeredPart:
                 decision = await loop.draw(outcome, ask) if isinstance(outcome, Step) else outcome
                 if isinstance(decision, Decision):
                     # A draft that fits is taken unmasked, so its probability under the grammar is not known.
-                    inner.add(msgspec.structs.replace(decision, draw_logprob=None))
+                    inner.add(decision.with_unknown_odds())
                     await loop.settled(loop.review())
         finally:
             self._copy_back(inner)

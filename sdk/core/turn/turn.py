@@ -6,8 +6,6 @@ import asyncio
 from dataclasses import replace
 from typing import Literal
 
-import msgspec
-
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Halt
 from forkpoint.core.contracts.run import Stop
@@ -214,7 +212,7 @@ class Turn:
         has_parts = self.shape.has_parts
         if has_parts and (not is_prose or self.shape.second_try_may_call(self._place, self._transcript)):
             # The token is a retry, so its probability also rests on tokens that were taken back.
-            outcome = msgspec.structs.replace(outcome, draw_logprob=None)
+            outcome = outcome.with_unknown_odds()
         self.sequence.add(outcome)
         if has_parts and is_prose and self._try_to_hand_over():
             return

@@ -179,14 +179,16 @@ class UnsteeredWriter:
                 "The backend takes tools or a response_format, but drafted no token for them. Its cursor's "
                 "`fetch` must set `Step.draft` when `ask.form` is not 'prose'."
             )
+        sampling = None
         if ask.form in ("call", "typed"):
             draw_logprob = draft.behavior_logprob  # the window shows nothing of the grammar
         else:
             draw_logprob = verify.draft_logprob(step, draft)
+            sampling = draft.sampling
         if step.channel == "tool":
             source = "exempt"
         origin: Origin = "forced" if draft.is_forced else "sampled"
-        return Decision(draft.token, source, step, draft.logprob, draw_logprob, origin)
+        return Decision(draft.token, source, step, draft.logprob, draw_logprob, origin, sampling)
 
     def _as_call(self, decision: Decision, handover: Handover, parser: ToolCallParser | None) -> Decision:
         if parser:
@@ -202,7 +204,7 @@ class UnsteeredWriter:
             handover.retried_bytes < ALL or self._sequence.position == handover.start
         )
         origin = "sampled" if is_own_choice else decision.origin
-        return msgspec.structs.replace(decision, draw_logprob=None, origin=origin)
+        return msgspec.structs.replace(decision.with_unknown_odds(), origin=origin)
 
     def _is_retry(self, handover: Handover) -> bool:
         """Whether the next token repeats text that was taken back, so that its probability is not known."""

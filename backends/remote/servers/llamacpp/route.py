@@ -23,10 +23,11 @@ from forkpoint.core.fidelity import NOTES
 from forkpoint.core.formats.calls import TAG
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.samplers import Sampler
-from forkpoint.core.sampling.tokens import Token, ids_of
+from forkpoint.core.sampling.tokens import Kept, Token, ids_of
 
 Reply = TypeVar("Reply")
 
+_SCORED_RANKS = 128
 _EVERY_TOKEN = 1 << 20  # as n_probs, which the server cuts to its vocabulary
 
 
@@ -42,6 +43,7 @@ class _Pieces(msgspec.Struct):
 class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
     prefill = "ids"
     constraints = "grammar"
+    scores_singly = True
     drafts_inside_character = False  # it fails on a reply that begins with the rest of a character
     # It hangs up after a streamed reply without saying so, and the next request there would be lost.
     stream_headers: ClassVar[Mapping[str, str]] = {"connection": "close"}
@@ -153,10 +155,22 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
         reader = LlamaCppReader(self._vocabulary, request)
         return self.post(f"{self.root}/completion", body, request, reader, notes)
 
+    async def score_next(self, ids: Sequence[int], id: int) -> Kept:
+        for ranks in (_SCORED_RANKS, _EVERY_TOKEN):
+            (drafted,) = (await self._window(ids, ranks)).completion_probabilities
+            listed = list(zip(*self._vocabulary.listing(drafted), strict=True))
+            for token, logprob in listed:
+                if token.id == id:
+                    return Kept(token, "sampled", logprob, None, top_logprobs=tuple(listed[:_SCORED_RANKS]))
+        raise BackendError(f"llama.cpp does not list the token {id}, which it has drawn. Check its log.")
+
     async def _list_every_token(self) -> Chunk:
         """One window can hold the whole vocabulary."""
+        return await self._window("a", _EVERY_TOKEN)
+
+    async def _window(self, prompt: str | Sequence[int], ranks: int) -> Chunk:
         return await self._call(
-            "completion", Chunk, {"prompt": "a", "n_probs": _EVERY_TOKEN, **self._force_end()}
+            "completion", Chunk, {"prompt": prompt, "n_probs": ranks, **self._force_end()}
         )
 
     def _force_end(self) -> dict[str, Any]:

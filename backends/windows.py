@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from forkpoint.core.errors import BackendError
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.tokens import Token
 
 Window = Sequence[tuple[int, float]]
 """Ids, each with its logprob."""

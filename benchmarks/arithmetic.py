@@ -15,12 +15,14 @@ from pathlib import Path
 
 import forkpoint as fp
 from benchmarks.common import hardware, report
-from benchmarks.gsm8k import AT_ONCE, MODEL, SETTINGS, gain
+from benchmarks.gsm8k import AT_ONCE, MODEL, gain
 from benchmarks.votes import Replay, rows_of
 from forkpoint.report.problems import Problem
 from forkpoint.strategies import Check
 
 WIDTH = 2
+# Most CPUs have no bfloat16 arithmetic, and run that type several times slower than float32.
+SETTINGS = {"dtype": "float32", "max_batch": 64, "cache_tokens": 10_000, "max_tokens": 160}
 _WORKED = [
     {
         "role": "user",
@@ -84,7 +86,7 @@ async def main(file, count, output):
                 print(json.dumps({"index": index, "outcomes": outcomes}), file=lines)
 
     async with fp.connect(MODEL, **SETTINGS) as llm:
-        await asyncio.gather(*(work(llm) for _ in range(2 * AT_ONCE)))
+        await asyncio.gather(*(work(llm) for _ in range(AT_ONCE)))
 
     questions = [line["outcomes"] for line in rows_of(output) if line["index"] < len(rows)]
     table = [["", "accuracy", "gain over greedy", "billed tokens", "replies with a rejection"]]

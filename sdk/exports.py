@@ -27,10 +27,11 @@ from forkpoint.core.results.training import collate, tree_advantages
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import ALL, Attention, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import Search, finish_all, together
 

@@ -23,8 +23,9 @@ from forkpoint.core.errors import ConfigError, ContextLengthError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.sampling.distribution import COUNT_PENALTIES, SETTINGS
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Channel, Kept, Token, ids_of
+from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
 if TYPE_CHECKING:
     from forkpoint.backends.formats.masks import Constraint

@@ -16,9 +16,10 @@ from torch.nn.functional import pad
 from forkpoint.backends.local.job import Job
 from forkpoint.core.errors import BackendError
 from forkpoint.core.sampling.distribution import Sampling, in_rank_order
+from forkpoint.core.sampling.kept import SamplingMask
 from forkpoint.core.sampling.masks import WHOLE_VOCABULARY, mask_of_flags, mask_of_ids
 from forkpoint.core.sampling.step import Attention, Draft, Step
-from forkpoint.core.sampling.tokens import SamplingMask, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.sampling.window import WideWindow
 
 Key = TypeVar("Key")

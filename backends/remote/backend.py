@@ -31,7 +31,7 @@ from forkpoint.core.request.prompt import Prompt
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk
 from forkpoint.core.results.usage import Usage
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

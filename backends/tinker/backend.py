@@ -19,7 +19,7 @@ from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import ConfigError, missing_extra
 from forkpoint.core.once import Once
 from forkpoint.core.request.prompt import Prompt
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.settings import Count, Settings, Text
 
 _PATH = "tinker://"

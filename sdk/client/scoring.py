@@ -12,9 +12,10 @@ from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import SampleToken
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.masks import mask_of_draft
 from forkpoint.core.sampling.step import Draft, Step
-from forkpoint.core.sampling.tokens import Kept, is_whole
+from forkpoint.core.sampling.tokens import is_whole
 
 
 async def with_all_logprobs(result: Result, backend: Backend) -> Result:

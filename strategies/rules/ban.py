@@ -21,7 +21,7 @@ from forkpoint.core.contracts.run import Rewind, Run
 from forkpoint.core.contracts.where import EVERYWHERE
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import require_unicode
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.settings import Count, Natural, Text
 from forkpoint.strategies.phrase_files import BanList, read_ban_list
 from forkpoint.strategies.phrases import Matcher, matcher

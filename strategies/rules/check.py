@@ -21,7 +21,7 @@ from forkpoint.core.contracts.run import Rewind, Run, Wait
 from forkpoint.core.contracts.where import PROSE
 from forkpoint.core.errors import ConfigError, ForkpointError
 from forkpoint.core.sampling.calls import ToolCall
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.settings import Count
 from forkpoint.strategies.repeats import SENTENCE_BREAK
 

@@ -17,8 +17,9 @@ from forkpoint.core.contracts.run import Force, Rewind, Run, Stop, Wait
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.grammars.matcher import Matcher, regex_lark, schema_lark, server_schema_lark
 from forkpoint.core.json_schema import violation
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept, Token, ends_inside_character
+from forkpoint.core.sampling.tokens import Token, ends_inside_character
 from forkpoint.core.settings import Text
 
 _TRIES = 32

@@ -10,8 +10,9 @@ from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.settings import Count, Mass, Natural, NonNegative, Probability
 
 

@@ -16,7 +16,7 @@ from forkpoint.core.contracts.rule import RefusedCall, Rule
 from forkpoint.core.contracts.run import Rewind, Run
 from forkpoint.core.contracts.where import EVERYWHERE, covers
 from forkpoint.core.request.prompt import Message
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.settings import Natural, Text
 from forkpoint.strategies.repeated_calls import cycle_at_end
 from forkpoint.strategies.repeats import Loop, Repeats

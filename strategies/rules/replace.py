@@ -10,7 +10,7 @@ from typing import NamedTuple
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Rewind, Run
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.settings import Count, Text
 
 

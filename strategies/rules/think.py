@@ -10,8 +10,8 @@ from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.settings import Count, Natural, Text
 from forkpoint.core.text.stops import find_stop
 

@@ -12,7 +12,7 @@ import numpy as np
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import AnyRule, Rule
 from forkpoint.core.contracts.run import Run, Stop
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.search.search import together
 from forkpoint.core.settings import Count, Mass, NonNegative

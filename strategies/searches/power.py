@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.rule import AnyRule
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Count, Positive
 from forkpoint.strategies.rules.sample import Sample

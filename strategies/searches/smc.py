@@ -15,8 +15,8 @@ from forkpoint.core.contracts.rule import AnyRule, Rule
 from forkpoint.core.contracts.run import Run, Stop
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept
 from forkpoint.core.search.branch import Branch
 from forkpoint.core.settings import Count
 from forkpoint.strategies import scoring

@@ -18,7 +18,7 @@ import forkpoint as fp
 from forkpoint.core.decoding import audit, draw, rule_set
 from forkpoint.core.decoding.decision import Decision
 from forkpoint.core.plan import declarations
-from forkpoint.core.sampling.tokens import KeptWithoutLogprob
+from forkpoint.core.sampling.kept import KeptWithoutLogprob
 from forkpoint.core.turn import handover, parts
 from forkpoint.testing import ToyModel, distance, outcomes
 from tests.support.agents import WEATHER

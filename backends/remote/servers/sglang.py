@@ -18,7 +18,7 @@ from forkpoint.backends.remote.wire.request import DraftRequest
 from forkpoint.backends.remote.wire.route import Post
 from forkpoint.backends.remote.wire.tokenizing import TokenizingRoute
 from forkpoint.backends.windows import IMPOSSIBLE, Window, scored_tokens
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 
 _Triple = tuple[float | None, int, Any]  # logprob, id, text
 _TOP = msgspec.json.Decoder(list[_Triple])

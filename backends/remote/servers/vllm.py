@@ -16,7 +16,8 @@ from forkpoint.backends.remote.wire.route import Post
 from forkpoint.backends.remote.wire.tokenizing import TokenizingRoute
 from forkpoint.backends.windows import Window, scored_tokens
 from forkpoint.core.errors import BackendError
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.tokens import Token
 
 
 class _Logprobs(msgspec.Struct):

@@ -18,8 +18,9 @@ from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import CapabilityError, ConfigError
 from forkpoint.core.fidelity import NOTES, Note
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.samplers import Sampler
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 
 _SET_BY_RULES = {"presence_penalty", "frequency_penalty", "samplers", "dynatemp_range"}
 

@@ -18,10 +18,11 @@ from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Channel, Kept, Token, ids_of
+from forkpoint.core.sampling.tokens import Channel, Token, ids_of
 
 Form = Literal[
     "prose",  # which the rules may steer

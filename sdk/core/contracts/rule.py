@@ -13,9 +13,10 @@ from forkpoint.core.request.prompt import Message
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.samplers import Correction, Sampler
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.settings import Settings
 
 HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")

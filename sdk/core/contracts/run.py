@@ -10,8 +10,9 @@ from typing import Any, Generic, TypeVar
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.fidelity import Code
 from forkpoint.core.formats.model_format import ModelFormat
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.rng import Rng
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
 
 State = TypeVar("State")

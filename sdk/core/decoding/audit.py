@@ -12,10 +12,10 @@ from forkpoint.core.decoding.decision import Decision, Evidence, Source
 from forkpoint.core.fidelity import NOTES, Note
 from forkpoint.core.plan.rules import RulePlan
 from forkpoint.core.sampling.distribution import NEUTRAL, Sampling
+from forkpoint.core.sampling.kept import SamplingMask
 from forkpoint.core.sampling.masks import mask_of_draft, mask_of_target, mask_of_tokens
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Step
-from forkpoint.core.sampling.tokens import SamplingMask
 
 REQUIRED_HOOKS: dict[Source, frozenset[str]] = {
     "chosen": frozenset({"exclude"}),

@@ -9,9 +9,10 @@ import msgspec
 
 from forkpoint.core.contracts.run import Marks
 from forkpoint.core.sampling.distribution import Sampling, Target
+from forkpoint.core.sampling.kept import Origin
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Origin, Token
+from forkpoint.core.sampling.tokens import Token
 
 Source = Literal[
     "draft",  # the backend's draft, which already follows the rules or came without a window

@@ -13,8 +13,9 @@ from forkpoint.core.decoding.decision import STEERED_CHANNELS, Decision
 from forkpoint.core.decoding.sequence import SequenceState
 from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import Target
+from forkpoint.core.sampling.kept import Origin
 from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Draft, Step
-from forkpoint.core.sampling.tokens import Origin, Token
+from forkpoint.core.sampling.tokens import Token
 
 Outcome = Decision | Literal["dead_end", "split_character"]
 """A token, or why there is none: the rules left nothing, or they want a character that needs a new draft."""

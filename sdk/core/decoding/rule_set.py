@@ -15,10 +15,11 @@ from forkpoint.core.decoding.decision import Evidence
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.sampling.distribution import Distribution
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Correction
 from forkpoint.core.sampling.step import ESTIMATED_RANKS, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
 
 _EMPTY_WINDOW_ERRORS = (IndexError, ValueError)

@@ -21,9 +21,10 @@ from forkpoint.core.results.preferences import TakenBack
 from forkpoint.core.results.sample import Rejection
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.kept import Kept, KeptWithoutLogprob
 from forkpoint.core.sampling.rng import Floats, Rng
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept, KeptWithoutLogprob, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
 
 _ALTERNATIVES = 20

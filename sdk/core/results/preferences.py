@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.results.sample import Pair, Rejection, Sample
-from forkpoint.core.sampling.tokens import Kept, Token, ends_inside_character, is_whole
+from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.tokens import Token, ends_inside_character, is_whole
 
 
 class TakenBack(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Sampling
-from forkpoint.core.sampling.tokens import Channel, Origin, SamplingMask, Token
+from forkpoint.core.sampling.kept import Origin, SamplingMask
+from forkpoint.core.sampling.tokens import Channel, Token
 
 
 @dataclass(frozen=True, slots=True)

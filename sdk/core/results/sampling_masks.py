@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forkpoint.core.sampling.tokens import SamplingMask
+from forkpoint.core.sampling.kept import SamplingMask
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forkpoint.core.results.sample import Rejection
+from forkpoint.core.sampling.kept import Kept, Origin
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Channel, Kept, Origin, Token, ends_inside_character
+from forkpoint.core.sampling.tokens import Channel, Token, ends_inside_character
 
 RANKS = 20
 """The window that a trace asks for, which is enough to estimate entropy."""

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forkpoint.core.sampling.distribution import Target
+from forkpoint.core.sampling.kept import SamplingMask
 from forkpoint.core.sampling.step import Draft, Step
-from forkpoint.core.sampling.tokens import SamplingMask, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.sampling.verify import draft_distribution
 from forkpoint.core.sampling.window import WideWindow
 

@@ -13,10 +13,11 @@ import numpy as np
 from forkpoint.core.fidelity import Code
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling, dot, in_rank_order, read_only
+from forkpoint.core.sampling.kept import SamplingMask
 from forkpoint.core.sampling.ranked import LONGEST, RankedDistribution
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.tail import Tail
-from forkpoint.core.sampling.tokens import Channel, SamplingMask, Token
+from forkpoint.core.sampling.tokens import Channel, Token
 
 ALL = 2**31
 """As a number of ranks: the whole vocabulary."""

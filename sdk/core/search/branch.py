@@ -17,8 +17,9 @@ from forkpoint.core.results.preferences import with_rejections
 from forkpoint.core.results.sample import Chunk, Sample
 from forkpoint.core.results.trace import Trace
 from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.search.attempts import Attempts
 from forkpoint.core.text.detokenizer import Detokenizer, read_sample
 from forkpoint.core.turn.turn import Turn

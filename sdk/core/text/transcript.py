@@ -14,7 +14,8 @@ from forkpoint.core.formats.calls import TAG
 from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.formats.thinking import State
 from forkpoint.core.sampling.calls import ToolCall, join_calls
-from forkpoint.core.sampling.tokens import Channel, Kept, ends_inside_character
+from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.tokens import Channel, ends_inside_character
 from forkpoint.core.text.channels import Channels, Span
 from forkpoint.core.text.stops import find_stop, held_back, open_stop_start
 

@@ -26,8 +26,9 @@ from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.json_schema import Schema
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
 from forkpoint.core.turn.quotes import Quotes
 

@@ -19,8 +19,9 @@ from forkpoint.core.json_schema import Schema
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.sampling.calls import ToolCall, join_calls
 from forkpoint.core.sampling.distribution import Distribution, Sampling
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 
 
 class KeepToGrammars(Rule[None]):

@@ -35,8 +35,9 @@ from forkpoint.core.json_schema import with_closed_objects
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.plan.rules import UnsupportedStrategyError, plan_rules
 from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.step import ALL, Step
-from forkpoint.core.sampling.tokens import Kept, Token
+from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
 from forkpoint.core.threads import in_thread
 from forkpoint.core.turn.in_strings import SteeringStringRule, StringRule

@@ -17,8 +17,8 @@ from forkpoint.core.json_schema import violation
 from forkpoint.core.plan.rules import unsupported_settings, without_settings
 from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling import verify
+from forkpoint.core.sampling.kept import Origin
 from forkpoint.core.sampling.step import ALL
-from forkpoint.core.sampling.tokens import Origin
 from forkpoint.core.turn.parts import Handover, ReplyShape, end_reason
 from forkpoint.core.turn.steered_part import SteeredPart, as_calls
 

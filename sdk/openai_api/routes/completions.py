@@ -17,7 +17,7 @@ from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import Usage
-from forkpoint.core.sampling.tokens import Kept
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.search.search import together
 from forkpoint.core.settings import Natural
 from forkpoint.openai_api.request import take

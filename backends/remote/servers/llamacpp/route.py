@@ -22,8 +22,9 @@ from forkpoint.core.errors import BackendError
 from forkpoint.core.fidelity import NOTES
 from forkpoint.core.formats.calls import TAG
 from forkpoint.core.request.prompt import Prompt
+from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.sampling.samplers import Sampler
-from forkpoint.core.sampling.tokens import Kept, Token, ids_of
+from forkpoint.core.sampling.tokens import Token, ids_of
 
 Reply = TypeVar("Reply")
 

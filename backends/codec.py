@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
 
 from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.formats.prompts import render_fitted, with_usable_tools
@@ -25,6 +22,7 @@ from forkpoint.core.sampling.tokens import Token, ids_of
 
 if TYPE_CHECKING:
     from forkpoint.backends.formats.masks import Constraint, Grammars
+    from forkpoint.core.grammars.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
@@ -47,6 +45,7 @@ class AsyncTokenizer:
         self.chat = read_format(tokenizer, model, choice)
         self.tokens = read_vocabulary(tokenizer, size, self.chat.model.end_tokens, self.chat.markup)
         self._grammars: Grammars | None = None
+        self._vocabulary: Vocabulary | None = None
         self._thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -82,8 +81,12 @@ class AsyncTokenizer:
             )
         return constraint
 
-    async def allowed_after(self, constraint: Constraint, ids: Sequence[int]) -> NDArray[np.bool_]:
-        return await self.run(lambda: constraint.allowed_after(ids))
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """As `run`, for work such as a grammar's mask, which can go on beside a forward pass."""
+        return self._thread.submit(work)
+
+    async def vocabulary(self) -> Vocabulary:
+        return self._vocabulary or await self.run(self._compiled_vocabulary)
 
     async def tokenize(self, text: str) -> list[Token]:
         async def encode(text: str) -> list[Token]:
@@ -113,6 +116,12 @@ class AsyncTokenizer:
 
     async def _render(self, prompt: Prompt) -> str:
         return await self.run(lambda: render(self.tokenizer, prompt))
+
+    def _compiled_vocabulary(self) -> Vocabulary:
+        from forkpoint.core.grammars.vocabulary import Vocabulary
+
+        self._vocabulary = self._vocabulary or Vocabulary(self.tokens)
+        return self._vocabulary
 
     def _loaded_grammars(self) -> Grammars:
         if self._grammars is None:

@@ -1,8 +1,10 @@
-"""The local backend beside transformers' generate, on a random model of 1.2B parameters. It needs no network.
+"""The local backend beside transformers' fastest ways to generate, on a random Llama. It needs no network.
 
-    python -m benchmarks.gpu [--device cuda] [--layers 16] [--tokens 64] [--repeats 5]
+    python -m benchmarks.gpu [--device cuda] [--layers 16] [--hidden 2048] [--tokens 64] [--repeats 5]
 
-A random model's logits are flat, so this measures the cost of a step, not how a strategy behaves.
+The peers are `generate` with a static cache, which compiles itself on a GPU, and `generate_batch`. Each
+sequence has a prompt of its own. The last column is the most that memory bandwidth allows: a step has to
+read the weights once, and the keys and values of every sequence.
 """
 
 import argparse
@@ -16,66 +18,88 @@ import transformers
 
 import forkpoint as fp
 from benchmarks.common import hardware, report
+from benchmarks.random_models import random_model, tokenizer_of
 from forkpoint.backends.local import LocalBackend
-from tests.support.tiny_models import byte_tokenizer
+
+BATCHES = (1, 64, 256)
+PROMPT_TOKENS = 40
 
 
-def build(device, layers):
-    shape = {
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    }
-    config = transformers.LlamaConfig(
-        vocab_size=128_256, num_hidden_layers=layers, tie_word_embeddings=True, eos_token_id=None, **shape
-    )
+def bandwidth(device):
+    """Bytes a second, in summing a tensor that no cache of the device can hold."""
+    block = torch.ones(1 << 28, device=device)
+    block.sum().item()
+    started = time.perf_counter()
+    sum(block.sum() for _ in range(10)).item()
+    return 10 * block.nbytes / (time.perf_counter() - started)
+
+
+def bytes_of_step(model, batch, tokens):
+    config = model.config
+    weights = sum(weight.nbytes for weight in model.parameters()) - model.get_input_embeddings().weight.nbytes
+    each_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return weights + batch * (PROMPT_TOKENS + tokens / 2) * each_token * model.dtype.itemsize
+
+
+def contenders(model, llm, tokens):
+    """Each takes prompts, and returns how many tokens it wrote."""
+    settings = {"do_sample": True, "top_k": 0, "max_new_tokens": tokens, "pad_token_id": 0}
+
+    def ours(strategy):
+        def run(prompts):
+            rows = [{"token_ids": ids} for ids in prompts]
+            outcomes = llm.batch(rows, strategy=strategy, max_tokens=tokens, concurrency=len(rows))
+            return sum(outcome.result.usage.kept_tokens for outcome in outcomes)
+
+        return run
+
+    def static_cache(prompts):
+        inputs = torch.tensor(prompts, device=model.device)
+        mask = torch.ones_like(inputs)
+        outputs = model.generate(inputs, attention_mask=mask, cache_implementation="static", **settings)
+        return outputs.cpu()[:, PROMPT_TOKENS:].numel()
+
+    def generate_batch(prompts):
+        config = transformers.GenerationConfig(eos_token_id=-1, **settings)
+        outputs = model.generate_batch(prompts, config, progress_bar=False)
+        return sum(len(output.generated_tokens) for output in outputs.values())
+
+    peers = {"static cache": static_cache, "generate_batch": generate_batch}
+    return {"sample": ours("sample"), "entropy": ours("entropy"), **peers}
+
+
+def main(folder, device, layers, hidden, vocabulary, tokens, repeats):
+    dtype = "bfloat16" if device.startswith("cuda") else "float32"
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-
-def main(folder, device, layers, tokens, repeats):
-    model, rows = build(device, layers), [["", "prompt", "n", "tokens/s", "generate's", "ratio"]]
-
-    def theirs(ids, n):
-        inputs = torch.tensor([ids], device=device)
-        options = {"do_sample": True, "num_return_sequences": n, "max_new_tokens": tokens, "pad_token_id": 0}
-        return (
-            model.generate(inputs, attention_mask=torch.ones_like(inputs), **options)
-            .cpu()[:, len(ids) :]
-            .numel()
-        )
-
+        model = random_model("llama", layers, hidden, vocabulary, getattr(torch, dtype))
     model.save_pretrained(folder)  # a borrowed model would get no CUDA graphs
-    with fp.connect_blocking(LocalBackend(folder, byte_tokenizer(), device=device, dtype="bfloat16")) as llm:
-        for strategy, length, n in [
-            ("entropy", 40, 1),
-            ("entropy", 40, 64),
-            ("entropy", 1000, 1),
-            ("entropy", 1000, 16),
-            ("sample", 40, 16),
-        ]:
+    backend = LocalBackend(folder, tokenizer_of(vocabulary), device=device, dtype=dtype, max_batch=256)
+    bytes_a_second = bandwidth(device)
 
-            def ours(ids, n, strategy=strategy):
-                return llm.generate(
-                    token_ids=ids, strategy=strategy, n=n, max_tokens=tokens
-                ).usage.kept_tokens
-
-            speeds = {ours: [], theirs: []}
+    with fp.connect_blocking(backend) as llm:
+        runs = contenders(model, llm, tokens)
+        rows = [["batch", *runs, "sample against the faster peer", "bandwidth allows"]]
+        for batch in BATCHES:
+            speeds = {name: [] for name in runs}
             for repeat in range(repeats + 1):  # the first is a warm-up
-                ids = random.Random(repeat).choices(range(256), k=length)
-                for run, measured in speeds.items():
+                for name, run in runs.items():
+                    rng = random.Random(f"{batch} {repeat} {name}")  # so that nothing finds a prompt cached
+                    prompts = [rng.choices(range(256), k=PROMPT_TOKENS) for _ in range(batch)]
                     started = time.perf_counter()
-                    measured.append(run(ids, n) / (time.perf_counter() - started))
-            mine, peer = (statistics.median(measured[1:]) for measured in speeds.values())
-            rows.append([strategy, length, n, f"{mine:.1f}", f"{peer:.1f}", f"{mine / peer:.2f}"])
-    report(torch.cuda.get_device_name(device) if device.startswith("cuda") else hardware(), rows)
+                    speeds[name].append(run(prompts) / (time.perf_counter() - started))
+            medians = [statistics.median(measured[1:]) for measured in speeds.values()]
+            most = batch * bytes_a_second / bytes_of_step(model, batch, tokens)
+            ratio = medians[0] / max(medians[2:])
+            rows.append([batch, *(f"{speed:.0f}" for speed in medians), f"{ratio:.2f}", f"{most:.0f}"])
+    name = torch.cuda.get_device_name(device) if device.startswith("cuda") else hardware()
+    report(f"Tokens/s; {name}, {bytes_a_second / 1e9:.0f} GB/s", rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    for flag, default in (("--layers", 16), ("--tokens", 64), ("--repeats", 5)):
-        parser.add_argument(flag, type=int, default=default)
+    sizes = {"layers": 16, "hidden": 2048, "vocabulary": 128_256, "tokens": 64, "repeats": 5}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     with tempfile.TemporaryDirectory() as scratch:
         main(scratch, **vars(parser.parse_args()))

@@ -19,9 +19,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from forkpoint.backends.local.cache import Arena
+from forkpoint.backends.local.cache import Arena, Layout
 
 NAME = "forkpoint"
+_OBSERVER = "forkpoint_layout"
 
 
 class Span(NamedTuple):
@@ -32,10 +33,18 @@ class Span(NamedTuple):
 
 
 class Layer(NamedTuple):
-    number: int
+    plane: int
+    """The index of its keys among an arena's planes. Its values come next."""
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None
+    """For each head, a score that takes its share of the attention and stands for no token."""
+
+    @property
+    def can_fuse(self) -> bool:
+        """No fused kernel in torch caps scores or has sinks."""
+        return self.softcap is None and self.sinks is None
 
 
 class Rows(ABC):
@@ -66,17 +75,17 @@ class Group(Rows):
 
     def __init__(self, arena: Arena, spans: Sequence[Span], offset: int) -> None:
         written = np.array([slot for slots, start in spans for slot in slots[start:]])
-        super().__init__(arena, torch.from_numpy(written).to(arena.block.device), offset)
-        self._planes = arena.block[:, :, :, : arena.used].unbind()
+        super().__init__(arena, torch.from_numpy(written).to(arena.device), offset)
+        self._planes = [plane.narrow(2, 0, arena.used) for plane in arena.planes]
         on_path = np.zeros((len(spans), arena.used), dtype=np.bool_)
         for row, span in zip(on_path, spans, strict=True):
             row[span.slots] = True
         self._on_path = on_path.repeat([len(slots) - start for slots, start in spans], axis=0)
         self._distance = arena.positions[written, None] - arena.positions[: arena.used]
-        self._masks: dict[int | None, Tensor | None] = {}
+        self._masks: dict[tuple[int | None, int], Tensor | None] = {}
 
     def attend(self, query: Tensor, layer: Layer) -> Tensor:
-        keys, values = self._planes[2 * layer.number : 2 * layer.number + 2]
+        keys, values = self._planes[layer.plane : layer.plane + 2]
         _, heads, _, size = query.shape
         key_heads = keys.shape[1]
         # Heads that share a key head become extra rows, so its keys are read once and never repeated.
@@ -85,11 +94,11 @@ class Group(Rows):
         return masked_attention(stacked, keys, values, mask, layer).reshape(1, heads, -1, size)
 
     def statistics(self, query: Tensor, layer: Layer) -> Tensor:
-        keys = self._planes[2 * layer.number]
+        keys = self._planes[layer.plane]
         _, heads, _, size = query.shape
         watched = query[:, :, self.watched].reshape(1, keys.shape[1], -1, size)
         scores = scores_of(watched, keys, layer).view(heads, len(self.watched), -1)
-        return statistics_of(scores, self.visible(layer.window)[self.watched].to(scores.device))
+        return statistics_of(scores, self.visible(layer.window)[self.watched].to(scores.device), layer)
 
     def visible(self, window: int | None) -> Tensor:
         """[token, slot]: on the token's path, not after it, and within a sliding window."""
@@ -98,18 +107,18 @@ class Group(Rows):
 
     def _mask(self, window: int | None, repeats: int) -> Tensor | None:
         """`visible` as an additive mask, once for each query head that shares a key head."""
-        if window not in self._masks:
+        if (window, repeats) not in self._masks:
             visible = self.visible(window)
-            block = self.arena.block
-            mask = None if visible.all() else additive(visible.to(block.device), block).repeat(repeats, 1)
-            self._masks[window] = mask
-        return self._masks[window]
+            like = self._planes[0]
+            mask = None if visible.all() else additive(visible.to(like.device), like).repeat(repeats, 1)
+            self._masks[window, repeats] = mask
+        return self._masks[window, repeats]
 
 
 @dataclass(slots=True)
 class Packing:
     groups: Sequence[Rows]
-    last_layer: int
+    layout: Layout
     statistics: list[Tensor] = field(default_factory=list)
     """[watched row, 4] for each group that has such rows."""
 
@@ -125,20 +134,24 @@ def attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layer = Layer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    owners = packing.layout.owners
+    owner = owners[module.layer_idx]
+    layer = Layer(2 * owner, scaling or query.shape[-1] ** -0.5, sliding_window, softcap, sinks=s_aux)
     is_alone = len(packing.groups) == 1
 
     def own(packed: Tensor, group: Rows) -> Tensor:
         return packed if is_alone else packed[:, :, group.rows]
 
-    for group in packing.groups:  # all of them first, since one path may hang from another's new tokens
-        keys, values = group.arena.planes[2 * layer.number : 2 * layer.number + 2]
-        keys.index_copy_(2, group.write, own(key, group))
-        values.index_copy_(2, group.write, own(value, group))
+    if owners.index(owner) == module.layer_idx:
+        for group in packing.groups:  # all of them first, since one path may hang from another's new tokens
+            keys, values = group.arena.planes[layer.plane : layer.plane + 2]
+            keys.index_copy_(2, group.write, own(key, group))
+            values.index_copy_(2, group.write, own(value, group))
     outputs = [group.attend(own(query, group), layer) for group in packing.groups]
-    if layer.number == packing.last_layer:
+    if module.layer_idx == len(owners) - 1:
         watching = [group for group in packing.groups if group.watched]
         packing.statistics += [group.statistics(own(query, group), layer) for group in watching]
     return (outputs[0] if is_alone else torch.cat(outputs, dim=2)).transpose(1, 2), None
@@ -147,10 +160,22 @@ def attend(
 def masked_attention(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, layer: Layer
 ) -> Tensor:
-    if layer.softcap is None:
+    """The query is [path, key head, row, size], with the heads that share a key head as extra rows."""
+    if layer.can_fuse:
         return scaled_dot_product_attention(query, keys, values, mask, scale=layer.scale)
-    scores = scores_of(query, keys, layer)  # no fused kernel in torch caps scores
-    return (scores if mask is None else scores + mask).softmax(-1).to(values.dtype) @ values
+    scores = scores_of(query, keys, layer)
+    if mask is not None:
+        scores += mask
+    paths, _, _, key_count = scores.shape
+    by_head = scores if layer.sinks is None else scores.view(paths, len(layer.sinks), -1, key_count)
+    return _weights_of(by_head, layer).view(scores.shape).to(values.dtype) @ values
+
+
+def _weights_of(scores: Tensor, layer: Layer) -> Tensor:
+    """From scores [..., head, row, key]."""
+    if layer.sinks is None:
+        return scores.softmax(-1)
+    return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(layer.sinks[:, None, None].float())).exp_()
 
 
 def additive(visible: Tensor, like: Tensor) -> Tensor:
@@ -162,12 +187,15 @@ def scores_of(query: Tensor, keys: Tensor, layer: Layer) -> Tensor:
     return scores if layer.softcap is None else torch.tanh(scores / layer.softcap) * layer.softcap
 
 
-def statistics_of(scores: Tensor, visible: Tensor) -> Tensor:
+def statistics_of(scores: Tensor, visible: Tensor, layer: Layer) -> Tensor:
     """The fields of `Attention` for each row, from scores [head, row, slot], over visible slots only."""
-    weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
+    return statistics_of_weights(_weights_of(scores.masked_fill(~visible, -math.inf), layer), visible)
+
+
+def statistics_of_weights(weights: Tensor, visible: Tensor) -> Tensor:
     logs = weights.clamp_min(1e-10).log() * visible
     entropies = -(weights * logs).sum(-1) / math.log(2)
-    cells = visible.sum(-1) * len(scores)
+    cells = visible.sum(-1) * len(weights)
     agreement = (weights - weights.mean(0)).abs().sum((0, 2)) / cells
     return torch.stack(
         [entropies.mean(0), entropies.var(0, correction=0), agreement, -logs.sum((0, 2)) / cells], 1
@@ -185,4 +213,26 @@ def without_cudnn() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
+@torch.no_grad()
+def find_layout(network: Any) -> Layout:
+    """Switch the network to `attend`, and see in a pass of one token what keys each layer brings."""
+    keys: list[Tensor] = []
+    device = next(network.parameters()).device
+    network.config._attn_implementation = _OBSERVER
+    network(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device), use_cache=False, seen_keys=keys)
+    network.config._attn_implementation = NAME
+
+    distinct = {id(key): key for key in keys}
+    shapes = tuple((key.shape[1], key.shape[3]) for key in distinct.values())
+    return Layout(shapes, tuple(list(distinct).index(id(key)) for key in keys), keys[0].dtype, device)
+
+
+def _observe(
+    module: Any, query: Tensor, key: Tensor, *_: Any, seen_keys: list[Tensor], **__: Any
+) -> tuple[Tensor, None]:
+    seen_keys.append(key)
+    return query.transpose(1, 2), None
+
+
 AttentionInterface.register(NAME, attend)
+AttentionInterface.register(_OBSERVER, _observe)

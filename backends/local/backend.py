@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import importlib.util
 import itertools
 import os
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from forkpoint.backends.codec import EncodedPrompt
 from forkpoint.backends.formats.derive import FormatChoice
-from forkpoint.backends.local.job import Job, Seat
+from forkpoint.backends.local.job import Ids, Job, Seat
 from forkpoint.backends.local.scheduler import Scheduler
 from forkpoint.backends.local.settings import DEFAULT_MODEL, LocalSettings
 from forkpoint.backends.windows import scored_tokens
@@ -68,11 +70,15 @@ class LocalBackend(Backend):
     async def capabilities(self, needs: Needs) -> Capabilities:
         """Every call begins with this, so it is where a borrowed model is checked in full."""
         scheduler = await self._refreshed(is_thorough=True)
+        from forkpoint.backends.local import samplers  # which imports torch
+
         return Capabilities(
-            attention=scheduler.engine.cache is not None,
+            attention=scheduler.engine.model.has_attention,
             settings=SETTINGS | COUNT_PENALTIES,
             tools=True,
             enforces="all",
+            runs_samplers=samplers.runs,
+            masks_tokens=True,
         )
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
@@ -107,10 +113,10 @@ class LocalBackend(Backend):
         engine = (await self._scheduler()).engine
         if engine.cache:
             cache = f"{engine.cache.limit} tokens"
+        elif stepper := engine.model.stepper:
+            cache = "the model's own, " + ("batched" if stepper.takes_batches else "a sequence at a time")
         else:
-            cache = (
-                "the model's own, a sequence at a time" if engine.own_cache else "none; every step recomputes"
-            )
+            cache = "none; every step recomputes"
         facts = {"device": str(engine.model.device), "context": f"{engine.context} tokens", "cache": cache}
         if engine.model.device.type == "cuda":
             facts["CUDA graphs"] = "on" if engine.graphs and engine.graphs.is_on else "off"
@@ -194,21 +200,21 @@ class _LocalCursor(Cursor):
         self._ledger = ledger
         self._prompt = prompt
         self._seat = seat
-        self._ids = list(prompt.ids)
+        self._ids: Ids = array("q", prompt.ids)
         self._constraint: Constraint | None = None
         self._prompt_usage = _PromptUsage(len(prompt.ids))
         self._borrowed = borrowed
         self._version = borrowed.version if borrowed else 0
 
     async def fetch(self, ask: Ask) -> Step:
-        ids = self._ids.copy()
-        if len(ids) >= self._scheduler.engine.context:
+        if len(self._ids) >= self._scheduler.engine.context:
             raise Halt("length")
         # A draft that is only a hint would save nothing here.
-        job = Job(self._seat, ids, max(ask.ranks, _LEAST_RANKS), ask.attention)
+        job = Job(self._seat, self._ids, max(ask.ranks, _LEAST_RANKS), ask.attention)
         if ask.binding:
             job.ranks = max(ask.ranks, 1)
             job.sampling = ask.sampling
+            job.samplers = ask.samplers
             job.wants_mask = self._ledger.sampling_masks
             job.seed = ask.rng.seed()
             job.prompt_length = len(self._prompt.ids)
@@ -219,8 +225,16 @@ class _LocalCursor(Cursor):
             self._constraint = self._constraint or await self._codec.constrain(
                 self._prompt, ask.form, self._ledger
             )
-            job.allowed = await self._codec.allowed_after(self._constraint, ids)
-        step = await self._scheduler.submit(job)
+            mask = functools.partial(self._constraint.allowed_after, self._ids)
+            job.allowed = self._codec.start(mask).result
+        elif ask.allowed:
+            job.allowed = self._codec.start(ask.allowed(await self._codec.vocabulary())).result
+            job.lists_allowed = True
+        try:
+            step = await self._scheduler.submit(job)
+        except BaseException:
+            self._ids = self._ids[:]  # the engine may still be reading them
+            raise
         if step.draft:
             self._ledger.produced_tokens += 1
         if is_first_step:
@@ -237,16 +251,16 @@ class _LocalCursor(Cursor):
 
     def advance(self, token: Token, channel: Channel = "answer") -> None:
         super().advance(token, channel)
-        self._ids += ids_of([token])
+        self._ids.extend(ids_of([token]))
 
     def rewind(self, position: int) -> None:
         super().rewind(position)
-        self._ids = self.ids
+        self._ids = array("q", self.ids)
         self._constraint = None
 
     def fork(self) -> Self:
         twin = super().fork()
         twin._seat = Seat(self._seat.root)
-        twin._ids = self._ids.copy()
+        twin._ids = self._ids[:]
         twin._constraint = None
         return twin

@@ -91,8 +91,8 @@ class Borrowed:
         model = self._checked_fast_path()
         if model is None and not self._is_on_plain_path:
             log.warning(
-                "The model's own forward differs from the batched path, as it does under some wrappers and "
-                "hooks. It now runs one sequence at a time, which is slower."
+                "The model's own forward differs from the packed path, as it does under some wrappers and "
+                "hooks. It now runs through its own cache, which is slower."
             )
         self._is_on_plain_path = model is None
         return model or unpacked(own, self._codec)

@@ -12,6 +12,7 @@ That also keeps the slots that a sequence must mask out in proportion to its len
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,23 +26,26 @@ _IDLE_ARENAS = 16  # kept for prompts that come again
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    layers: int
-    heads: int
-    head_size: int
+    shapes: tuple[tuple[int, int], ...]
+    """The key heads and the head size of each layer that has keys of its own."""
+    owners: tuple[int, ...]
+    """For each layer, the index of its keys in `shapes`. A later layer may read an earlier one's."""
     dtype: torch.dtype
     device: torch.device
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * self.dtype.itemsize
+        return 2 * sum(heads * size for heads, size in self.shapes) * self.dtype.itemsize
 
 
 class Arena:
     def __init__(self, layout: Layout, capacity: int) -> None:
-        shape = (2 * layout.layers, 1, layout.heads, capacity, layout.head_size)
-        self.block = torch.empty(shape, dtype=layout.dtype, device=layout.device)
-        """Keys and values, layer by layer."""
-        self.planes = self.block.unbind()
+        self.device = layout.device
+        self.planes = [
+            torch.empty((1, heads, capacity, size), dtype=layout.dtype, device=layout.device)
+            for heads, size in layout.shapes
+            for _ in ("keys", "values")
+        ]
         self.capacity = capacity
         self.positions = np.empty(capacity, dtype=np.int64)
         self.used = 0
@@ -50,7 +54,7 @@ class Arena:
         self.tick = 0
         self._children: dict[tuple[int, int], int] = {}
 
-    def follow(self, root: int, ids: list[int], slots: Slots) -> Slots:
+    def follow(self, root: int, ids: Sequence[int], slots: Slots) -> Slots:
         """Extend the path `slots` as far as the tree already has `ids`."""
         slot: int | None = slots[-1] if slots else root
         for index in range(len(slots), len(ids)):
@@ -60,7 +64,7 @@ class Arena:
             slots.append(slot)
         return slots
 
-    def grow(self, root: int, ids: list[int], slots: Slots, length: int) -> None:
+    def grow(self, root: int, ids: Sequence[int], slots: Slots, length: int) -> None:
         """Extend the path `slots` to `length` with new slots."""
         for position in range(len(slots), length):
             self._children[slots[-1] if slots else root, ids[position]] = self.used
@@ -70,7 +74,8 @@ class Arena:
 
     def drop(self) -> None:
         """Free the memory now, though seats may point here for a while yet."""
-        self.block, self.planes, self.capacity = torch.empty(0), (), 0
+        self.planes = []
+        self.capacity = 0
         self._children.clear()
 
 
@@ -110,14 +115,15 @@ class Cache:
         for arena in self._idle():
             self._drop(arena)
 
-    def seat(self, seat: Seat, ids: list[int], may_move: bool) -> bool:
+    def seat(self, seat: Seat, ids: Sequence[int], may_move: bool) -> bool:
         """Point `seat` at the longest cached start of `ids`, in an arena with room for the rest.
 
         False if the memory for that is in use, so that the sequence has to wait.
         """
         arena = seat.arena
         if arena is not None and arena.capacity:
-            del seat.slots[_shared_length(seat.ids, ids) :]
+            if seat.ids is not ids:  # see `Ids`
+                del seat.slots[_shared_length(seat.ids, ids) :]
             arena.follow(seat.root, ids, seat.slots)
         seat.ids = ids
         full = arena is None or not arena.capacity or arena.used + len(ids) - len(seat.slots) > arena.capacity
@@ -127,7 +133,7 @@ class Cache:
         seat.arena.tick = self._tick
         return True
 
-    def _move(self, seat: Seat, ids: list[int]) -> bool:
+    def _move(self, seat: Seat, ids: Sequence[int]) -> bool:
         paths = {arena: arena.follow(seat.root, ids, no_slots()) for arena in self.arenas}
         hosts = [arena for arena, path in paths.items() if self._welcomes(arena, len(path), len(ids))]
         ready = {arena: [slot for slot in path if slot < arena.written] for arena, path in paths.items()}
@@ -141,10 +147,12 @@ class Cache:
         slots = paths.get(target, no_slots())
         # Slots that are only promised cannot be copied from, but can be hung from.
         if source is not None and source.capacity and len(ready[source]) > len(slots):
-            copied, start = torch.tensor(ready[source][len(slots) :], device=self._layout.device), target.used
+            copied = torch.tensor(ready[source][len(slots) :], device=self._layout.device)
+            start = target.used
             target.tick = self._tick
             target.grow(seat.root, ids, slots, len(ready[source]))
-            target.block[:, :, :, start : target.used] = source.block[:, :, :, copied]
+            for plane, source_plane in zip(target.planes, source.planes, strict=True):
+                plane[:, :, start : target.used] = source_plane[:, :, copied]
         seat.arena, seat.slots = target, slots
         return True
 
@@ -177,8 +185,8 @@ class Cache:
         arena.drop()
 
 
-def _shared_length(old: list[int], new: list[int]) -> int:
+def _shared_length(old: Sequence[int], new: Sequence[int]) -> int:
     length = min(len(old), len(new))
     if old[:length] == new[:length]:
         return length
-    return next(index for index in range(length) if old[index] != new[index])
+    return next((index for index in range(length) if old[index] != new[index]), length)

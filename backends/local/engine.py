@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +18,10 @@ from forkpoint.backends.local.graphs import Graphs
 from forkpoint.backends.local.job import Job
 from forkpoint.backends.local.model import Model
 from forkpoint.backends.local.own_cache import OwnCache
+from forkpoint.backends.local.samplers import sent
 from forkpoint.backends.local.settings import LocalSettings
-from forkpoint.backends.local.signals import read_steps
-from forkpoint.core.errors import BackendError
+from forkpoint.backends.local.signals import StepReader
+from forkpoint.core.errors import BackendError, ForkpointError
 
 _HOST_CACHE_BYTES = 4 << 30
 _PASSES_TO_RECOVER = 256  # after running out of memory, before the batch is let grow again
@@ -27,7 +29,7 @@ _PASSES_TO_RECOVER = 256  # after running out of memory, before the batch is let
 
 @dataclass(slots=True)
 class _Pass:
-    spans: dict[Arena, list[tuple[Span, list[int]]]] = field(default_factory=lambda: defaultdict(list))
+    spans: dict[Arena, list[tuple[Span, Sequence[int]]]] = field(default_factory=lambda: defaultdict(list))
     """Each with the ids along its path."""
     finishing: list[Job] = field(default_factory=list)
     """The jobs whose last token is in this pass."""
@@ -75,6 +77,7 @@ class Engine:
         has_graphs = on_cuda and settings.cuda_graphs and cache is not None and not self._is_borrowed
         self.graphs = Graphs(model) if has_graphs else None
         self.model = model
+        self._reader = StepReader(model.codec.tokens, model.device)
         self.cache = cache
         self.own_cache: OwnCache | None = own_cache
         self.context = min(model.context, cache.limit) if cache else model.context
@@ -106,28 +109,32 @@ class Engine:
         elif len(jobs) > 1:  # find whose fault it is
             for job in jobs:
                 self.step([job])
+        elif isinstance(failure, ForkpointError):  # from a grammar
+            jobs[0].outcome = failure
         else:
             fix = " Use a smaller model, dtype or cache_tokens." * _is_out_of_memory(failure)
             jobs[0].outcome = BackendError(f"The model failed: {failure}.{fix}")
             jobs[0].outcome.__cause__ = failure
 
     def _run(self, jobs: Sequence[Job]) -> None:
-        if self.cache is None:
-            finishing = jobs[:1]
-            logits = self._unpacked(jobs[0])
-            attention = torch.zeros(1, 4, device=logits.device)
-        else:
+        if self.cache:
             self.cache.begin_pass()
             planned = self._plan(self.cache, jobs)
             if not planned.spans:
                 return
-            finishing = planned.finishing
+            finishing: Sequence[Job] = planned.finishing
             logits, attention = self._forward(planned, self.cache.is_gathered)
             self.cache.end_pass()
+        elif self.own_cache and not jobs[0].targets:
+            decoding = [job for job in jobs if not job.targets]
+            finishing = self.own_cache.admit(decoding, max(1, self._max_batch >> self._halvings))
+            logits, attention = self.own_cache.step(finishing)
+        else:
+            finishing = jobs[:1]
+            logits = self._uncached(jobs[0])
+            attention = torch.zeros(1, 4, device=logits.device)
         if finishing:
-            for job, outcome in zip(
-                finishing, read_steps(logits, attention, finishing, self.model.codec.tokens), strict=True
-            ):
+            for job, outcome in zip(finishing, self._reader.read(logits, attention, finishing), strict=True):
                 job.outcome = outcome
 
     def _plan(self, cache: Cache, jobs: Sequence[Job]) -> _Pass:
@@ -161,7 +168,8 @@ class Engine:
                     start -= 1
             if start < len(seat.slots):
                 planned.spans[seat.arena].append((Span(seat.slots, start), ids))
-                planned.scoring += [(job, start)] * bool(job.targets)
+                if job.targets:
+                    planned.scoring.append((job, start))
                 promised.update((seat.arena, slot) for slot in seat.slots[start:])
         return planned
 
@@ -187,7 +195,7 @@ class Engine:
             replayed = self.graphs.decode(arena, spans, ids, bool(watched))
             if replayed:
                 logits, attention = replayed
-                order = torch.tensor(rows, dtype=torch.long, device=logits.device)
+                order = sent(np.array(rows, dtype=np.int64), logits.device)
                 return logits[order], attention[order]
 
         groups: list[Rows] = [Gathered.of(*call) if is_gathered else Group(*call) for call in calls]
@@ -199,8 +207,8 @@ class Engine:
         kept = rows + [row_of[job.seat.arena, job.seat.slots[at]] for job, at in scored]
 
         assert self.model.layout is not None
-        packing = Packing(groups, self.model.layout.layers - 1)
-        inputs = torch.tensor([*ids, *positions, *(kept or [0])], device=self.model.device)
+        packing = Packing(groups, self.model.layout)
+        inputs = sent([*ids, *positions, *(kept or [0])], self.model.device)
         logits = self.model.network(
             input_ids=inputs[None, : len(ids)],
             position_ids=inputs[None, len(ids) : 2 * len(ids)],
@@ -211,12 +219,10 @@ class Engine:
         _score(logits[len(rows) :], scored)
         return logits[: len(rows)], _statistics(packing, rows, logits.device)
 
-    def _unpacked(self, job: Job) -> Tensor:
-        """The logits of one job, from a model that takes one sequence at a time."""
-        if self.own_cache and not job.targets:
-            return self.own_cache.logits(job)
+    def _uncached(self, job: Job) -> Tensor:
+        """The logits of one job, from a pass over all of its tokens."""
         job.computed = len(job.ids)
-        ids = torch.tensor([job.ids], device=self.model.device)
+        ids = sent([job.ids], self.model.device)
         # Prompt tuning puts virtual tokens first.
         logits: Tensor = self.model.network(input_ids=ids, use_cache=False).logits[0, -len(job.ids) :]
         _score(logits, [(job, at) for at in range(len(job.targets))])
@@ -233,7 +239,7 @@ def _statistics(packing: Packing, rows: list[int], device: torch.device) -> Tens
         return torch.zeros(len(rows), 4, device=device)
     watched = (group.rows.start + row for group in packing.groups for row in group.watched)
     index_of = {row: index for index, row in enumerate(watched)}
-    return torch.cat(packing.statistics)[[index_of.get(row, 0) for row in rows]]
+    return torch.cat(packing.statistics)[sent([index_of.get(row, 0) for row in rows], device)]
 
 
 def _score(logits: Tensor, positions: Sequence[tuple[Job, int]]) -> None:

@@ -92,11 +92,11 @@ class Gathered(Rows):
         self.positions = table[:, :1] + torch.arange(self._tokens, device=table.device)
         """[path, token]"""
         super().__init__(arena, self._slots.gather(1, self.positions).flatten(), offset)
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     @classmethod
     def of(cls, arena: Arena, spans: Sequence[Span], offset: int) -> Gathered:
-        table = torch.from_numpy(path_table(spans, len(spans))).to(arena.block.device)
+        table = torch.from_numpy(path_table(spans, len(spans))).to(arena.device, non_blocking=True)
         return cls(arena, table, offset, None if is_decoding(spans[0]) else spans[0])
 
     def watch(self, rows: list[int]) -> None:
@@ -104,25 +104,25 @@ class Gathered(Rows):
         self.watched = rows if self._chunk or not rows else list(range(len(self._slots)))
 
     def attend(self, query: Tensor, layer: Layer) -> Tensor:
-        keys = self._gather(2 * layer.number)
-        values = self._gather(2 * layer.number + 1)
+        keys = self._gather(layer.plane)
+        values = self._gather(layer.plane + 1)
         paths, key_heads, _, size = keys.shape
         heads = query.shape[1]
-        if self._chunk and layer.softcap is None:
+        if self._chunk and layer.can_fuse:
             length = len(self._chunk.slots)
             if length <= (layer.window or length):
                 return _causal_attention(query, keys[:, :, :length], values[:, :, :length], layer)
 
-        if layer.window not in self._masks:
+        if (layer.window, key_heads) not in self._masks:
             mask = additive(self._visible(self.positions, layer.window), keys)
-            self._masks[layer.window] = mask.repeat(1, heads // key_heads, 1)[:, None]
+            self._masks[layer.window, key_heads] = mask.repeat(1, heads // key_heads, 1)[:, None]
         # As in `Group`, heads that share a key head become extra rows.
         stacked = query.reshape(heads, paths, -1, size).transpose(0, 1).reshape(paths, key_heads, -1, size)
-        output = masked_attention(stacked, keys, values, self._masks[layer.window], layer)
+        output = masked_attention(stacked, keys, values, self._masks[layer.window, key_heads], layer)
         return output.reshape(paths, heads, -1, size).transpose(0, 1).reshape(1, heads, -1, size)
 
     def statistics(self, query: Tensor, layer: Layer) -> Tensor:
-        keys = self._gather(2 * layer.number)
+        keys = self._gather(layer.plane)
         paths, key_heads, key_count, size = keys.shape
         heads = query.shape[1]
         positions = self.positions
@@ -131,7 +131,8 @@ class Gathered(Rows):
             positions = positions[:, self.watched]
         stacked = query.reshape(heads, paths, -1, size).transpose(0, 1).reshape(paths, key_heads, -1, size)
         scores = scores_of(stacked, keys, layer).reshape(paths, heads, -1, key_count).transpose(0, 1)
-        return statistics_of(scores.flatten(1, 2), self._visible(positions, layer.window).flatten(0, 1))
+        visible = self._visible(positions, layer.window).flatten(0, 1)
+        return statistics_of(scores.flatten(1, 2), visible, layer)
 
     def _gather(self, plane: int) -> Tensor:
         """[path, key head, key, size]"""

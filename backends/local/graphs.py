@@ -85,7 +85,7 @@ class Graphs:
         if recording is None:
             return None
         self._recordings[shape] = recording
-        recording.inputs.copy_(inputs)
+        recording.inputs.copy_(inputs, non_blocking=True)
         logits, statistics = recording.replay()
         return logits[: len(spans)], statistics[: len(spans)]
 
@@ -127,7 +127,7 @@ class Graphs:
         assert self._model.layout is not None
         group = Gathered(shape.arena, inputs[:, 1:], offset=0)
         group.watch([0] if shape.is_watched else [])
-        packing = Packing([group], self._model.layout.layers - 1)
+        packing = Packing([group], self._model.layout)
         logits = self._model.network(
             input_ids=inputs[None, :, 0].contiguous(),
             position_ids=group.positions.view(1, -1),

@@ -8,14 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from forkpoint.core.sampling.distribution import Sampling
+from forkpoint.core.sampling.masks import PendingMask
+from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import Step
 
 Slots: TypeAlias = "array[int]"
 """A path in the cache. Unlike a list, numpy copies it without a loop."""
+
+Ids: TypeAlias = "array[int]"
+"""A sequence's token ids, which its cursor shares with the engine in place of a copy for each token.
+
+The cursor only ever appends to them, and never while a job has them. After a rewind it has new ones.
+"""
 
 
 def no_slots() -> Slots:
@@ -30,7 +35,7 @@ class Seat:
     """Sequences share cached tokens only under the same root, which is negative."""
     arena: Any = None
     """The cache's `Arena`, once it has one."""
-    ids: list[int] = field(default_factory=list)
+    ids: Sequence[int] = ()
     slots: Slots = field(default_factory=no_slots)
     ticket: int = field(default_factory=itertools.count().__next__)
     """Older seats are served first, so a running generation is not pushed out by new ones."""
@@ -39,16 +44,20 @@ class Seat:
 @dataclass(slots=True, eq=False)
 class Job:
     seat: Seat
-    ids: list[int]
+    ids: Sequence[int]
     ranks: int
     attention: bool = False
     sampling: Sampling | None = None
     """How to draft a token, if one is wanted."""
+    samplers: Sequence[Sampler] = ()
+    """A chain to draft under in place of `sampling`."""
     seed: int = 0
     prompt_length: int = 0
     """Of `ids`, for the penalties that count only the output."""
-    allowed: NDArray[np.bool_] | None = None
-    """For each id, whether the draft may be that token."""
+    allowed: PendingMask | None = None
+    """The ids that the draft may be."""
+    lists_allowed: bool = False
+    """Whether the window is to hold the likeliest allowed tokens too."""
     wants_mask: bool = False
     """Whether to say which ids the draft was drawn from."""
     targets: Sequence[int] = ()

@@ -14,8 +14,8 @@ from forkpoint.backends.formats.derive import FormatChoice
 from forkpoint.backends.local import attention
 from forkpoint.backends.local.cache import Layout
 from forkpoint.backends.local.kernels import speed_up
-from forkpoint.backends.local.own_cache import Stepper, find_stepper
 from forkpoint.backends.local.settings import LocalSettings
+from forkpoint.backends.local.stepper import Stepper, find_stepper
 from forkpoint.backends.templates import cannot_load, load_tokenizer
 from forkpoint.core.errors import ConfigError
 
@@ -24,8 +24,11 @@ PACKABLE = frozenset(
         "gemma",
         "gemma2",
         "gemma3_text",
+        "gemma4",
+        "gemma4_text",
         "gpt2",
         "gpt_neox",
+        "gpt_oss",
         "granite",
         "llama",
         "mistral",
@@ -41,6 +44,9 @@ PACKABLE = frozenset(
 )
 """Architectures in which tokens meet only in the attention function. The tests check each one."""
 
+_RECURRENT = frozenset({"lfm2", "qwen3_5_text"})
+"""Others that are known to use their linear layers only by calling them, so that those can be replaced."""
+
 
 @dataclass(frozen=True, slots=True)
 class Model:
@@ -53,6 +59,11 @@ class Model:
     stepper: Stepper | None
     """For one that cannot, the way to use its own. None if it has none that works."""
 
+    @property
+    def has_attention(self) -> bool:
+        """Whether its steps can have attention signals."""
+        return self.layout is not None or (self.stepper is not None and self.stepper.shows_attention)
+
 
 def load(name: str, tokenizer: Any, settings: LocalSettings, format: FormatChoice) -> Model:
     """`name` is a hub name or a folder."""
@@ -60,27 +71,20 @@ def load(name: str, tokenizer: Any, settings: LocalSettings, format: FormatChoic
         tokenizer = load_tokenizer(tokenizer or name, settings.trust_remote_code)
     network = _from_pretrained(name, settings).eval()
     codec = AsyncTokenizer(tokenizer, network, vocabulary_size(network), format)
-    if not is_packable(network):
-        return unpacked(network, codec)
-    model = packed(network, codec)
-    speed_up(network)
+    model = packed(network, codec) if is_packable(network) else unpacked(network, codec)
+    if model.layout or network.config.model_type in _RECURRENT:
+        speed_up(network)
     return model
 
 
 def packed(network: Any, codec: AsyncTokenizer) -> Model:
     """Switch the network to the attention function that reads the packed cache."""
-    config = network.config.get_text_config()
-    parameter = next(network.parameters())
-    heads = config.num_attention_heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    layout = Layout(config.num_hidden_layers, key_heads, head_size, parameter.dtype, parameter.device)
-    network.config._attn_implementation = attention.NAME
-    return Model(network, codec, _context(config), parameter.device, layout, stepper=None)
+    layout = attention.find_layout(network)
+    return Model(network, codec, _context(network.config.get_text_config()), layout.device, layout, None)
 
 
 def unpacked(network: Any, codec: AsyncTokenizer) -> Model:
-    """The plain path: a sequence at a time, through the network's own cache if that works."""
+    """The plain path, through the network's own cache if that works."""
     stepper = find_stepper(network, vocabulary_size(network))
     if stepper is None:
         logging.getLogger("forkpoint").warning(
@@ -124,7 +128,7 @@ def is_packable(network: Any) -> bool:
     config = network.config
     stock = any(type(module).__module__.startswith("transformers.models.") for module in network.modules())
     one_device = len({parameter.device for parameter in network.parameters()}) == 1
-    causal = not getattr(config, "use_bidirectional_attention", False)
+    causal = getattr(config.get_text_config(), "use_bidirectional_attention", None) in (None, False, "vision")
     return config.model_type in PACKABLE and stock and one_device and causal
 
 

@@ -2,100 +2,73 @@
 
 Such a cache may hold recurrent state, which can only move forward. So a sequence keeps its own, and copies
 are put aside as checkpoints: after the prompt, and every so many tokens. A fork or a rewind copies the
-longest one that fits, and replays the tokens from there.
+longest one that fits, and replays the tokens from there. Sequences that need one more token share a pass.
 """
 
 from __future__ import annotations
 
 import copy
-import inspect
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from forkpoint.backends.local.job import Job, Seat
+from forkpoint.backends.local.stepper import Output, Stepper, joined, row_of
 
 _CHECKPOINT_TOKENS = 32  # between two; a rewind replays at most this many more than it must
 _CHECKPOINTS = 3  # that a sequence keeps, besides its prompt's
 _PROMPTS = 16  # kept for samples that start late, and for prompts that come again
-_KEYWORDS = ("past_key_values", "cache", "cache_params")  # under which models take a cache and return it
-_TRIAL_LENGTH = 12
-
-
-@dataclass(frozen=True, slots=True)
-class Stepper:
-    """Calls one model with its cache."""
-
-    network: Any
-    keyword: str
-    takes_chunks: bool
-    """Whether a cache can take several tokens at once. Some recurrent layers would then start afresh."""
-    options: dict[str, Any]
-
-    def forward(self, ids: Sequence[int], past: Any) -> tuple[Tensor, Any]:
-        """The logits after the last of `ids`, and the cache. `past` is changed, and may be None."""
-        inputs = torch.tensor([ids], device=next(self.network.parameters()).device)
-        output = self.network(input_ids=inputs, use_cache=True, **{self.keyword: past}, **self.options)
-        caches = (getattr(output, keyword, None) for keyword in _KEYWORDS)
-        return output.logits[0, -1:].clone(), next(cache for cache in caches if cache is not None)
-
-
-@torch.no_grad()
-def find_stepper(network: Any, vocabulary: int) -> Stepper | None:
-    """The way to use the model's cache that gives the logits of an uncached pass, if any does."""
-    ids = torch.randint(vocabulary, (_TRIAL_LENGTH,), generator=torch.Generator().manual_seed(0)).tolist()
-    parameter = next(network.parameters())
-    expected = network(input_ids=torch.tensor([ids], device=parameter.device), use_cache=False).logits[0, -1]
-    tolerance = float(expected.float().std()) * (1e-3 if parameter.dtype == torch.float32 else 0.25)
-    accepted = inspect.signature(network.forward).parameters
-    options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-
-    def error(stepper: Stepper, chunk: int) -> float:
-        try:
-            logits, past = stepper.forward(ids[:4], None)
-            for start in range(4, len(ids), chunk):
-                logits, past = stepper.forward(ids[start : start + chunk], copy.deepcopy(past))
-        except Exception:  # a model refuses a cache that it does not know with any error it likes
-            return torch.inf
-        return float((logits[0] - expected).abs().max())
-
-    for keyword in sorted(_KEYWORDS, key=lambda keyword: keyword not in accepted):
-        stepper = Stepper(network, keyword, True, options)
-        one_by_one = error(stepper, 1)
-        if one_by_one <= tolerance:
-            # In 16 bits the tolerance is wide, so chunks are held to the rounding that was just seen.
-            takes_chunks = error(stepper, 4) <= max(3 * one_by_one, tolerance / 250, 1e-5)
-            return Stepper(network, keyword, takes_chunks, options)
-    return None
+_FREE_PADDING = 256  # tokens; past that, sequences share a pass only with those of a like length
 
 
 @dataclass(slots=True, eq=False)
 class _State:
-    """A cache that holds exactly `ids`, and the logits after them."""
+    """A cache that holds the first `length` of `ids`, and what the model gave after them."""
 
     root: int
-    ids: list[int]
+    ids: Sequence[int]
+    length: int = 0
     past: Any = None
+    row: int = 0
+    rows: int = 1
+    """How many sequences `past` holds, of which this one is in `row`."""
     logits: Tensor | None = None
+    attention: Tensor | None = None
     size: int = 0
     """In bytes, when it was last copied."""
     checkpoints: list[_State] = field(default_factory=list)
+    origin: Literal["start", "rewind"] | None = None
+    """Why this state was made, if that was in the present pass."""
+
+    def own_past(self) -> Any:
+        """A cache that holds no other sequence."""
+        return self.past if self.rows == 1 else row_of(self.past, self.row, self.length)
 
     def copy(self) -> _State:
         copies: dict[int, Any] = {}
-        past = copy.deepcopy(self.past, copies)
-        self.size = sum(
-            tensor.nbytes for tensor in [*copies.values(), self.logits] if isinstance(tensor, Tensor)
-        )
-        return _State(self.root, self.ids, past, self.logits, self.size)
+        past, logits = copy.deepcopy((self.own_past(), self.logits), copies)
+        self.size = sum(tensor.nbytes for tensor in copies.values() if isinstance(tensor, Tensor))
+        return _State(self.root, self.ids, self.length, past, 0, 1, logits, self.attention, self.size)
 
     def leads_to(self, job: Job) -> bool:
-        return self.root == job.seat.root and job.ids[: len(self.ids)] == self.ids
+        lacks_attention = job.attention and self.attention is None  # which takes the last token again
+        if self.root != job.seat.root or self.length + lacks_attention > len(job.ids):
+            return False
+        return self.ids is job.ids or job.ids[: self.length] == self.ids[: self.length]
+
+    def take(self, output: Output, row: int, length: int) -> None:
+        self.past = output.past
+        self.row = row
+        self.rows = len(output.logits)
+        self.length = length
+        self.logits = output.logits[row] if self.rows == 1 else output.logits[row].clone()
+        self.attention = None if output.attention is None else output.attention[row]
 
 
 class OwnCache:
@@ -110,29 +83,40 @@ class OwnCache:
         """The least recently used is first. Each goes when its cursor does."""
         self._prompts: deque[_State] = deque(maxlen=_PROMPTS)
 
-    def logits(self, job: Job) -> Tensor:
-        """[1, vocabulary], after the job's ids."""
-        own = self._sequences.get(job.seat)
-        state = own if own and own.leads_to(job) else self._resume(job)
-        # It is out of the cache while it changes, so that a pass that fails leaves nothing half done.
-        self._sequences.pop(job.seat, None)
-        start = len(state.ids)
-        job.computed = len(job.ids) - start
-        self._advance(state, job.ids)
-        self._sequences[job.seat] = state
+    def admit(self, jobs: Sequence[Job], most: int) -> list[Job]:
+        """The oldest jobs that fit in the cache together, and at least one."""
+        if not self._stepper.takes_batches:
+            return [jobs[0]]
+        oldest = sorted(jobs, key=lambda job: job.seat.ticket)[:most]
+        if self._limit_tokens is None:
+            typical = max((state.size for state in self._sequences.values()), default=0)
+            return oldest[: max(1, self._limit_bytes // max(typical, 1))]
+        totals = itertools.accumulate(len(job.ids) for job in oldest)
+        return oldest[: max(1, sum(total <= self._limit_tokens for total in totals))]
 
-        if own is None and (start == 0 or job.computed > _CHECKPOINT_TOKENS):
-            self._prompts.append(state.copy())
-            self._evict()
-        elif own is not state or len(state.ids) // _CHECKPOINT_TOKENS > start // _CHECKPOINT_TOKENS:
-            # After a rewind too, since a rule that has come back here may well do so again.
-            earlier = (
-                [checkpoint for checkpoint in own.checkpoints if checkpoint.leads_to(job)] if own else []
-            )
-            state.checkpoints = _spread([*earlier, state.copy()])
-            self._evict()
-        assert state.logits is not None
-        return state.logits
+    def step(self, jobs: Sequence[Job]) -> tuple[Tensor, Tensor]:
+        """The logits and the attention statistics after each job's ids."""
+        states: dict[Job, _State] = {}
+        decoding: dict[int, list[Job]] = {}
+        for job in jobs:
+            state = states[job] = self._take_state(job)
+            job.computed = len(job.ids) - state.length
+            if job.computed == 1 and state.length:
+                decoding.setdefault((state.length // _FREE_PADDING).bit_length(), []).append(job)
+            else:
+                self._advance_alone(job, state)
+                self._put_back(job, state)
+        for group in decoding.values():
+            self._advance_together(group, [states[job] for job in group])
+            for job in group:
+                self._put_back(job, states[job])
+        self._release_old_company()
+        self._evict()
+
+        logits = torch.stack([state.logits for state in states.values() if state.logits is not None])
+        unwatched = logits.new_zeros(4, dtype=torch.float32)
+        attention = [unwatched if state.attention is None else state.attention for state in states.values()]
+        return logits, torch.stack(attention)
 
     def clear(self) -> None:
         self._sequences.clear()
@@ -146,20 +130,64 @@ class OwnCache:
             *(state for sequence in sequences for state in sequence.checkpoints),
         ]
 
-    def _resume(self, job: Job) -> _State:
-        """A copy of the longest state that the job's ids go on from."""
-        fitting = [state for state in self._states() if state.leads_to(job)]
-        return max(fitting, key=lambda state: len(state.ids)).copy() if fitting else _State(job.seat.root, [])
+    def _take_state(self, job: Job) -> _State:
+        """The sequence's own state, or else a copy of the longest one that the job's ids go on from.
 
-    def _advance(self, state: _State, ids: list[int]) -> None:
-        position = len(state.ids)
-        while position < len(ids):
-            length = self._chunk_tokens
-            if not self._stepper.takes_chunks:
-                length = len(ids) if position == 0 else 1
-            state.logits, state.past = self._stepper.forward(ids[position : position + length], state.past)
-            position += length
-        state.ids = ids
+        It is out of the cache while it changes, so that a pass that fails leaves nothing half done.
+        """
+        state = own = self._sequences.get(job.seat)
+        if state is None or not state.leads_to(job):
+            fitting = [state for state in self._states() if state.leads_to(job)]
+            longest = max(fitting, key=lambda state: state.length, default=None)
+            state = longest.copy() if longest else _State(job.seat.root, ())
+            state.checkpoints = [it for it in own.checkpoints if it.leads_to(job)] if own else []
+            state.origin = "rewind" if own else "start"
+        self._sequences.pop(job.seat, None)
+        state.ids = job.ids
+        return state
+
+    def _put_back(self, job: Job, state: _State) -> None:
+        start = state.length - job.computed
+        if state.origin == "start" and (start == 0 or job.computed > _CHECKPOINT_TOKENS):
+            self._prompts.append(state.copy())
+        elif state.origin or state.length // _CHECKPOINT_TOKENS > start // _CHECKPOINT_TOKENS:
+            # After a rewind too, since a rule that has come back here may well do so again.
+            state.checkpoints = _spread([*state.checkpoints, state.copy()])
+        state.origin = None
+        self._sequences[job.seat] = state
+
+    def _advance_alone(self, job: Job, state: _State) -> None:
+        while state.length < len(job.ids):
+            start = state.length
+            size = self._chunk_tokens if self._stepper.takes_chunks else 1 if start else len(job.ids)
+            is_watched = job.attention and start == len(job.ids) - 1
+            # Attention is watched in a pass of the last token alone.
+            stop = start + 1 if is_watched else min(start + size, len(job.ids) - job.attention)
+            output = self._stepper.forward([job.ids[start:stop]], state.own_past(), [start], is_watched)
+            state.take(output, 0, stop)
+
+    def _advance_together(self, jobs: Sequence[Job], states: Sequence[_State]) -> None:
+        """Add one token to each. Their caches are joined anew only if the company has changed."""
+        lengths = [state.length for state in states]
+        past = states[0].past
+        places = [(id(state.past), state.row, state.rows) for state in states]
+        if places != [(id(past), row, len(states)) for row in range(len(states))]:
+            pasts = [state.own_past() for state in states]
+            past = joined(pasts, lengths) if len(states) > 1 else pasts[0]
+        is_watched = any(job.attention for job in jobs)
+        output = self._stepper.forward([job.ids[-1:] for job in jobs], past, lengths, is_watched)
+        for row, state in enumerate(states):
+            state.take(output, row, state.length + 1)
+
+    def _release_old_company(self) -> None:
+        """A sequence that has stopped must not keep alive the rows of those that went on without it."""
+        sharing = [state for state in self._sequences.values() if state.rows > 1]
+        sharers = Counter(id(state.past) for state in sharing)
+        for state in sharing:
+            if sharers[id(state.past)] < state.rows:
+                state.past = state.own_past()
+                state.row = 0
+                state.rows = 1
 
     def _evict(self) -> None:
         """Copies go first, and then whole sequences. The newest stays, whatever the limits."""
@@ -176,7 +204,7 @@ class OwnCache:
     def _is_full(self) -> bool:
         states = self._states()
         if self._limit_tokens is not None:
-            return sum(len(state.ids) for state in states) > self._limit_tokens
+            return sum(state.length for state in states) > self._limit_tokens
         return sum(state.size for state in states) > self._limit_bytes
 
 
@@ -185,5 +213,5 @@ def _spread(checkpoints: list[_State]) -> list[_State]:
     *earlier, newest = checkpoints
     first_of_stretch: dict[int, _State] = {}
     for checkpoint in earlier:
-        first_of_stretch.setdefault(len(checkpoint.ids) // _CHECKPOINT_TOKENS, checkpoint)
+        first_of_stretch.setdefault(checkpoint.length // _CHECKPOINT_TOKENS, checkpoint)
     return [*first_of_stretch.values(), newest][-_CHECKPOINTS:]

@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from forkpoint.backends.local import samplers
 from forkpoint.backends.local.job import Job
+from forkpoint.backends.local.samplers import Batch, sent
 from forkpoint.core.errors import BackendError
-from forkpoint.core.sampling.distribution import Sampling, in_rank_order
+from forkpoint.core.sampling.distribution import in_rank_order
 from forkpoint.core.sampling.kept import SamplingMask
-from forkpoint.core.sampling.masks import WHOLE_VOCABULARY, mask_of_flags, mask_of_ids
+from forkpoint.core.sampling.masks import mask_of_flags
+from forkpoint.core.sampling.samplers import samplers_of
 from forkpoint.core.sampling.step import Attention, Draft, Step
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.sampling.window import WideWindow
@@ -33,35 +36,136 @@ class _Window(NamedTuple):
     ids: NDArray[np.int64]
 
 
-def read_steps(
-    logits: Tensor, attention: Tensor, jobs: Sequence[Job], tokens: Sequence[Token]
-) -> list[Step | Exception]:
-    """`logits` is [job, vocabulary] and `attention` is [job, 4]."""
-    logits = logits.float()
-    logprobs = logits.log_softmax(-1).clamp_min_(-1e4)  # so that an impossible token adds 0 · finite
-    probabilities = logprobs.exp()
-    entropy = -(probabilities * logprobs).sum(-1, keepdim=True)
-    varentropy = (probabilities * (logprobs + entropy).square_()).sum(-1, keepdim=True)
-    offset = logits.amax(-1, keepdim=True) - logprobs.amax(-1, keepdim=True)
-    drafts, masks = _drafts(logits, logprobs, jobs)
-    scalars = torch.cat([entropy / _LN2, varentropy / _LN2**2, offset, attention, drafts], 1)
+class StepReader:
+    def __init__(self, tokens: Sequence[Token], device: torch.device) -> None:
+        self._tokens = tokens
+        self._ends_line = sent([token.is_end or b"\n" in token.bytes for token in tokens], device)
 
-    by_width = _rows_by([min(job.ranks, len(tokens)) for job in jobs])
+    def read(self, logits: Tensor, attention: Tensor, jobs: Sequence[Job]) -> list[Step | Exception]:
+        """`logits` is [job, vocabulary] and `attention` is [job, 4]."""
+        logits = logits.float()
+        logprobs = logits.log_softmax(-1).clamp_min_(-1e4)  # so that an impossible token adds 0 · finite
+        weighted = logprobs.exp()
+        entropy = -(weighted * logprobs).sum(-1, keepdim=True)
+        varentropy = weighted.mul_((logprobs + entropy).square_()).sum(-1, keepdim=True)
+        offset = logits.amax(-1, keepdim=True) - logprobs.amax(-1, keepdim=True)
+
+        allowed = _allowed(jobs, logits)
+        drafts, has_weight = self._drafts(logits, logprobs, entropy, allowed, jobs)
+        facts = torch.cat([entropy / _LN2, varentropy / _LN2**2, offset, attention, drafts], 1)
+        host_facts, windows = _to_host(facts, logprobs, allowed, jobs)
+        masks = {row: mask_of_flags(flags.cpu().numpy()) for row, flags in has_weight.items()}
+        return [
+            self._step(job, host_facts[row], windows[row], masks.get(row)) for row, job in enumerate(jobs)
+        ]
+
+    def _drafts(
+        self, logits: Tensor, logprobs: Tensor, entropy: Tensor, allowed: Tensor | None, jobs: Sequence[Job]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """[job, (id, raw logprob, behaviour logprob)], and the flags of each mask that is wanted, by row."""
+        has_weight = {}
+        drafts = logits.new_zeros(len(jobs), 3)
+        for rows in _rows_by([(job.sampling, repr(job.samplers)) for job in jobs]).values():
+            group = [jobs[row] for row in rows]
+            if group[0].sampling is None:
+                continue
+            rngs = [np.random.default_rng(job.seed) for job in group]
+            own = _rows(logits, rows)
+            batch = Batch(group, rngs, own, _rows(entropy, rows), self._tokens, self._ends_line, own.shape[1])
+            scores = own if allowed is None else own.where(_rows(allowed, rows), -math.inf)
+            scores = samplers.apply(group[0].samplers or samplers_of(group[0].sampling), scores, batch)
+
+            weights = scores.exp()
+            ids = _draw(weights, rngs)
+            behavior = scores.gather(1, ids) - weights.sum(-1, keepdim=True).log()
+            for is_tossed in batch.tossed:  # these weights hold for only one side of the coin
+                behavior = behavior.masked_fill(is_tossed, math.nan)
+            drafted = torch.cat([ids.float(), _rows(logprobs, rows).gather(1, ids), behavior], 1)
+            drafts.index_copy_(0, sent(rows, logits.device), drafted)
+            for index, row in enumerate(rows):
+                if jobs[row].wants_mask:
+                    has_weight[row] = samplers.has_weight(scores[index])
+        return drafts, has_weight
+
+    def _step(
+        self, job: Job, facts: list[float], window: _Window, mask: SamplingMask | None
+    ) -> Step | Exception:
+        entropy, varentropy, offset, *attention, drafted, logprob, behavior = facts
+        if not math.isfinite(entropy):
+            return BackendError("The model's logits are NaN. Try dtype='float32' or 'bfloat16'.")
+        listed: Sequence[Token] = WideWindow(self._tokens, window.ids)
+        if len(listed) <= _LONGEST_LIST:
+            listed = list(listed)
+
+        draft = None
+        allowed = job.allowed() if job.allowed else None
+        if job.sampling and (allowed is None or allowed[int(drafted)]):  # a mask may allow nothing
+            ranks = np.flatnonzero(window.ids == drafted)
+            draft = Draft(
+                self._tokens[int(drafted)],
+                logprob,
+                rank=int(ranks[0]) if len(ranks) else None,
+                sampling=None if job.samplers or job.lists_allowed else job.sampling,
+                behavior_logprob=None if math.isnan(behavior) else behavior,
+                is_forced=allowed is not None and not job.lists_allowed and np.count_nonzero(allowed) == 1,
+                sampling_mask=mask,
+                is_exact=True,
+            )
+        return Step(
+            tokens=listed,
+            logprobs=window.logprobs.astype(np.float64),
+            draft=draft,
+            vocabulary=len(self._tokens),
+            moments=(entropy, varentropy),
+            attention=Attention(*attention) if job.attention else None,
+            logit_offset=offset,
+        )
+
+
+def _allowed(jobs: Sequence[Job], logits: Tensor) -> Tensor | None:
+    """[job, vocabulary], or None if no job has a mask."""
+    if not any(job.allowed for job in jobs):
+        return None
+    anything = np.ones(logits.shape[1], dtype=np.bool_)
+    return sent([job.allowed() if job.allowed else anything for job in jobs], logits.device)
+
+
+def _to_host(
+    facts: Tensor, logprobs: Tensor, allowed: Tensor | None, jobs: Sequence[Job]
+) -> tuple[list[list[float]], dict[int, _Window]]:
+    """The facts and the window of each row, in one transfer."""
+    size = logprobs.shape[1]
+    by_shape = _rows_by([(min(job.ranks, size), job.lists_allowed and job.ranks < size) for job in jobs])
     # On a CPU numpy sorts a whole vocabulary several times as fast as torch does.
-    whole = by_width.pop(len(tokens), []) if logits.device.type == "cpu" else []
+    whole = by_shape.pop((size, False), []) if logprobs.device.type == "cpu" else []
     windows = {row: _whole_window(logprobs[row].numpy()) for row in whole}
 
-    # Ids travel as floats, which are exact below 2^24, so that one transfer carries everything.
-    tops = [torch.cat(_rows(logprobs, rows).topk(width), 1) for width, rows in by_width.items()]
-    host = torch.cat([part.flatten() for part in (scalars, *tops)]).cpu().numpy()
-    offset_in_host = scalars.numel()
-    for width, rows in by_width.items():
-        for row in rows:
-            values, ids = host[offset_in_host : offset_in_host + 2 * width].reshape(2, width)
-            windows[row] = _Window(values, ids.astype(np.int64))
-            offset_in_host += 2 * width
-    facts = host[: scalars.numel()].reshape(len(jobs), -1).tolist()
-    return [_step(job, facts[row], windows[row], masks.get(row), tokens) for row, job in enumerate(jobs)]
+    parts = [facts]
+    for (width, lists_allowed), rows in by_shape.items():
+        own = _rows(logprobs, rows)
+        ids = own.topk(width).indices
+        if lists_allowed:
+            assert allowed is not None
+            ids = torch.cat([ids, own.where(_rows(allowed, rows), -math.inf).topk(width).indices], 1)
+        # Ids travel as floats, which are exact below 2^24.
+        parts.append(torch.stack([own.gather(1, ids), ids.float()], 1))
+
+    host = torch.cat([part.flatten() for part in parts]).cpu().split([part.numel() for part in parts])
+    host_facts, *tops = (flat.view(part.shape).numpy() for flat, part in zip(host, parts, strict=True))
+    for ((width, lists_allowed), rows), top in zip(by_shape.items(), tops, strict=True):
+        for row, (values, listed) in zip(rows, top, strict=True):
+            window = _Window(values, listed.astype(np.int64))
+            windows[row] = _with_allowed(window, width, jobs[row]) if lists_allowed else window
+    return host_facts.tolist(), windows
+
+
+def _with_allowed(both: _Window, width: int, job: Job) -> _Window:
+    """From the likeliest tokens and then the likeliest allowed ones, one window in falling order."""
+    assert job.allowed is not None
+    is_listed = job.allowed()[both.ids]
+    is_listed[width:] &= ~np.isin(both.ids[width:], both.ids[:width])
+    is_listed[:width] = True
+    return _Window(both.logprobs[is_listed], both.ids[is_listed])
 
 
 def _whole_window(logprobs: NDArray[np.float32]) -> _Window:
@@ -75,105 +179,7 @@ def _whole_window(logprobs: NDArray[np.float32]) -> _Window:
     return _Window(logprobs[keys], keys)
 
 
-def _step(
-    job: Job, facts: list[float], window: _Window, mask: SamplingMask | None, tokens: Sequence[Token]
-) -> Step | Exception:
-    entropy, varentropy, offset, *attention, drafted, logprob, behavior = facts
-    if not math.isfinite(entropy):
-        return BackendError("The model's logits are NaN. Try dtype='float32' or 'bfloat16'.")
-    listed: Sequence[Token] = WideWindow(tokens, window.ids)
-    if len(listed) <= _LONGEST_LIST:
-        listed = list(listed)
-    draft = None
-    if job.sampling:
-        token = tokens[int(drafted)]
-        rank = listed.index(token) if token in listed else None
-        is_forced = job.allowed is not None and int(np.count_nonzero(job.allowed)) == 1
-        draft = Draft(token, logprob, rank, job.sampling, behavior, is_forced, sampling_mask=mask)
-    return Step(
-        tokens=listed,
-        logprobs=window.logprobs.astype(np.float64),
-        draft=draft,
-        vocabulary=len(tokens),
-        moments=(entropy, varentropy),
-        attention=Attention(*attention) if job.attention else None,
-        logit_offset=offset,
-    )
-
-
-def _drafts(logits: Tensor, logprobs: Tensor, jobs: Sequence[Job]) -> tuple[Tensor, dict[int, SamplingMask]]:
-    """[job, (id, raw logprob, behaviour logprob)], with zeros where no draft is wanted, and masks by row."""
-    masks = {}
-    drafts = logits.new_zeros(len(jobs), 3)
-    for sampling, rows in _rows_by([job.sampling for job in jobs]).items():
-        if sampling is None:
-            continue
-        group = [jobs[row] for row in rows]
-        scores = _penalised(_rows(logits, rows), group, sampling.repetition_penalty)
-        scores = _constrained(_penalised_by_count(scores, group, sampling), group)
-        if sampling.temperature == 0:
-            ids = scores.argmax(-1, keepdim=True)
-            behavior = scores.new_zeros(ids.shape)
-        else:
-            weights = _weights(scores, sampling)
-            ids = _draw(weights, group)
-            behavior = (weights.gather(1, ids) / weights.sum(-1, keepdim=True)).log()
-        for index, (row, job) in enumerate(zip(rows, group, strict=True)):
-            if job.wants_mask and sampling.temperature == 0:
-                masks[row] = mask_of_ids(ids[index].tolist())
-            elif job.wants_mask and sampling.has_cut:
-                masks[row] = mask_of_flags((weights[index] > 0).cpu().numpy())
-            elif job.wants_mask:
-                masks[row] = WHOLE_VOCABULARY if job.allowed is None else mask_of_flags(job.allowed)
-        drafts[rows] = torch.cat([ids.float(), _rows(logprobs, rows).gather(1, ids), behavior], 1)
-    return drafts, masks
-
-
-def _penalised(logits: Tensor, jobs: Sequence[Job], penalty: float) -> Tensor:
-    if penalty == 1:
-        return logits
-    longest = max(len(job.ids) for job in jobs)
-    seen = torch.tensor(
-        [job.ids + job.ids[:1] * (longest - len(job.ids)) for job in jobs], device=logits.device
-    )
-    values = logits.gather(1, seen)
-    return logits.scatter(1, seen, torch.where(values > 0, values / penalty, values * penalty))
-
-
-def _penalised_by_count(scores: Tensor, jobs: Sequence[Job], sampling: Sampling) -> Tensor:
-    if not (sampling.presence_penalty or sampling.frequency_penalty):
-        return scores
-    outputs = [np.array(job.ids[job.prompt_length :], dtype=np.int64) for job in jobs]
-    counted = np.stack([np.bincount(ids, minlength=scores.shape[1]) for ids in outputs])
-    counts = torch.from_numpy(counted.astype(np.float32)).to(scores.device)
-    return scores - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()
-
-
-def _constrained(scores: Tensor, jobs: Sequence[Job]) -> Tensor:
-    if all(job.allowed is None for job in jobs):
-        return scores
-    anything = np.ones(scores.shape[1], dtype=np.bool_)
-    allowed = np.stack([anything if job.allowed is None else job.allowed for job in jobs])
-    return scores.where(torch.from_numpy(allowed).to(scores.device), -math.inf)
-
-
-def _weights(scores: Tensor, sampling: Sampling) -> Tensor:
-    """`Sampling.apply`, on the whole vocabulary. The likeliest token has weight 1."""
-    weights = ((scores - scores.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)).exp_()
-    if sampling.min_p:
-        weights *= weights >= sampling.min_p
-    if not sampling.top_k and sampling.top_p == 1:
-        return weights
-
-    size = weights.shape[1]
-    top, ids = weights.topk(min(sampling.top_k or size, size))
-    if sampling.top_p < 1:
-        running = top.cumsum(-1)
-        top = top * (running - top < sampling.top_p * running[:, -1:])
-    return torch.zeros_like(weights).scatter_(1, ids, top)
-
-
-def _draw(weights: Tensor, jobs: Sequence[Job]) -> Tensor:
+def _draw(weights: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
     """Race exponential clocks, first among blocks of the vocabulary and then within the winner.
 
     Inverting a running sum would let rounding shift every later token's interval, and a seeded
@@ -181,11 +187,11 @@ def _draw(weights: Tensor, jobs: Sequence[Job]) -> Tensor:
     2·√V random numbers, few enough to make on the host, which makes them the same on every device.
     """
     side = math.isqrt(weights.shape[1] - 1) + 1
-    blocks = pad(weights, (0, side * side - weights.shape[1])).view(len(jobs), side, side)
-    noise = np.stack([np.random.default_rng(job.seed).standard_exponential((2, side)) for job in jobs])
-    clocks = torch.from_numpy(noise.astype(np.float32)).to(weights.device).clamp_min_(1e-30)
+    blocks = pad(weights, (0, side * side - weights.shape[1])).view(len(rngs), side, side)
+    noise = np.stack([rng.standard_exponential((2, side)) for rng in rngs])
+    clocks = sent(noise.astype(np.float32), weights.device).clamp_min_(1e-30)
     block = (blocks.sum(-1) / clocks[:, 0]).argmax(-1)
-    within = (blocks[torch.arange(len(jobs), device=weights.device), block] / clocks[:, 1]).argmax(-1)
+    within = (blocks[torch.arange(len(rngs), device=weights.device), block] / clocks[:, 1]).argmax(-1)
     return (block * side + within).clamp_max_(weights.shape[1] - 1)[:, None]
 
 
@@ -197,4 +203,4 @@ def _rows_by(keys: Sequence[Key]) -> dict[Key, list[int]]:
 
 
 def _rows(tensor: Tensor, rows: list[int]) -> Tensor:
-    return tensor if len(rows) == len(tensor) else tensor[rows]
+    return tensor if len(rows) == len(tensor) else tensor[sent(rows, tensor.device)]

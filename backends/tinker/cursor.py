@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
@@ -65,7 +66,7 @@ class TinkerCursor(DraftCursor):
             return step
         codec = self._service.codec
         self._constraint = self._constraint or await codec.constrain(self._prompt, ask.form, self.ledger)
-        allowed = await codec.allowed_after(self._constraint, self.ids)
+        allowed = await codec.run(functools.partial(self._constraint.allowed_after, self.ids))
         draft = within_grammar(step, allowed, codec.tokens, ask, self.ledger)
         return replace(step, draft=draft)
 

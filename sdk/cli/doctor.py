@@ -137,8 +137,10 @@ def _means(strategy: Strategy, offered: Capabilities) -> str:
     if not isinstance(search, Independent):
         return "compare whole samples: up to 1 a sample"
     plan = plan_rules(strategy.rules, offered)
-    if plan.samplers:
+    if plan.samplers and offered.ranks < ALL:
         return "the server's own sampler: 1, and 1 a correction"
+    if plan.samplers:
+        return "the engine's own sampler"
     if not plan.trusts_drafts:
         return "draft and verify: 1 a rejected draft"
     return "; ".join(_means_of_rule(rule, offered) for rule in plan.declarations)

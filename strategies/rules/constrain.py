@@ -12,12 +12,17 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Force, Rewind, Run, Stop, Wait
 from forkpoint.core.errors import CapabilityError, ConfigError
-from forkpoint.core.grammars.matcher import Matcher, regex_lark, schema_lark, server_schema_lark
+from forkpoint.core.grammars.matcher import Masker, Matcher, regex_lark, schema_lark, server_schema_lark
+from forkpoint.core.grammars.vocabulary import Vocabulary
 from forkpoint.core.json_schema import violation
 from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.masks import PendingMask
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token, ends_inside_character
 from forkpoint.core.settings import Text
@@ -28,6 +33,8 @@ _TRIES = 32
 @dataclass(slots=True)
 class ConstrainState:
     matcher: Matcher
+    masker: Masker
+    """The same grammar, for a backend that masks tokens."""
     tries: Counter[bytes] = field(default_factory=Counter)
     """How often text has been put in after each start of an answer. Another rule may take it back."""
     ends_after: bytes | None = None
@@ -78,7 +85,7 @@ class Constrain(Rule[ConstrainState]):
             raise ConfigError(f"constrain's schema must be plain JSON data. {error}.") from None
 
     def start(self) -> ConstrainState:
-        return ConstrainState(Matcher(self._lark))
+        return ConstrainState(Matcher(self._lark), Masker(self._lark))
 
     def exclude(self, step: Step, run: Run[ConstrainState]) -> Collection[Token]:
         if step.channel != "answer":
@@ -87,6 +94,27 @@ class Constrain(Rule[ConstrainState]):
             return [token for token in step.tokens if token.is_end]
         fits = _fitting(run)
         return [token for token in step.tokens if not fits(token)]
+
+    def allowed(self, vocabulary: Vocabulary, run: Run[ConstrainState]) -> PendingMask:
+        answer = _answer(run)
+        if run.is_thinking or run.state.ends_after == answer:
+            flags = np.full(len(vocabulary.tokens), run.is_thinking)
+            flags[vocabulary.end_ids] = not run.is_thinking
+            return lambda: flags
+
+        # The grammar knows nothing of what may come before the answer.
+        verdicts: dict[int, bool] = {}
+        for first_byte in _bytes_before_answer(answer, run):
+            fits = _fitting(run)
+            verdicts |= {id: fits(vocabulary.tokens[id]) for id in vocabulary.ids_by_first_byte[first_byte]}
+        masker = run.state.masker
+
+        def mask() -> NDArray[np.bool_]:
+            flags = masker.allowed_after(answer, vocabulary)
+            flags[list(verdicts)] = list(verdicts.values())
+            return flags
+
+        return mask
 
     def force(self, step: Step, run: Run[ConstrainState]) -> Force | Stop | None:
         """Where no listed token will do."""
@@ -137,10 +165,12 @@ class Constrain(Rule[ConstrainState]):
         """A server's grammar lets a model indent its JSON. If nothing else is amiss, go on in that layout."""
         if self.schema is None:
             return False
-        matcher = Matcher(server_schema_lark(self.schema))
+        lark = server_schema_lark(self.schema)
+        matcher = Matcher(lark)
         if not matcher.move_to(answer):
             return False
         state.matcher = matcher
+        state.masker = Masker(lark)
         return True
 
     def ending(self, run: Run[ConstrainState]) -> Wait | None:
@@ -212,6 +242,13 @@ def _hidden_opening(run: Run[ConstrainState]) -> bytes:
     if _answer_start(run) > 1:
         return b"\n"
     return b" " if run.format.has_dummy_space and not run.text else b""
+
+
+def _bytes_before_answer(answer: bytes, run: Run[ConstrainState]) -> set[bytes]:
+    """The first bytes of the tokens that may come next and yet be no part of the answer."""
+    hidden = b"" if answer else _hidden_opening(run)
+    opener = run.format.thinking.opener.encode() if _may_open_thinking(answer, run) else b""
+    return {hidden, opener[len(answer) : len(answer) + 1]} - {b""}
 
 
 def _may_open_thinking(answer: bytes, run: Run[ConstrainState]) -> bool:

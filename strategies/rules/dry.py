@@ -11,13 +11,11 @@ from msgspec import Meta
 from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.sampling.distribution import Distribution
-from forkpoint.core.sampling.samplers import Correction, Sampler
+from forkpoint.core.sampling.samplers import LONGEST_REPEAT, Correction, Sampler
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.sampling.window import WideWindow, ranks_of_ids
 from forkpoint.core.settings import Count, NonNegative, Text
-
-_LONGEST = 50
 
 
 class Context:
@@ -30,7 +28,7 @@ class Context:
         """The positions in the output that follow a breaker."""
         self._ids = np.empty(256, dtype=np.int32)
         self._repeats = np.zeros(257, dtype=np.int8)
-        """For each index, how many tokens before it are the same as the last ones. At most `_LONGEST` + 1."""
+        """For each index, how many tokens before it equal the last ones. At most `LONGEST_REPEAT` + 1."""
         self._made_up_ids: dict[bytes, int] = {}
 
     def id_of(self, token: Token) -> int:
@@ -45,14 +43,14 @@ class Context:
             self.restart(self._ids)
         self._ids[length] = id
         self.length += 1
-        grown = np.minimum(self._repeats[:length], _LONGEST) + 1
+        grown = np.minimum(self._repeats[:length], LONGEST_REPEAT) + 1
         np.multiply(grown, self._ids[:length] == id, out=self._repeats[1 : length + 1])
 
     def restart(self, ids: np.ndarray) -> None:
         """Hold just these. Only the last few bear on a repeat, so only those are gone through."""
         self._ids = np.concatenate((ids, np.empty(len(ids) + 256, dtype=np.int32)), dtype=np.int32)
         self._repeats = np.zeros(len(self._ids) + 1, dtype=np.int8)
-        self.length = max(0, len(ids) - _LONGEST - 1)
+        self.length = max(0, len(ids) - LONGEST_REPEAT - 1)
         for id in ids[self.length :].tolist():
             self.append(id)
 
@@ -86,11 +84,9 @@ class Dry(Rule[Context]):
     include_prompt: bool = True
 
     @property
-    def server_samplers(self) -> list[Sampler] | None:
-        settings = {
-            name: getattr(self, name) for name in ("multiplier", "base", "allowed_length", "breakers")
-        }
-        return [Sampler("dry", settings)] if self.include_prompt else None
+    def server_samplers(self) -> list[Sampler]:
+        names = ("multiplier", "base", "allowed_length", "breakers", "include_prompt")
+        return [Sampler("dry", {name: getattr(self, name) for name in names})]
 
     def start(self) -> Context:
         return Context()
@@ -102,7 +98,7 @@ class Dry(Rule[Context]):
         if self.include_prompt and run.prompt_ids is None:
             run.note("ignored_setting", "The backend gives no token ids, so dry did not look at the prompt.")
         context = self._context(run)
-        cap = min(run.position - (context.breaks[-1] if context.breaks else 0), _LONGEST)
+        cap = min(run.position - (context.breaks[-1] if context.breaks else 0), LONGEST_REPEAT)
         lengths = context.followers(self.allowed_length) if cap >= self.allowed_length else {}
         if not lengths:
             return distribution
@@ -117,13 +113,15 @@ class Dry(Rule[Context]):
         return Distribution(distribution.tokens, weights)
 
     def correction(self, incoming: Callable[[], Distribution], step: Step, run: Run[Context]) -> Correction:
-        """A server lets a repeat run back into the prompt, and past `_LONGEST`. Only a breaker stops it."""
+        """A server lets a repeat run back into the prompt, and to any length. Only a breaker stops it."""
+        if step.draft and step.draft.is_exact:
+            return None
         context = self._context(run)
         unbroken = run.position - (context.breaks[-1] if context.breaks else 0)
         follows_breaker = bool(context.breaks) or self._breaks((run.prompt_text or "")[-1:])
-        if follows_breaker and unbroken <= _LONGEST:
+        if follows_breaker and unbroken <= LONGEST_REPEAT:
             return None
-        too_long = max(min(unbroken, _LONGEST) + 1, min(self.allowed_length, _LONGEST + 1))
+        too_long = max(min(unbroken, LONGEST_REPEAT) + 1, min(self.allowed_length, LONGEST_REPEAT + 1))
         return "redraw" if context.followers(too_long) else None
 
     def _context(self, run: Run[Context]) -> Context:

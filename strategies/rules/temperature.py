@@ -10,7 +10,7 @@ from forkpoint.core.contracts.rule import Rule
 from forkpoint.core.contracts.run import Run
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.sampling.distribution import Distribution, Sampling, dot
-from forkpoint.core.sampling.samplers import Sampler, samplers_of
+from forkpoint.core.sampling.samplers import Sampler, adaptive_sharpness, samplers_of
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.settings import Natural, NonNegative, Positive
 
@@ -63,10 +63,14 @@ class AdaptiveTemperature(Rule[None]):
     name = "adaptive_temperature"
 
     @property
+    def server_samplers(self) -> list[Sampler]:
+        return [Sampler("adaptive_temperature", {})]
+
+    @property
     def draft_hint(self) -> Sampling:
         return Sampling(temperature=0.6)
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
-        h = step.entropy * math.log(2)
-        beta = -0.037 * h**4 + 0.481 * h**3 - 2.3 * h**2 + 4.917 * h - 1.791
-        return distribution.temperature(1 / beta) if h > 0.5 and beta > 1 else distribution
+        entropy = step.entropy * math.log(2)
+        sharpness = adaptive_sharpness(entropy)
+        return distribution.temperature(1 / sharpness) if entropy > 0.5 and sharpness > 1 else distribution

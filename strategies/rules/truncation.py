@@ -38,6 +38,8 @@ class Xtc(Rule[None]):
 
     def correction(self, incoming: Callable[[], Distribution], step: Step, run: Run[None]) -> Correction:
         """A server spares nothing. Where this rule does, the top choices get back what they lost."""
+        if step.draft and step.draft.is_exact:
+            return None
         probabilities = incoming().probabilities[: len(step.tokens)]
         if step.unlisted_mass and min(probabilities[-1], 1 - probabilities.sum()) >= self.threshold:
             run.note("partial_window")  # an unlisted token may be over the threshold too
@@ -104,6 +106,10 @@ class PLess(Rule[None]):
     """Keep the tokens that are at least as likely as two draws are to agree. It has no setting."""
 
     name = "p_less"
+
+    @property
+    def server_samplers(self) -> list[Sampler]:
+        return [Sampler("p_less", {})]
 
     def reshape(self, distribution: Distribution, step: Step, run: Run[None]) -> Distribution:
         probabilities = distribution.probabilities

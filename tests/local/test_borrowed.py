@@ -93,8 +93,9 @@ async def borrowed():
     await backend.aclose()
 
 
-async def is_batched(llm):
-    return (await llm.backend.capabilities(fp.Needs())).attention
+async def is_packed(llm):
+    await llm.backend.capabilities(fp.Needs())
+    return (await llm.backend.describe())["cache"].endswith("tokens")
 
 
 @pytest.mark.parametrize("state", STAYS_BATCHED | GOES_PLAIN)
@@ -104,7 +105,7 @@ async def test_logprobs_are_the_models_own_after(borrowed, state, caplog):
     model.train()
     result = await llm.generate("Hello", n=3, seed=0, strict=True)
     assert all(module.training for module in model.modules())
-    assert await is_batched(llm) == (state in STAYS_BATCHED)
+    assert await is_packed(llm) == (state in STAYS_BATCHED)
     assert caplog.text.count("differs from the batched path") == (state in GOES_PLAIN)
     assert_teacher_forced(model.eval(), result)
 
@@ -116,7 +117,7 @@ async def test_a_peft_model_with_its_adapter_on_and_off():
         with model.disable_adapter():
             assert_teacher_forced(model, await llm.generate("x", n=2))
         assert_teacher_forced(model, await llm.generate("x", n=2))
-        assert await is_batched(llm)
+        assert await is_packed(llm)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
@@ -135,9 +136,9 @@ async def test_under_autocast_it_samples_in_the_precision_of_the_weights(archite
 async def test_rounding_does_not_hide_a_wrapper(borrowed, lower_precision):
     model, llm = borrowed
     lower_precision(model)
-    assert await is_batched(llm)
+    assert await is_packed(llm)
     wrap(model, sharpened)
-    assert not await is_batched(llm)
+    assert not await is_packed(llm)
 
 
 async def test_a_model_that_runs_only_under_autocast(borrowed):
@@ -153,7 +154,7 @@ async def test_a_wrapper_whose_effect_comes_and_goes(borrowed):
     wrap(model, lambda output: sharpened(output) if is_on[0] else output)
     for is_on[0] in (False, True, False):
         assert_teacher_forced(model.eval(), await llm.generate("x", n=2))
-        assert await is_batched(llm) != is_on[0]
+        assert await is_packed(llm) != is_on[0]
 
 
 async def test_a_patched_class_that_ignores_the_cache(borrowed, monkeypatch):

@@ -99,9 +99,29 @@ async def test_an_architecture_with_its_own_cache(architecture, device, monkeypa
     monkeypatch.setattr(own_cache, "_CHECKPOINT_TOKENS", 4)
     model = tiny_model(architecture).to(device)
     backend = LocalBackend(model, byte_tokenizer(), cache_tokens=400, batch_tokens=7)
-    assert (await backend.describe())["cache"].startswith("the model's own")
-    await wander(backend, model, seed=architecture, attention=False)
+    assert (await backend.describe())["cache"] == "the model's own, batched"
+    has_attention = architecture != "mamba"
+    assert (await backend.capabilities(fp.Needs())).attention == has_attention
+    await wander(backend, model, seed=architecture, attention=has_attention)
     await backend.aclose()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "lfm2"])
+async def test_samples_of_a_recurrent_model_share_their_passes(architecture, tmp_path):
+    model = tiny_model(architecture)
+    model.save_pretrained(tmp_path)
+    async with fp.connect(LocalBackend(tmp_path, byte_tokenizer())) as llm:
+        rows = []
+        embeddings = (await llm.backend._scheduler()).engine.model.network.get_input_embeddings()
+        embeddings.register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+        calls = [
+            llm.generate(token_ids=[7] * length, strategy="entropy", n=4, max_tokens=40, seed=0, strict=True)
+            for length in (3, 50)
+        ]
+        for result in await asyncio.gather(*calls):
+            assert_teacher_forced(model, result)
+    assert max(rows) == 8
+    assert len(rows) < 60
 
 
 async def test_its_own_cache_spares_a_model_the_prompt_and_most_of_a_rewind():

@@ -10,7 +10,7 @@ import torch
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend, kernels
 from forkpoint.backends.local.job import Job, Seat
-from forkpoint.backends.local.signals import read_steps
+from forkpoint.backends.local.signals import StepReader
 from forkpoint.testing import check_backend, distance
 from tests.support.helpers import Insert, RewindOnce
 from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fresh_logprobs, tiny_model
@@ -140,7 +140,9 @@ async def test_out_of_memory_shrinks_the_batch_and_goes_on(local):
 async def test_past_the_memory_bound_work_queues(local):
     llm, engine, passes = await local(cache_tokens=300)
     held = []
-    before_each_pass(engine, lambda ids: held.append(sum(it.block.shape[3] for it in engine.cache.arenas)))
+    before_each_pass(
+        engine, lambda ids: held.append(sum(it.planes[0].shape[2] for it in engine.cache.arenas))
+    )
     prompts = [chr(97 + i) * 80 for i in range(10)]
     results = await asyncio.gather(*(llm.generate(raw=it, strategy=NO_END, max_tokens=20) for it in prompts))
     assert [result.usage.kept_tokens for result in results] == [20] * 10
@@ -200,7 +202,8 @@ def test_drafts_on_the_device_follow_the_settings(sampling):
         [fp.Token(b"x", id) for id in range(7)],
     )
     jobs = [Job(Seat(-1), [1, 2], ranks=1, sampling=sampling, seed=seed) for seed in range(6000)]
-    drafts = [step.draft for step in read_steps(logits.expand(6000, -1), torch.zeros(6000, 4), jobs, tokens)]
+    steps = StepReader(tokens, logits.device).read(logits.expand(6000, -1), torch.zeros(6000, 4), jobs)
+    drafts = [step.draft for step in steps]
 
     penalised = (
         torch.tensor([0.5, 1.0, -2.0, 1.0, 1.5, 0.0, -9.0]) if sampling.repetition_penalty == 2 else logits

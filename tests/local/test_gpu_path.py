@@ -42,7 +42,7 @@ def as_on_gpu(monkeypatch, tmp_path):
 async def test_each_architecture(as_on_gpu, architecture, caplog):
     model, backend = as_on_gpu(rerun, architecture, cache_tokens=400, batch_tokens=7, max_batch=6)
     await wander(backend, model, seed=architecture)
-    assert ("graphs are off" in caplog.text) == (architecture in ("mixtral", "qwen3_moe"))
+    assert ("graphs are off" in caplog.text) == (architecture in ("gpt_oss", "mixtral", "qwen3_moe"))
     await backend.aclose()
 
 

@@ -22,12 +22,28 @@ SIZES = {
 }
 _WINDOW = {"sliding_window": 5}
 _MIXED = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+# Its two kinds of layer have keys of other shapes, and the last two layers read those of the first two.
+_GEMMA_4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": 2 * _MIXED["layer_types"],
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+    **_WINDOW,
+}
 ARCHITECTURES = {
     "gemma": {"head_dim": 16},
     "gemma2": {"head_dim": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4, **_MIXED},
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 4, **_MIXED},
+    "gemma4": _GEMMA_4,
+    "gemma4_text": _GEMMA_4,
     "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"num_key_value_heads": 4},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 3, "num_experts_per_tok": 2, **_MIXED},
     "granite": {},
     "llama": {},
     "mistral": _WINDOW,
@@ -50,14 +66,6 @@ _LINEAR = {
 }
 UNPACKED = {
     "qwen3_5_text": _LINEAR,
-    "gpt_oss": {"head_dim": 16, "num_local_experts": 3, "num_experts_per_tok": 2, **_MIXED},
-    "gemma4_text": {
-        "head_dim": 16,
-        "global_head_dim": 16,
-        "vocab_size_per_layer_input": VOCABULARY,
-        "hidden_size_per_layer_input": 8,
-        **_MIXED,
-    },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "bloom": {},
@@ -74,9 +82,10 @@ def byte_tokenizer():
 
 
 def tiny_model(architecture="llama", **fields):
-    config = transformers.AutoConfig.for_model(
-        architecture, **{**SIZES, **(ARCHITECTURES | UNPACKED).get(architecture, {}), **fields}
-    )
+    fields = {**SIZES, **(ARCHITECTURES | UNPACKED).get(architecture, {}), **fields}
+    if architecture == "gemma4":  # the published checkpoints, which also take images and sound
+        fields = {"text_config": fields}
+    config = transformers.AutoConfig.for_model(architecture, **fields)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 

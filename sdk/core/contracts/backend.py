@@ -6,7 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.errors import BackendError, CapabilityError
@@ -19,10 +19,14 @@ from forkpoint.core.results.sample import Chunk
 from forkpoint.core.results.usage import Usage
 from forkpoint.core.sampling.distribution import SETTINGS, Sampling
 from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.masks import PendingMask
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Sampler
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Channel, Token, ids_of
+
+if TYPE_CHECKING:
+    from forkpoint.core.grammars.vocabulary import Vocabulary
 
 Form = Literal[
     "prose",  # which the rules may steer
@@ -103,6 +107,8 @@ class Capabilities:
     """What it can be trusted to hold a whole reply to by itself."""
     runs_samplers: Callable[[Sequence[Sampler]], bool] | None = None
     """Whether it can draw under a chain of samplers, in that order and on its full logits."""
+    masks_tokens: bool = False
+    """Whether it follows `Ask.allowed`."""
 
     @property
     def resumes(self) -> bool:
@@ -147,6 +153,11 @@ class Ask:
     """False if a window is read only after a rewind. The backend may then leave it to `Step.decode`."""
     constraint: ReplyFormat | None = None
     """A grammar that a rule will hold the prose to. A backend may hold its first draft to it as well."""
+    allowed: Callable[[Vocabulary], PendingMask] | None = None
+    """Gives the mask of the ids that the rules allow next, and the draft must be drawn from those alone.
+
+    The window must list the `ranks` likeliest of those too, after the `ranks` likeliest of all.
+    """
 
 
 class Node:
@@ -245,7 +256,7 @@ class Cursor(ABC):
             if self.can_reuse(node.step, ask):
                 return node.step.without_draft()
         step = await self.fetch(ask)
-        if step.decode or 0 < len(step.tokens) <= _WIDEST_REMEMBERED:
+        if step.decode or (0 < len(step.tokens) <= _WIDEST_REMEMBERED and not ask.allowed):
             node.step = step
         return step
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple
+
+import numpy as np
 
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.contracts.run import Force, Rewind, Run, State, Stop, Wait
@@ -14,10 +16,14 @@ from forkpoint.core.results.usage import FinishReason
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.distribution import Distribution, Sampling
 from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.masks import PendingMask
 from forkpoint.core.sampling.samplers import Correction, Sampler
 from forkpoint.core.sampling.step import ALL, Step
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.settings import Settings
+
+if TYPE_CHECKING:
+    from forkpoint.core.grammars.vocabulary import Vocabulary
 
 HOOKS = ("exclude", "force", "reshape", "review", "ending", "rewound", "reach")
 STEP_HOOKS = frozenset({"exclude", "force", "reshape"})
@@ -143,6 +149,13 @@ class Rule(Settings, Generic[State]):
         again within a step if there is another candidate or a wider window, so it should change nothing.
         """
         return ()
+
+    def allowed(self, vocabulary: Vocabulary, run: Run[State]) -> PendingMask:
+        """Return a function that flags each id that may come next. Another thread may call it.
+
+        If a rule overrides this, a backend that masks tokens calls it in place of `exclude` and `force`.
+        """
+        return lambda: np.ones(len(vocabulary.tokens), dtype=np.bool_)
 
     def force(self, step: Step, run: Run[State]) -> Force | Stop | None:
         """Decide the step without a draw. The first rule that does so wins."""

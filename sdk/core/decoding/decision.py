@@ -10,6 +10,7 @@ import msgspec
 from forkpoint.core.contracts.run import Marks
 from forkpoint.core.sampling.distribution import Sampling, Target
 from forkpoint.core.sampling.kept import Origin
+from forkpoint.core.sampling.masks import PendingMask
 from forkpoint.core.sampling.rng import Floats
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
@@ -60,6 +61,10 @@ class Evidence(Marks):
     """The step that the `exclude` hooks were last asked about."""
     unlisted_candidate: Token | None = None
     """The token that the `exclude` hooks were shown beside that step's window."""
+    allowed: PendingMask | None = None
+    """The ids that the rules' masks allow. None until the backend has asked."""
+    masked_out: tuple[Step, frozenset[Token]] | None = None
+    """The latest step that was held to the masks, and its listed tokens that they refuse."""
     declined_to_force: frozenset[int] = frozenset()
     """The ids of the rules that were asked to force before a fork with other rules, at this position."""
     read_estimate: bool = False
@@ -79,6 +84,8 @@ class Evidence(Marks):
         self.excluded = frozenset()
         self.excluded_in = None
         self.unlisted_candidate = None
+        self.allowed = None
+        self.masked_out = None
         self.declined_to_force = frozenset()
         self.read_estimate = False
         self.target = None

@@ -15,7 +15,7 @@ from forkpoint.core.sampling import verify
 from forkpoint.core.sampling.distribution import Target
 from forkpoint.core.sampling.kept import Origin
 from forkpoint.core.sampling.step import ALL, ESTIMATED_RANKS, Draft, Step
-from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.tokens import Token, ids_of
 
 Outcome = Decision | Literal["dead_end", "split_character"]
 """A token, or why there is none: the rules left nothing, or they want a character that needs a new draft."""
@@ -77,7 +77,7 @@ class Drawer:
         if draft.is_constrained:
             origin: Origin = "forced" if draft.is_forced else "sampled"
             return Decision(draft.token, "constrained", step, draft.logprob, draft.behavior_logprob, origin)
-        if not self._plan.trusts_drafts or self._sequence.excluded(step):
+        if not self._plan.trusts_drafts or self._excludes_beyond_mask(step):
             return None
         if self._plan.samplers:
             return self._corrected(draft, step)
@@ -125,7 +125,25 @@ class Drawer:
     def _allows_draft(self, step: Step) -> bool:
         return step.draft is not None and step.draft.token not in self._sequence.excluded(step)
 
+    def _excludes_beyond_mask(self, step: Step) -> bool:
+        """Whether a token is excluded that the backend did not know to leave out of its draw."""
+        excluded = self._sequence.excluded(step)
+        allowed = self._sequence.rules.evidence.allowed
+        if allowed is None:
+            return bool(excluded)
+        return any(token.id is None or allowed()[token.id] for token in excluded)
+
+    def _lists_all_allowed(self, step: Step) -> bool:
+        """Whether a mask refuses every unlisted token, so that a rule which reads a few ranks lacks none."""
+        evidence = self._sequence.rules.evidence
+        if evidence.allowed is None or self._plan.target_ranks == ALL:
+            return False
+        allowed = evidence.allowed()
+        return bool(np.count_nonzero(allowed[ids_of(step.tokens)]) == np.count_nonzero(allowed))
+
     def _ranks_read(self, step: Step) -> int:
+        if step.unlisted_mass and self._lists_all_allowed(step):
+            return 0
         return min(self._plan.target_ranks + len(self._sequence.excluded(step)), ALL)
 
     def _draw_from_window(self, step: Step, redrafts: int) -> Outcome:
@@ -143,6 +161,9 @@ class Drawer:
         rules = self._sequence.rules
         ranks = min(self._plan.target_ranks + len(excluded), ALL)
         distribution = step.distribution(ESTIMATED_RANKS if ranks == ALL else ranks)
+        if step.unlisted_mass and self._lists_all_allowed(step):
+            ranks = 0
+            distribution = distribution.without_ranks(range(len(step.tokens), len(distribution.weights)))
         if excluded:
             distribution = distribution.without(*excluded)
         distribution = rules.reshape(distribution, step)
@@ -202,10 +223,12 @@ class Drawer:
                 return _drawn(rank, None, step)
             sequence.shared.ledger.note("split_character")
 
-        draw_logprob = verify.draft_logprob(step, draft)
+        if draft.is_exact and correction is None:
+            return _drafted(draft, step)
+        draw_logprob = None if draft.is_exact else verify.draft_logprob(step, draft)
         is_wide_enough = not step.lacks(self._plan.target_ranks)
         if draft.rank is not None and is_wide_enough and sequence.shared.ledger.logprobs:
-            target = sequence.rules.evidence.target = self._target(step, ())
+            target = sequence.rules.evidence.target = self._target(step, sequence.excluded(step))
             probability = 0.0 if target is None else target[draft.rank]
             draw_logprob = math.log(probability) if probability > 0 else None
         return Decision(draft.token, "draft", step, draft.logprob, draw_logprob)

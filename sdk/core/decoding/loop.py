@@ -39,6 +39,7 @@ class TokenLoop:
         self._shared = sequence.shared
         self._hooks = sequence.plan.hooks
         self._drawer = drawer
+        self._allowed = sequence.rules.allowed if sequence.plan.has_mask else None
         self._steps_left = _STEPS_PER_TOKEN * (sequence.shared.max_tokens + 20)
 
     def ask_for_drafts(self, until: int) -> Ask:
@@ -62,13 +63,15 @@ class TokenLoop:
             may_share=plan.trusts_drafts and not (intervenes or self._shared.has_one_branch),
             reads_windows=self._shared.records_windows or not only_reviews,
             constraint=None if sequence.rewinds else plan.draft_constraint,
+            allowed=self._allowed,
         )
 
     def ask_for_window(self, ranks: int) -> Ask:
         """What to ask of the backend to see the next window, without a draft."""
         sequence = self._sequence
         attention = sequence.plan.needs.attention and self._shared.capabilities.attention
-        return Ask(max(ranks, sequence.plan.ranks), sequence.position + 1, sequence.rng, attention=attention)
+        ranks = max(ranks, sequence.plan.ranks)
+        return Ask(ranks, sequence.position + 1, sequence.rng, attention=attention, allowed=self._allowed)
 
     async def before_draw(self, ask: Ask) -> Decision | Stop | Step:
         """Take an inserted or a forced token if there is one. Otherwise return the step to draw from."""
@@ -259,7 +262,9 @@ class TokenLoop:
     async def _widen(self, step: Step, ranks: int, ask: Ask) -> Step:
         cursor = self._sequence.cursor
         cursor.forget()
-        wider = await cursor.peek(Ask(ranks, ask.limit, ask.rng, attention=ask.attention))
+        wider = await cursor.peek(
+            Ask(ranks, ask.limit, ask.rng, attention=ask.attention, allowed=ask.allowed)
+        )
         if not wider.tokens:
             return step
         # The draft is kept, because drawing anew only after some drafts would favour the others.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.contracts.rule import HOOKS, AnyRule
@@ -16,11 +17,16 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.sampling.distribution import Distribution
 from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.masks import PendingMask
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.samplers import Correction
 from forkpoint.core.sampling.step import ESTIMATED_RANKS, Step
 from forkpoint.core.sampling.tokens import Token
+from forkpoint.core.sampling.window import unflagged
 from forkpoint.core.text.transcript import Transcript
+
+if TYPE_CHECKING:
+    from forkpoint.core.grammars.vocabulary import Vocabulary
 
 _EMPTY_WINDOW_ERRORS = (IndexError, ValueError)
 """How a hook fails at a step without logprobs. The hook is then left out at that step, with a note."""
@@ -78,6 +84,7 @@ class RuleSet:
             hook: [member for member in self._members if hook in member.declaration.hooks] for hook in HOOKS
         }
 
+        self._masking = [member for member in self._members if member.declaration.is_masked]
         self._is_narrowed = any(each.prose != PROSE for each in declarations)
         self.waits: list[tuple[Declaration, Wait]] = []
         """The verdicts that the latest `review` or `ending` has left open."""
@@ -109,6 +116,7 @@ class RuleSet:
                 evidence.declined_to_force = frozenset(id(member.rule) for member in self._members)
             evidence.hooks_run -= {"exclude", "force"}
             evidence.excluded = frozenset()
+            evidence.allowed = evidence.masked_out = None
         return evidence
 
     def exclude(self, step: Step, candidate: Token | None = None) -> frozenset[Token]:
@@ -124,10 +132,32 @@ class RuleSet:
             is_new_window = asked is None or asked.tokens is not step.tokens
             if is_new_window or unlisted not in (None, evidence.unlisted_candidate):
                 self._ask_to_exclude(step, unlisted)
+        excluded = evidence.excluded
+        if self._masking:
+            excluded = excluded.union(self._masked_out(step, _unlisted(step, candidate)))
         position = len(self._transcript.kept)
         if position in self._forbidden:
-            return evidence.excluded.union(*(tokens() for tokens in self._forbidden[position]))
-        return evidence.excluded
+            return excluded.union(*(tokens() for tokens in self._forbidden[position]))
+        return excluded
+
+    def allowed(self, vocabulary: Vocabulary) -> PendingMask:
+        """The ids that the masks of all the rules allow next."""
+        if self.evidence.allowed is None:
+            masks = [rule.allowed(vocabulary, run) for rule, run, _ in self._masking]
+            self.evidence.allowed = functools.cache(
+                lambda: functools.reduce(operator.and_, (mask() for mask in masks))
+            )
+        return self.evidence.allowed
+
+    def _masked_out(self, step: Step, unlisted: Token | None) -> Collection[Token]:
+        evidence = self.evidence
+        if evidence.allowed is None:  # the window is a remembered one
+            shown = step if unlisted is None else step.with_candidate(unlisted)
+            return [token for rule, run, _ in self._masking for token in rule.exclude(shown, run)]
+        if evidence.masked_out is None or evidence.masked_out[0] is not step:
+            evidence.masked_out = step, frozenset(unflagged(step.tokens, evidence.allowed()))
+        listed = evidence.masked_out[1]
+        return listed if unlisted is None else listed.union(unflagged([unlisted], evidence.allowed()))
 
     def _ask_to_exclude(self, step: Step, unlisted: Token | None) -> None:
         evidence = self.evidence

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import codecs
 import copy
-import functools
 import json
 import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 import llguidance
+import numpy as np
 import regex
+from numpy.typing import NDArray
 
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.grammars.vocabulary import END, Vocabulary, only_bytes
 from forkpoint.core.json_schema import ASSERTIONS, Schema, is_well_formed, map_subschemas
 from forkpoint.core.sampling.tokens import Token
 
-_END = 256
 _LOOK_BACK = 128  # bytes, which hold the start of a key
 _RARE_SPELLING = re.compile(rb"\\[u/]|(?<=\d)[eE]([-+\d]|$)")
 _KEY = re.compile(rb'[{,]\s*("[^"]*"?)')
@@ -27,23 +28,6 @@ _LOOK_AROUND = regex.compile(
     r"(?P<atom>\\.|\[(?:\\.|[^]\\])*+\])(*SKIP)(*FAIL)"
     r"|\(\?<?[=!](?P<inside>(?:(?&atom)|[^()]|\((?&inside)\))*+)\)"
 )
-
-
-class _Bytes:
-    """A vocabulary of single bytes, in the shape that llguidance takes."""
-
-    bos_token_id = None
-    eos_token_id = _END
-    special_token_ids = (_END,)
-    tokens = (*(bytes([byte]) for byte in range(_END)), b"<end>")
-
-    def __call__(self, text: str | bytes) -> list[int]:
-        return list(text.encode() if isinstance(text, str) else text)
-
-
-@functools.cache
-def _vocabulary() -> llguidance.LLTokenizer:
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes()))
 
 
 def regex_lark(pattern: str) -> str:
@@ -147,10 +131,10 @@ class Matcher:
         ConfigError: If the grammar cannot be enforced.
     """
 
-    def __init__(self, lark: str) -> None:
-        self._matcher = llguidance.LLMatcher(
-            _vocabulary(), llguidance.LLMatcher.grammar_from_lark(lark), log_level=0
-        )
+    def __init__(self, lark: str, vocabulary: Vocabulary | None = None) -> None:
+        self._vocabulary = vocabulary or only_bytes()
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+        self._matcher = llguidance.LLMatcher(self._vocabulary.compiled, grammar, log_level=0)
         self._text = b""
         self._require_no_error()
 
@@ -194,7 +178,14 @@ class Matcher:
         """Each byte that may come next."""
         mask = self._matcher.compute_logit_bias()
         self._require_no_error()
-        return bytes(byte for byte in range(_END) if mask[byte])
+        return bytes(byte for byte in range(END) if mask[byte])
+
+    def next_tokens(self) -> NDArray[np.bool_]:
+        """For each id of the matcher's vocabulary, whether the token's bytes may come next."""
+        packed = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        self._require_no_error()
+        flags = np.unpackbits(packed, count=END + 1 + len(self._vocabulary.tokens), bitorder="little")
+        return flags[END + 1 :].view(np.bool_)
 
     def forced_bytes(self) -> bytes:
         """The text that must come next, which may be none."""
@@ -214,6 +205,29 @@ class Matcher:
         if self._matcher.is_error():
             cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())[:300]
             raise ConfigError(f"The constraint cannot be enforced: {cause}. Correct or simplify it.")
+
+
+class Masker:
+    """Finds all tokens of a vocabulary that a grammar allows. It may work on another thread."""
+
+    def __init__(self, lark: str) -> None:
+        # Where only one text can follow, llguidance would otherwise allow only one token for it.
+        self._lark = '%llguidance {"no_forcing": true}\n' + lark
+        self._matcher: Matcher | None = None
+
+    def __deepcopy__(self, memo: object) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = None  # the other thread may be using it
+        return twin
+
+    def allowed_after(self, text: bytes, vocabulary: Vocabulary) -> NDArray[np.bool_]:
+        """For each id, whether the token may follow `text`."""
+        matcher = self._matcher = self._matcher or Matcher(self._lark, vocabulary)
+        if not matcher.move_to(text):
+            return np.zeros(len(vocabulary.tokens), dtype=np.bool_)
+        is_allowed = matcher.next_tokens()
+        is_allowed[vocabulary.end_ids] = matcher.may_end
+        return is_allowed
 
 
 def _preference(byte: int) -> tuple[int, bool]:

@@ -202,10 +202,10 @@ def _usable(call: Call, capabilities: Capabilities) -> Capabilities:
             f"top_logprobs is {options.top_logprobs}, but this backend lists {capabilities.ranks}. "
             "Ask for fewer."
         )
-    # A server's samplers would change the chance of a tool call, and would not show a trace their result.
+    # A backend's samplers and masks would change the chance of a tool call, and hide their work from a trace.
     # A field of extra_body might also change or replace them unseen.
     if options.trace or prompt.extra_body or not prompt.format.is_prose:
-        return replace(capabilities, runs_samplers=None)
+        return replace(capabilities, runs_samplers=None, masks_tokens=False)
     return capabilities
 
 

@@ -44,6 +44,17 @@ class Declaration:
     """Which of "thinking" and "answer" the rule applies to in prose."""
     fields: tuple[str, ...]
     """The paths at which it applies in tool calls and typed output."""
+    has_mask: bool
+    """Whether `Rule.allowed` does all that its `exclude` and `force` do."""
+    is_masked: bool = False
+    """Whether the backend applies that mask."""
+
+    def masked(self) -> Declaration:
+        """The declaration for a backend that masks tokens, where the rule reads no window."""
+        if not self.has_mask:
+            return self
+        hooks = self.hooks - {"exclude", "force"}
+        return replace(self, hooks=hooks, needs=replace(self.needs, ranks=0), is_masked=True)
 
     @property
     def ignores_fields(self) -> bool:
@@ -92,6 +103,7 @@ def declaration_of(rule: AnyRule) -> Declaration:
         reads_logprobs=judges_text and (rule.reads_logprobs or bool(hooks_after("reads_logprobs"))),
         prose=prose,
         fields=tuple(path for path in where if path != "thinking"),
+        has_mask=rule.uses("allowed") and not (is_narrowed or hooks_after("allowed") & {"exclude", "force"}),
     )
 
 

@@ -85,6 +85,10 @@ class RulePlan:
         """Whether a rule can overrule a token that the backend drew."""
         return any(rule.intervenes for rule in self.rules)
 
+    @property
+    def has_mask(self) -> bool:
+        return any(each.is_masked for each in self.declarations)
+
     def is_lost_in_part(self, sampling: Sampling) -> bool:
         """Whether a required call or typed output, drawn under `sampling`, misses a rule meant for it."""
         unscoped = [each for each in self.declarations if each.steers_answer and each.rule.where is None]
@@ -151,6 +155,8 @@ def ignored_setting_notes(names: Iterable[str]) -> list[Note]:
 def _first_plan(rules: Sequence[AnyRule], capabilities: Capabilities) -> RulePlan:
     """The plan in which the backend does the reshaping with plain settings."""
     declarations = [declaration_of(rule) for rule in rules]
+    if capabilities.masks_tokens:
+        declarations = [each.masked() for each in declarations]
     reshaping = [each for each in declarations if "reshape" in each.hooks]
     if not reshaping:
         native: Sampling | None = NEUTRAL

@@ -124,7 +124,8 @@ class Distribution:
     def scale(self, where: Callable[[Token], bool], factor: float) -> Distribution:
         """Multiply the weight of each token for which `where` holds."""
         weights = self.weights.copy()
-        weights[[index for index, token in enumerate(self.tokens) if where(token)]] *= factor
+        ranks = np.flatnonzero(weights[: len(self.tokens)]).tolist()
+        weights[[rank for rank in ranks if where(self.tokens[rank])]] *= factor
         return Distribution(self.tokens, weights)
 
     def without_ranks(self, ranks: Ranks | Sequence[int]) -> Distribution:

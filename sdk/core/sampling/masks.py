@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from forkpoint.core.sampling.step import Draft, Step
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.sampling.verify import draft_distribution
 from forkpoint.core.sampling.window import WideWindow
+
+PendingMask = Callable[[], NDArray[np.bool_]]
+"""Works out, for each id, whether the token may come next. That takes a while, so any thread may call it."""
 
 WHOLE_VOCABULARY = SamplingMask(b"", excludes=True)
 

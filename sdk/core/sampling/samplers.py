@@ -8,6 +8,9 @@ from typing import Any, Literal, NamedTuple
 from forkpoint.core.sampling.distribution import Sampling
 from forkpoint.core.sampling.rng import Floats
 
+LONGEST_REPEAT = 50
+"""The length in tokens past which a repeat adds no more to the penalty of `dry`."""
+
 _IN_ORDER = (
     "repetition_penalty",
     "presence_penalty",
@@ -33,6 +36,11 @@ None       The two agree at this step, so the draft stands.
 Floats     For each listed token, a probability to take it with. Otherwise the draft stands.
 "redraw"   The draft is of no use.
 """
+
+
+def adaptive_sharpness(entropy: Any) -> Any:
+    """The inverse temperature of Veličković et al. 2024, for an entropy in nats or an array of them."""
+    return -0.037 * entropy**4 + 0.481 * entropy**3 - 2.3 * entropy**2 + 4.917 * entropy - 1.791
 
 
 def samplers_of(sampling: Sampling) -> list[Sampler]:

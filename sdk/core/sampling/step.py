@@ -63,6 +63,8 @@ class Draft(NamedTuple):
     """Whether the backend drew it under the grammar of `Ask.constraint`."""
     sampling_mask: SamplingMask | None = None
     """The ids that it was drawn from, if the backend knows them and `Ledger.sampling_masks` asks for them."""
+    is_exact: bool = False
+    """Whether the backend's samplers are the built-in rules to the letter, and so need no correction."""
 
 
 @dataclass(slots=True)

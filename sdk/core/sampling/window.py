@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -14,10 +14,10 @@ from forkpoint.core.sampling.tokens import Token
 class WideWindow(Sequence[Token]):
     """Tokens in rank order, held as their ids. To list 50,000 would cost more than a small model's step."""
 
-    __slots__ = ("_vocabulary", "ids")
+    __slots__ = ("ids", "vocabulary")
 
     def __init__(self, vocabulary: Sequence[Token], ids: NDArray[np.integer[Any]]) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self.ids = ids
 
     def __len__(self) -> int:
@@ -31,11 +31,11 @@ class WideWindow(Sequence[Token]):
 
     def __getitem__(self, rank: int | slice) -> Token | list[Token]:
         if isinstance(rank, slice):
-            return [self._vocabulary[id] for id in self.ids[rank].tolist()]
-        return self._vocabulary[self.ids.item(rank)]
+            return [self.vocabulary[id] for id in self.ids[rank].tolist()]
+        return self.vocabulary[self.ids.item(rank)]
 
     def __iter__(self) -> Iterator[Token]:
-        return map(self._vocabulary.__getitem__, self.ids.tolist())
+        return map(self.vocabulary.__getitem__, self.ids.tolist())
 
     def __contains__(self, token: object) -> bool:
         return isinstance(token, Token) and bool(ranks_of(self, [token]))
@@ -57,6 +57,13 @@ def ranks_of(window: Sequence[Token], tokens: Collection[Token]) -> list[int]:
         return [rank for rank, token in enumerate(window) if token in wanted]
     ids = {token.id for token in wanted if token.id is not None}
     return [rank for rank in ranks_of_ids(window, ids) if window[rank] in wanted]
+
+
+def unflagged(window: Sequence[Token], flags: NDArray[np.bool_]) -> Iterable[Token]:
+    """The tokens of the window whose ids have no flag."""
+    if isinstance(window, WideWindow):
+        return WideWindow(window.vocabulary, window.ids[~flags[window.ids]])
+    return [token for token in window if token.id is None or not flags[token.id]]
 
 
 def ranks_of_ids(window: Sequence[Token], ids: Collection[int]) -> list[int]:

@@ -90,7 +90,7 @@ def _shared_state(backend: Backend, plan: CallPlan, search: Search, ledger: Ledg
     search_runs = plan.search != "fall_back"
 
     async def verify(needs: Needs) -> Capabilities:
-        return replace(await backend.capabilities_for(prompt, needs), runs_samplers=None)
+        return replace(await backend.capabilities_for(prompt, needs), runs_samplers=None, masks_tokens=False)
 
     return SharedState(
         capabilities=plan.capabilities,

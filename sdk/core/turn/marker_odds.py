@@ -33,7 +33,9 @@ class MarkerDrawer(Drawer):
         # Plain sampling treats every token alike, and so leaves the markers their odds.
         self._reshapes = sequence.plan.native is None
         self._looks_for_calls = self._reshapes and shape.openers.in_prose
-        if self._looks_for_calls:
+        # A server's samplers come with a narrow window, which a local model can widen for nothing.
+        has_all_ranks = sequence.shared.capabilities.ranks == ALL
+        if self._looks_for_calls or (self._reshapes and has_all_ranks and sequence.transcript.format.thinks):
             self.ranks = max(self.ranks, MARKER_RANKS)
 
     def accept_draft(self, step: Step) -> Decision | None:

@@ -34,8 +34,11 @@ def runs(chain: Sequence[Sampler]) -> bool:
         return False
     if {"top_n_sigma", "dynamic_temperature"} <= set(names):  # it would count the tokens that were cut
         return False
-    breakers = [sampler.settings["breakers"] for sampler in chain if sampler.name == "dry"]
-    return all(each and set(each) <= _BREAKERS for each in breakers)
+    for name, settings in chain:
+        if name == "dry":
+            breakers = set(settings["breakers"])
+            return bool(breakers) and breakers <= _BREAKERS and settings.get("include_prompt", True)
+    return True
 
 
 def fields(chain: Sequence[Sampler], context_length: int) -> dict[str, Any]:

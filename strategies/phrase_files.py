@@ -57,6 +57,8 @@ def _from_json(text: str, file: str) -> BanList:
         document = json.loads(text)
     except ValueError as error:
         raise ConfigError(f"{file} is not a valid JSON list: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deep. Write it as one flat list of phrases.") from None
     if isinstance(document, dict) and document.keys() <= set(BanList._fields):
         phrases, patterns = (_json_entries(document.get(name, []), file) for name in BanList._fields)
         return BanList([entry.text for entry in phrases], [_checked_pattern(entry) for entry in patterns])

@@ -37,6 +37,8 @@ _NUMBER = re.compile(r"[-+]?[\d.,\s]*\d(?:[eE][-+]?\d+)?%?")
 _REMARK = re.compile(r"""\s(?:--?|->|=>|→|=|/)\s|\w\s?\([^()]*\)$|\s#\D|^(\*\*|`|").+?\1\s*[-:(\u2013—]""")
 _POSSIBLE_REMARK = re.compile(r"\s[\u2013—]\s|\w:\s|\s[\d.]+$")
 _SEPARATOR = re.compile(r"[,;].|\s\|\s|[，、\uff1b].")
+_OPENERS = re.compile(r"^((ah|oh|well|yes|no|sure|okay|alas|now|so|however|indeed|of course), )+", re.I)
+"""The comma after such a word belongs to its phrase."""
 _LISTING = re.compile(r"\w+(\s?[,;|，、\uff1b]\s?\w+){2,}")
 
 _BARE = "Put one bare phrase on each line, in double quotes if it is meant just so."
@@ -180,8 +182,9 @@ def _require_bare(lines: list[Line], total: int, has_bullets: bool, may_have_com
         if has_odd_bullets and _POSSIBLE_BULLET.match(text):
             raise line.error("seems to have a bullet or a count before its phrase")
         most_separators = 0 if has_listings else 1 if total == 1 else 3
-        is_listing = len(_SEPARATOR.findall(text)) > most_separators
-        if len(text) > _LONGEST_LINE or is_listing or (has_word_listings and _LISTING.fullmatch(text)):
+        rest = _OPENERS.sub("", text)
+        is_listing = len(_SEPARATOR.findall(rest)) > most_separators
+        if len(text) > _LONGEST_LINE or is_listing or (has_word_listings and _LISTING.fullmatch(rest)):
             raise line.error("seems to have several phrases on one line")
         if (has_remarks and _REMARK.search(text)) or (has_any_remarks and _POSSIBLE_REMARK.search(text)):
             raise line.error(

@@ -16,10 +16,10 @@ from forkpoint.client.keywords import Keywords
 from forkpoint.core.errors import CapabilityError, ConfigError
 
 
-def label(spec: list[Any]) -> str:
+def label(spec: specs.StrategySpec) -> str:
     """A strategy as it was written, on one line."""
     specs.parse(spec)
-    return " + ".join(map(_part_label, spec))
+    return " + ".join(map(_part_label, specs.listed(spec)))
 
 
 async def require_runnable(llm: Client, contenders: Mapping[str, specs.StrategySpec]) -> None:
@@ -59,6 +59,15 @@ async def run_timed(
 def _part_label(given: Any) -> str:
     if isinstance(given, str):
         return given.strip()
-    values = {name: json.dumps(it, ensure_ascii=False) for name, it in given.items() if name != "name"}
-    settings = [f"{name}={value}" for name, value in values.items()]
-    return f"{given['name']}({', '.join(settings)})" if settings else str(given["name"])
+    if not isinstance(given, Mapping):
+        given = {"name": given.title(), **given.changed()}
+    values = {name: it for name, it in given.items() if name != "name"}
+    settings = [
+        f"{name}={json.dumps(it, ensure_ascii=False, default=_name_of)}" for name, it in values.items()
+    ]
+    title = given["name"] if isinstance(given["name"], str) else _name_of(given["name"])
+    return f"{title}({', '.join(settings)})" if settings else title
+
+
+def _name_of(value: Any) -> str:
+    return str(getattr(value, "__name__", value))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import itertools
 import logging
 import secrets
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,12 +18,20 @@ from forkpoint.batch.lines import LIMITS, Stamp
 from forkpoint.batch.rows import FINGERPRINT_BYTES, Row, Source
 from forkpoint.client import specs
 from forkpoint.client.client import Client
-from forkpoint.client.keywords import Keywords
+from forkpoint.client.keywords import DefaultSeed, Keywords
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.options import Options
+from forkpoint.core.search.search import Independent, Strategy
 
-_SHAPING_SETTINGS = ("dialect", "draft_length", "dtype", "emulate_prefill", "max_logprobs", "tokenizer")
+_MAY_CHANGE = frozenset(
+    [
+        *("model", "base_url", "headers", "probe", "delegate", "device", "trust_remote_code"),
+        *("timeout", "max_retries", "retry_wait", "max_concurrency", "requests_per_minute"),
+        *("tokens_per_minute", "max_batch", "batch_tokens", "cache_tokens", "cuda_graphs"),
+    ]
+)
+"""A backend's settings for where and how fast it runs. Any other counts as shaping a result."""
 _LONGEST_SHOWN = 100  # bytes of a setting; a longer one is stored as its digest
 
 
@@ -65,7 +75,9 @@ async def settings_of(
         await llm.backend.capabilities(Needs())
     settings = {"model": llm.backend.model, "strategy": specs.describe(strategy), **options.changed()}
     of_backend = llm._recipe.settings if llm._recipe else {}
-    settings |= {name: it for name, it in of_backend.items() if name in _SHAPING_SETTINGS}
+    settings |= {name: it for name, it in of_backend.items() if name not in _MAY_CHANGE}
+    if code := _own_code(strategy):
+        settings["code"] = _digest(code.encode())
     settings["input"] = _digest(fingerprints)
     if options.stops:
         settings["stop"] = options.stops  # one string and a list of it are the same
@@ -75,8 +87,20 @@ async def settings_of(
     return {name: _shortened(name, value) for name, value in settings.items()}
 
 
+def _own_code(strategy: Strategy) -> str:
+    """The source of the classes that no package has installed, which their author edits between runs."""
+    installed = specs.names()
+    sources = []
+    for part in (strategy.search, *strategy.rules):
+        if part.title() not in installed and not isinstance(part, Independent):
+            with suppress(OSError, TypeError):  # a class that was typed into a shell has no source
+                sources.append(inspect.getsource(type(part)))
+    return "".join(sources)
+
+
 def _shortened(name: str, value: Any) -> Any:
     """What goes into a request's body is never shown, since it may hold a gateway's key."""
+    value = int(value) if isinstance(value, DefaultSeed) else value
     data = msgspec.json.encode(value, enc_hook=_name_of, order="sorted")
     is_body = name == "extra_body" or (name == "dialect" and not isinstance(value, str))
     is_shown = len(data) <= _LONGEST_SHOWN and not is_body
@@ -102,6 +126,8 @@ def continuing(
     if earlier is None:
         return {"seed": secrets.randbits(31), **settings}
     run = {"seed": earlier.get("seed"), **settings, "input": earlier.get("input")}
+    if "format" not in earlier and any(stamp.run_version == 1 for stamp in journal.finished()):
+        run.pop("format", None)  # such lines do not say which format they were made under
     is_same_input = settings["input"] == earlier.get("input")
     has_these_limits = redo_cut
     for stamp in journal.finished():

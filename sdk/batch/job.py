@@ -16,7 +16,7 @@ from forkpoint.batch.outputs import journal_path, open_output
 from forkpoint.batch.rows import FINGERPRINT_BYTES, Row, Source
 from forkpoint.client.client import Client
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, attempt, run_concurrently
-from forkpoint.client.keywords import Keywords, PromptArgument, merge_options
+from forkpoint.client.keywords import DefaultSeed, Keywords, PromptArgument, merge_options
 from forkpoint.client.scoring import with_all_logprobs
 from forkpoint.core.contracts.backend import Needs
 from forkpoint.core.errors import (
@@ -118,6 +118,11 @@ class Summary:
     """For each finish reason that leaves a reply unfinished, how many rows of the output have it."""
 
 
+def describe_cuts(cut: Mapping[str, int]) -> str:
+    counts = ", ".join(f"{count:,} by {reason}" for reason, count in sorted(cut.items()))
+    return f"Rows with a reply that was cut: {counts}."
+
+
 async def run(
     llm: Client,
     source: Source,
@@ -141,7 +146,8 @@ async def run(
         summary = Summary(total, earlier=len(journal))
         if summary.earlier < total:
             missing = (row for row in identity.unchanged(source, fingerprints) if row.number not in journal)
-            task = Task({**keywords, "seed": stamp["seed"]}, stamp, redo_cut)
+            seed = DefaultSeed(stamp["seed"]) if keywords.get("seed") is None else keywords["seed"]
+            task = Task({**keywords, "seed": seed}, stamp, redo_cut)
             async with workers(llm, task, concurrency) as do:
                 await _record(run_concurrently(map(do, missing), concurrency), journal, summary)
         journal.sort()

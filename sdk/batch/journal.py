@@ -35,7 +35,9 @@ def open_journal(path: Path, rows: int) -> Iterator[Journal]:
     with ExitStack() as stack:
         try:
             # Beside the file, which gets replaced. The system releases it however this process ends.
-            stack.enter_context(filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+            lock = path.with_name(f".{path.name}.lock")
+            stack.enter_context(filelock.FileLock(lock, timeout=0))
+            stack.callback(_remove_if_possible, lock)
             journal = Journal(path, rows)
         except filelock.Timeout:
             raise ConfigError(
@@ -45,6 +47,11 @@ def open_journal(path: Path, rows: int) -> Iterator[Journal]:
             raise ConfigError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
         stack.callback(journal.close)
         yield journal
+
+
+def _remove_if_possible(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 class Journal:
@@ -189,8 +196,7 @@ class Journal:
             finally:
                 self._file = self.path.open("ab", buffering=0)
         finally:
-            with suppress(OSError):
-                copy_path.unlink()
+            _remove_if_possible(copy_path)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -43,6 +43,8 @@ class Stamp(msgspec.Struct, gc=False):
     fingerprint: str | None = None
     """Of the row that it was made from. Older lines have none."""
     samples: list[_Ending] = []
+    run_version: int = 1
+    """From 2 on, `run` holds the setting `format`, if that was given."""
 
     @property
     def cut_by(self) -> set[str]:
@@ -65,7 +67,7 @@ def result_line(row: Row, run: Mapping[str, Any], result: Result) -> bytes:
         body["prompt_text"] = result.prompt_text
     if run.get("experiences"):
         body["experiences"] = [record.to_json() for record in result.to_experiences()]
-    return _line(row, run, {**body, "fingerprint": row.fingerprint.hex()})
+    return _line(row, run, {**body, "fingerprint": row.fingerprint.hex(), "run_version": 2})
 
 
 def error_line(row: Row, run: Mapping[str, Any], kind: str, message: str) -> bytes:

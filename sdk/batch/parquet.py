@@ -1,7 +1,7 @@
 """Parquet files, through pyarrow.
 
 Such a file cannot be appended to. So a run keeps its lines in a journal beside the output, and writes the
-output from that. Once every row is done, the journal goes.
+output from that. Once every row is done and the output has been read back, the journal goes.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
 _MAGIC = b"PAR1"
 _METADATA = b"forkpoint"
 _BATCH_ROWS = 256
+_DEEPEST_TYPE = 24  # levels; Parquet's readers refuse a schema that is nested much deeper
+_MOST_FIELDS = 1024  # in one column; past that, its keys are taken to differ from row to row
 _ALWAYS_JSON = ("run", "details")  # their keys vary, and a struct would give each row all of them
 
 
@@ -39,10 +41,25 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
         metadata = (file.schema_arrow.metadata or {}).get(_METADATA)
         as_json = msgspec.json.decode(metadata)["json_columns"] if metadata else ()
         for batch in file.iter_batches(_BATCH_ROWS):
-            for row in batch.to_pylist():
+            for cells in zip(*map(_cells, batch.columns), strict=True):
+                row = dict(zip(batch.schema.names, cells, strict=True))
                 yield row | {
                     name: msgspec.json.decode(row[name]) for name in as_json if row[name] is not None
                 }
+
+
+def _cells(column: Any) -> list[Any]:
+    """A time that Python's own types cannot hold, such as one in nanoseconds, becomes text."""
+    pyarrow = load_pyarrow()
+    with suppress(ValueError, OverflowError):
+        return list(column.to_pylist())
+    if len(column) > 1:
+        return [cell for index in range(len(column)) for cell in _cells(column.slice(index, 1))]
+    if pyarrow.types.is_struct(column.type):
+        return [{field.name: _cells(column.field(field.name))[0] for field in column.type}]
+    if pyarrow.types.is_nested(column.type):
+        return [_cells(column[0].values)]
+    return list(column.cast(pyarrow.string()).to_pylist())
 
 
 def column_names(path: Path) -> list[str]:
@@ -74,6 +91,7 @@ def write(journal: Path, output: Path) -> None:
                     )
             file.flush()
             os.fsync(file.fileno())
+        _require_same_rows(copy, journal)
         copy.replace(output)
     except OSError as error:
         raise ForkpointError(
@@ -82,6 +100,18 @@ def write(journal: Path, output: Path) -> None:
         ) from None
     finally:
         copy.unlink(missing_ok=True)
+
+
+def _require_same_rows(table: Path, journal: Path) -> None:
+    written = ((row["row"], row.get("text")) for rows in _batches(journal) for row in rows)
+    read = ((row["row"], row.get("text")) for row in read_rows(table))
+    with suppress(ConfigError):
+        if all(first == second for first, second in itertools.zip_longest(written, read)):
+            return
+    raise ForkpointError(
+        f"The rows could not be read back from Parquet. They are safe in {journal}, as JSON lines. "
+        "Use that file as the output."
+    )
 
 
 def load_pyarrow() -> Any:
@@ -104,7 +134,8 @@ def _column_types(journal: Path) -> dict[str, Any]:
             try:
                 found = pyarrow.array([row.get(name) for row in rows]).type
                 both = [pyarrow.schema([(name, type)]) for type in (so_far, found)]
-                types[name] = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
+                unified = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
+                types[name] = unified if _is_modest(unified) else None
             except (pyarrow.ArrowException, OverflowError):
                 types[name] = None
     # Only the user's own columns can mix kinds of numbers, which Arrow would convert.
@@ -112,6 +143,16 @@ def _column_types(journal: Path) -> dict[str, Any]:
         types["input"] = None
     # Parquet has no way to store a struct without fields.
     return {name: None if "struct<>" in str(type) else type for name, type in types.items()}
+
+
+def _is_modest(type: Any) -> bool:
+    """Whether the type is shallow and narrow enough to be a column's."""
+    level = [type]
+    fields = 0
+    for _ in range(_DEEPEST_TYPE):
+        level = [outer.field(index).type for outer in level for index in range(outer.num_fields)]
+        fields += len(level)
+    return not level and fields <= _MOST_FIELDS
 
 
 def _fits(rows: list[dict[str, Any]], type: Any) -> bool:

@@ -44,11 +44,13 @@ class Row:
     problem: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """The row's own, in a layout that has them."""
+    saved_fields: dict[str, Any] | None = None
+    """The fields as the file has them, if any has been respelled."""
 
     @property
     def fingerprint(self) -> bytes:
         """Of what it says, however the file was saved."""
-        data = msgspec.json.encode([self.prompt, self.fields], order="sorted")
+        data = msgspec.json.encode([self.prompt, self.saved_fields or self.fields], order="sorted")
         return hashlib.blake2b(data, digest_size=FINGERPRINT_BYTES).digest()
 
 
@@ -81,6 +83,12 @@ class Source:
             raise ConfigError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
         except UnicodeError as error:
             raise ConfigError(f"{self.path} is not valid UTF-16 ({error}). Save it again as UTF-8.") from None
+
+    def has_semicolons(self) -> bool:
+        """Whether it is a table that semicolons divide, as spreadsheets save where a comma marks decimals."""
+        with self.path.open("rb") as binary, decoded(binary, "replace") as text:
+            header = self._find_header(list(itertools.islice(text, _HEADER_WITHIN)), self._wanted)
+        return header is not None and header[1] == ";"
 
     def _rows(self, reads: Iterator[_Read]) -> Iterator[Row]:
         for number, (line, read) in enumerate(itertools.islice(reads, self.limit)):

@@ -18,7 +18,8 @@ TARGET_HELP = "A base URL, local:MODEL, tinker:MODEL, or a profile of forkpoint.
 _BOOLEANS = {"True": "true", "False": "false"}  # as messages and docs write them for Python
 
 Strategy = Annotated[
-    list[str] | None, typer.Option(help="Names joined by commas, or JSON or inline TOML. May be repeated.")
+    list[str] | None,
+    typer.Option(help="Names or module:Class, joined by commas; or JSON or inline TOML. May be repeated."),
 ]
 Concurrency = Annotated[int, typer.Option(min=1, help="Rows at once.")]
 Column = Annotated[str | None, typer.Option(help="The one that holds the prompt.")]
@@ -76,7 +77,8 @@ def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
 
 
 def strategy_spec(given: list[str] | None) -> list[Any] | None:
-    return [part for text in given or () for part in specs.listed(structured(text, "--strategy"))] or None
+    parts = [part for text in given or () for part in specs.listed(structured(text, "--strategy"))]
+    return specs.with_own_code(parts, Path.cwd()) or None
 
 
 def prompt(argument: str | None) -> str:

@@ -1,7 +1,6 @@
 """forkpoint batch"""
 
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -110,13 +109,8 @@ def batch(
         can_redo = summary.cut.keys() & _LIMIT_FLAGS.keys()
         flags = " and ".join(_LIMIT_FLAGS[reason] for reason in sorted(can_redo))
         advice = f" To do them again, raise {flags}, and add --redo-cut." if can_redo else ""
-        print(describe_cuts(summary.cut) + advice, file=sys.stderr)
+        print(job.describe_cuts(summary.cut) + advice, file=sys.stderr)
     if summary.failed:
         first = printable(summary.first_error or "")
         print(f"{summary.failed:,} failed, and a new run tries them again. One was {first}", file=sys.stderr)
         raise typer.Exit(SOME_ROWS_FAILED)
-
-
-def describe_cuts(cut: Mapping[str, int]) -> str:
-    counts = ", ".join(f"{count:,} by {reason}" for reason, count in sorted(cut.items()))
-    return f"Rows with a reply that was cut: {counts}."

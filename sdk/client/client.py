@@ -20,7 +20,14 @@ from forkpoint.client.config import Profile, load
 from forkpoint.client.delegation import DelegatedCall
 from forkpoint.client.episode import Episode
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY, Outcome, attempt, run_concurrently
-from forkpoint.client.keywords import ChoiceKeywords, Keywords, PromptArgument, merge_options, split_defaults
+from forkpoint.client.keywords import (
+    ChoiceKeywords,
+    DefaultSeed,
+    Keywords,
+    PromptArgument,
+    merge_options,
+    split_defaults,
+)
 from forkpoint.client.stream import Emit, Stream
 from forkpoint.client.tables import prompts_of
 from forkpoint.core.choice.choose import Choice, choose
@@ -379,6 +386,8 @@ class Client:
 
         async def run(emit: Emit | None) -> Result:
             ledger = open_ledger(strategy, options)
+            if isinstance(values.get("seed"), DefaultSeed):
+                ledger.seeded = False
             if not is_turn:
                 call = DelegatedCall(prompt, parts, options, has_length="max_tokens" in values)
                 if result := await call.run(self.backend, ledger, emit):

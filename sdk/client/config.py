@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import pkgutil
 import re
-import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from forkpoint.client import specs
 from forkpoint.client.keywords import split_defaults
 from forkpoint.core.errors import ConfigError, unknown_name_error
 from forkpoint.core.files import decode
@@ -90,7 +89,7 @@ def _profile(name: str, table: dict[str, Any], folder: Path) -> Profile:
         )
     backend = checked(f"profiles.{name}.backend", table.pop("backend"), Text)
     key_variable = checked(f"profiles.{name}.api_key_env", table.pop("api_key_env", None), Text | None)
-    strategy = _anchored(table.pop("strategy", None), folder)
+    strategy = specs.with_own_code(_anchored(table.pop("strategy", None), folder), folder)
     try:
         return Profile(backend.strip(), strategy, key_variable, *split_defaults(table))
     except ConfigError as error:
@@ -98,24 +97,9 @@ def _profile(name: str, table: dict[str, Any], folder: Path) -> Profile:
 
 
 def _anchored(strategy: Any, folder: Path) -> Any:
-    """A strategy's `file` or `judge` lies beside the config, wherever the program is started."""
+    """A strategy's `file` lies beside the config, wherever the program is started."""
     if isinstance(strategy, list):
         return [_anchored(part, folder) for part in strategy]
     if isinstance(strategy, dict) and isinstance(strategy.get("file"), str):
         return {**strategy, "file": str(folder / Path(strategy["file"]).expanduser())}
-    if isinstance(strategy, dict) and isinstance(strategy.get("judge"), str):
-        return {**strategy, "judge": _imported(strategy["judge"], folder)}
     return strategy
-
-
-def _imported(name: str, folder: Path) -> Any:
-    """Only a profile can name code. A request's strategy never comes through here."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    try:
-        return pkgutil.resolve_name(name)
-    except Exception as error:
-        raise ConfigError(
-            f"The judge {name!r} failed to load: {error!r}. Write it as module:function, with the module "
-            "installed or beside the config."
-        ) from error

@@ -44,6 +44,8 @@ class DelegatedCall:
         except TimeoutError:
             raise timed_out(backend, "was ready") from None
         call = self._as_data()
+        if call and not ledger.seeded:
+            call.pop("seed", None)
         if call and ledger.deadline is not None:
             call["deadline"] = max(ledger.deadline - asyncio.get_running_loop().time(), _LEAST_DEADLINE)
         result = None if call is None else await backend.delegate(call, emit)

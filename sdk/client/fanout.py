@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from forkpoint.client.keywords import Keywords
+from forkpoint.client.keywords import DefaultSeed, Keywords
 from forkpoint.core.errors import Closed, ForkpointError
 from forkpoint.core.plan.rules import UnsupportedStrategyError
 from forkpoint.core.results.result import Result
@@ -46,7 +46,9 @@ async def attempt(
         return Outcome(row, error=prompt)
     is_ids = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int)
     seed = keywords.get("seed")
-    own = {"token_ids" if is_ids else "prompt": prompt, "seed": None if seed is None else row_seed(seed, row)}
+    if seed is not None:
+        seed = DefaultSeed(row_seed(seed, row)) if isinstance(seed, DefaultSeed) else row_seed(seed, row)
+    own = {"token_ids" if is_ids else "prompt": prompt, "seed": seed}
     try:
         return Outcome(row, await generate(**{**keywords, **own}))
     except (UnsupportedStrategyError, Closed):  # no row would fare better

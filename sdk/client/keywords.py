@@ -24,6 +24,10 @@ DEFAULTS = (
 """The options that tend to follow the backend, and not the prompt."""
 
 
+class DefaultSeed(int):
+    """A seed that the user did not ask for. It seeds the client's draws, and binds no server to a seed."""
+
+
 class Keywords(TypedDict, total=False):
     """The keywords of `generate` and `stream`. None stands for the default."""
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.metadata
+import pkgutil
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import forkpoint.strategies as built_in
@@ -46,7 +49,14 @@ def with_defaults() -> Iterator[tuple[str, Strategy]]:
 
 
 def lookup(name: object) -> type[Part]:
+    if isinstance(name, type) and issubclass(name, Rule | Search):  # from `with_own_code`
+        return name
     key = str(name).strip().lower()
+    if ":" in key:
+        raise ConfigError(
+            f"The strategy {name!r:.80} names code, which only the command line and a profile can do. "
+            "In Python, pass an instance of the class."
+        )
     if key in _BUILT_IN:
         return _BUILT_IN[key]
     if key not in plugins("forkpoint.strategies"):
@@ -55,6 +65,39 @@ def lookup(name: object) -> type[Part]:
     if not (isinstance(found, type) and issubclass(found, Rule | Search)):
         raise ConfigError(f"The entry point of the strategy {key!r} must name a subclass of Rule or Search.")
     return found
+
+
+def with_own_code(spec: Any, folder: Path) -> Any:
+    """The spec with each `module:name` imported, from `folder` if it is not installed.
+
+    Only the command line and a profile call this, so a request over HTTP can never name code.
+    """
+    if isinstance(spec, str) and ":" in spec:
+        spec = [{"name": name.strip()} if ":" in name else name for name in listed(spec)]
+    if isinstance(spec, list):
+        return [part for item in spec for part in listed(with_own_code(item, folder))]
+    if not isinstance(spec, dict):
+        return spec
+    if isinstance(spec.get("judge"), str):
+        spec = {**spec, "judge": _imported(spec["judge"], folder)}
+    if isinstance(spec.get("name"), str) and ":" in spec["name"]:
+        found = _imported(spec["name"], folder)
+        if not (isinstance(found, type) and issubclass(found, Rule | Search)):
+            raise ConfigError(f"The strategy {spec['name']!r} must name a subclass of Rule or Search.")
+        spec = {**spec, "name": found}
+    return spec
+
+
+def _imported(name: str, folder: Path) -> Any:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise ConfigError(
+            f"{name!r} failed to load: {error!r}. Write it as module:name, without .py, and have the module "
+            f"installed or in {folder}."
+        ) from error
 
 
 @functools.cache
@@ -131,7 +174,8 @@ def _part(spec: object) -> Part:
 
 def _check_shape(part: Part) -> None:
     """Mistakes in a user's class that would pass for a strategy without effect, or fail far from here."""
-    if isinstance(part, Rule) and not any(map(part.uses, HOOKS)):
+    has_methods = any(callable(it) and not name.startswith("_") for name, it in vars(type(part)).items())
+    if isinstance(part, Rule) and has_methods and not any(map(part.uses, HOOKS)):
         raise ConfigError(
             f"{part.title()} has no hook, so it would do nothing. Name one of: {', '.join(HOOKS)}."
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import string
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,12 +13,14 @@ from typing import Any
 
 from forkpoint.batch.rows import Row, Source
 from forkpoint.core.errors import ConfigError
-from forkpoint.strategies.answers.forms import canonical
+from forkpoint.strategies.answers.forms import canonical, plain, value_of
 from forkpoint.strategies.answers.grade import chosen, expected_forms, grade, grade_calls
+from forkpoint.strategies.answers.numbers import DecimalMark, decimal_marks, with_decimal_mark
 
 _ANSWER_COLUMNS = ("answer", "answerkey", "answers")
 _CHOICE_COLUMNS = ("choices", "options")
 _LETTERS = string.ascii_uppercase
+_IN_BRACKETS = re.compile(r"[$€£]? ?\( ?[$€£]? ?(\d+|[\d,]+\.\d+|[\d.]+\.\d{3},\d+)( ?[$€£])? ?\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +56,14 @@ class Problem:
 
 
 class Problems(Source):
-    """A source whose questions have their choices after them."""
+    """A source whose questions have their choices after them, and whose numbers read in only one way."""
 
     def __iter__(self) -> Iterator[Row]:
+        marks = self._decimal_marks()
         for row in super().__iter__():
             try:
                 choices = [] if row.problem else Problem.of(row.fields).choices
+                row = row if choices else _with_plain_number(row, marks)
             except ConfigError as error:
                 yield dataclasses.replace(row, problem=str(error))
                 continue
@@ -66,6 +71,41 @@ class Problems(Source):
             if choices and not is_placed:
                 row = dataclasses.replace(row, prompt=_with_choices(row.prompt, choices))
             yield row
+
+    def _decimal_marks(self) -> set[DecimalMark]:
+        """The marks that the answers of the whole file may be written with."""
+        rows = Source(self.path, self.columns, self.format, template=self.template)
+        numbers = [number for row in rows for number in _written_numbers(row).values()]
+        marks = {mark for number in numbers for mark in decimal_marks(number)}
+        if marks:
+            return marks
+        # An answer in English seldom ends its decimals in zeros.
+        has_round_thousands = any(re.search(r"[1-9]\d*\.\d\d0(?!\d)", number) for number in numbers)
+        return {".", ","} if has_round_thousands or (numbers and self.has_semicolons()) else {"."}
+
+
+def _written_numbers(row: Row) -> dict[str, str]:
+    """By its column, the row's answer if that is a number and was saved as text."""
+    cells = {name: cell for name, cell in row.fields.items() if name.strip().lower() in _ANSWER_COLUMNS}
+    return {
+        name: plain(cell).strip()
+        for name, cell in cells.items()
+        if isinstance(cell, str) and value_of(canonical(cell)) is not None
+    }
+
+
+def _with_plain_number(row: Row, marks: set[DecimalMark]) -> Row:
+    """Raises `ConfigError` if the answer can be read as either of two numbers."""
+    for name, number in _written_numbers(row).items():
+        readings = sorted({canonical(with_decimal_mark(number, mark)) for mark in marks})
+        if _IN_BRACKETS.fullmatch(number):  # as accountants write a loss
+            readings = [readings[0], f"-{readings[0]}"]
+        if len(readings) > 1:
+            shown = [reading + "0" if re.search(r"\.\d{3}$", reading) else reading for reading in readings]
+            raise ConfigError(f"Its answer, {number!r}, may mean {' or '.join(shown)}. Write one of those.")
+        if readings[0] != canonical(number):
+            row = dataclasses.replace(row, fields={**row.fields, name: readings[0]}, saved_fields=row.fields)
+    return row
 
 
 def _with_choices(prompt: Any, choices: list[str]) -> Any:

@@ -6,13 +6,21 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forkpoint.report.problems import Problem
 
 _Z = 1.959964  # for 95%
+
+Grader = Callable[[Sequence[Mapping[str, Any]], Mapping[str, Any]], Sequence[float | None]]
+"""Takes the samples of a row and the row. It returns a mark for each, or no marks if it cannot judge."""
+
+
+def grade_by_answer(samples: Sequence[Mapping[str, Any]], row: Mapping[str, Any]) -> list[bool | None]:
+    problem = Problem.of(row)
+    return [problem.grade(sample) for sample in samples] if problem.has_answer else []
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +48,13 @@ class Scores:
     _marks: Mapping[object, float] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, strategy: str, lines: Iterable[Mapping[str, Any]], seconds: float) -> Scores:
+    def of(
+        cls,
+        strategy: str,
+        lines: Iterable[Mapping[str, Any]],
+        seconds: float,
+        grade: Grader = grade_by_answer,
+    ) -> Scores:
         """It blocks, since expressions are compared in another process."""
         marks = {}
         passes = []
@@ -60,14 +74,12 @@ class Scores:
             notes.update(note["code"] for note in line["fidelity"]["notes"])
             if n > 1:
                 diversities.append(diversity([sample["text"] for sample in samples]))
-            problem = Problem.of(line["input"])
-            if problem.has_answer:
-                grades = [problem.grade(sample) for sample in samples]
+            if grades := grade(samples, line["input"]):
                 # A search that picks stands by its first sample. Otherwise any is as good as another.
                 judged = grades[:1] if samples[0]["selected"] else grades
-                marks[line.get("row", number)] = judged.count(True) / len(judged)
+                marks[line.get("row", number)] = statistics.fmean(mark or 0 for mark in judged)
                 unanswered += judged.count(None)
-                passes.append(any(grades))
+                passes.append(max(mark or 0 for mark in grades))
         accuracy = _mean(list(marks.values()))
         return cls(
             strategy=strategy,

@@ -6,16 +6,17 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from forkpoint.strategies.answers.forms import NUMBER, canonical, is_json, is_math, plain
+from forkpoint.strategies.answers.forms import canonical, is_json, is_math, plain
+from forkpoint.strategies.answers.numbers import NUMBER, with_decimal_mark
 
 Extractor = str | Callable[[str], str | None]
 """The name of one in `FINDERS`, or a function from a text to its answer."""
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_FENCED = re.compile(r"```(?:json)?\s*([\[{].*?)\s*```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?\s*([\[{].*?)(?<!\s)\s*+```", re.DOTALL)
 _ANNOUNCEMENT = re.compile(
     r"(?:(?<!this )(?<!that )\b(?:answer|(?:correct|best|right) (?:option|choice)"
-    r"|respuesta|réponse|antwort|resposta|risposta|ответ|jawaban)"
+    r"|(?P<in_comma_language>respuesta|réponse|antwort|resposta|risposta|ответ|jawaban))"
     r"(?: (?:correcta|correcte|correta|finale?|to (?:the|this|your) \w+))?"
     r"(?: (?:is|would be|should be|es|est|ist|lautet|é|è|adalah)\b[*_]*\s*:?|[*_]*\s*[:=\u2014])"
     r"|(?:答案|答え|정답|उत्तर|الجواب|الإجابة)\s*(?:是|为|為|は|은|هو|هي|है|(?=:))\s*:?"
@@ -24,14 +25,16 @@ _ANNOUNCEMENT = re.compile(
 )
 _END_OF_STATEMENT = re.compile(
     r"\n|</answer>|(?<!\b[A-Z][a-z])(?<!\.[A-Z])[.!?](?=[*_\"')]*(?:\s|$))|[;\u3002\u0964]"
-    r"|,?\s+(?:because|since|which|as it|so that)\b|,\s+(?:as|so|but|not|and it)\b|です|입니다"
+    r"|,?(?<!\s)\s++(?:because|since|which|as it|so that)\b|,\s++(?:as|so|but|not|and it)\b|です|입니다"
 )
 _NO_ANSWER_YET = re.compile(r"(?:as follows|below|the following)\b|(?<=\n)1[.)] +\S")
 _LETTER = re.compile(
     r"(?:(?:[Oo]ption|[Cc]hoice)\s+)?(?:\(([A-Ja-j])\)|([A-J])(?=[*_]*(?:[).:]\s|[).:]?\s*$|\s[-(])))"
 )
 _INLINE_MATH = re.compile(
-    r"\$\$.+?\$\$|\$(?!\s)(?:\\\$|[^$\n])+(?<![\s\\])\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]", re.DOTALL
+    r"\$\$.+?\$\$|\$(?!\s)(?:\\\$|[^$\n])+(?<![\s\\])\$(?!\d)"
+    r"|\\\((?:(?!\\\().)+?\\\)|\\\[(?:(?!(?<!\\)\\\[).)+?\\\]",
+    re.DOTALL,
 )
 _BARE_FORMULA = re.compile(r"-?(?<!\d)\d{0,9}(?:\\(?:[dt]?frac|sqrt)(?:\{[^{}]*\})+|√\d+)")
 _LONGEST_NAME = 3  # words; a longer statement that has a number is taken to be about that number
@@ -53,7 +56,7 @@ def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:
     """
     if isinstance(extractor, str):
         span = FINDERS[extractor](text)
-        value = canonical(text[span.start : span.stop]) if span else ""
+        value = _value_in(text, span) if span else ""
         return Answer(value, span) if span and value else None
     found = extractor(text)
     if found is None:
@@ -67,6 +70,14 @@ def after_announcement(text: str) -> str:
     """All that follows the last "The answer is", which is empty if there is none."""
     announcement = _last(_ANNOUNCEMENT, plain(text))
     return text[announcement.end() :] if announcement else ""
+
+
+def _value_in(text: str, span: range) -> str:
+    """A reply in German or French means seventy thousand by 70.000."""
+    written = text[span.start : span.stop]
+    grouped = with_decimal_mark(written, ",") if "," not in written and not is_math(written) else written
+    announcement = _last(_ANNOUNCEMENT, plain(text)) if grouped != written else None
+    return canonical(grouped if announcement and announcement["in_comma_language"] else written)
 
 
 def _auto(text: str) -> range | None:

@@ -7,52 +7,31 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
-from decimal import Decimal
 from fractions import Fraction
+
+from forkpoint.strategies.answers.numbers import LONGEST_NUMBER, NUMBER, in_plain_digits
 
 # Each character becomes one other, so that offsets still hold.
 _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\u2212\u2013\u066b\u066c\u2018\u2019\u201c\u201d\u00a0", "--.,''\"\"\u202f"
 )
 
-_GROUPED = r"\d{1,3}(?:(?:[,'\u202f\u2009]|\{,\}|,?\\[,!] ?)\d{3})+(?!\d)(?:\.\d+)?"
-_DECIMAL_COMMA = r"(?<![\d,(\[])(?:\d{1,3}(?:\.\d{3})+|\d+),(?:\d{1,2}|\d{4,})(?![,\d)\]])|(?<!\d)0,\d+"
-_EXPONENT = r"[eE][-+]?\d{1,3}(?!\d)|\s?(?:[x*×]|\\times|\\cdot)\s?10\^\{?[-+]?\d{1,3}(?!\d)\}?"
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "万": 4, "亿": 8}
-_SCALE = r" (?:thousand|million|billion)\b|[万亿]"
-NUMBER = re.compile(
-    r"(?:(?<![A-Za-z\d)])-\$?|\bnegative )?(?<![a-z]\^)"  # the 2 of cm^2 is none
-    rf"(?:(?:\d+ (?=\d/))?\d+/\d+(?![.,]?\d)|(?:{_DECIMAL_COMMA}|{_GROUPED}|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-    rf"(?:{_EXPONENT}|{_SCALE})?)"
-)
-_LONGEST_NUMBER = 1000  # characters; a reply that loops on a digit is not worth the arithmetic
 _FRACTION = re.compile(r"(-?)(\d*)\\frac\{(-?\d+)\}\{(\d+)\}")
-_NUMBER_WORDS = (
-    *(
-        "zero",
-        "one",
-        "two",
-        "three",
-        "four",
-        "five",
-        "six",
-        "seven",
-        "eight",
-        "nine",
-        "ten",
-        "eleven",
-        "twelve",
-    ),
-    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
-)
+_NUMBER_WORDS = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+).split()
 _HAN_DIGITS = "零一二三四五六七八九"
 _HAN_UNITS = {"十": 10, "百": 100, "千": 1000}
 
 _WRAPPERS = (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ('"', '"'), ("'", "'"))
 _MORE_WRAPPERS = ("()", "[]", "<>", "«»", "「」", "【】")
+_MOST_WRAPPERS = 16
 _EDGES = " *_`"
+_CURRENCY = r"(?:USD|EUR|GBP|CHF|INR|JPY|CNY|RUB|BRL|Rs\.?|kr|zł|руб|元|円|원)"  # noqa: RUF001
 _UNITS = re.compile(
-    r"\\[$%]|[$%€£¥₹°]|\^\{?\\circ\}?"
+    r"\\[$%]|R\$|[$%€£¥₹₽₩₺°]|\^\{?\\circ\}?"
+    rf"|^{_CURRENCY}(?= ?-?\d)|(?<=\d) ?{_CURRENCY}$|(?<=\d)[.,]-$"
     r"|(?<=[\d}])\s*(?:\\[ ,])?\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?$"
 )
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
@@ -75,12 +54,11 @@ def canonical(answer: str) -> str:
     """
     if is_json(answer):
         return json.dumps(json.loads(answer, parse_float=_json_number), sort_keys=True, ensure_ascii=False)
-    answer = _unwrapped(" ".join(plain(unicodedata.normalize("NFC", answer)).replace("\u202f", "\0").split()))
-    bare = _UNITS.sub("", answer).strip().replace("\0", "\u202f")
-    number = _decimal(bare) or _spelled_number(bare.casefold())
+    answer = _unwrapped(" ".join(plain(unicodedata.normalize("NFC", answer)).split()))
+    bare = _UNITS.sub("", answer).strip()
+    number = _number(bare) or _spelled_number(bare.casefold())
     if number:
         return number
-    answer = answer.replace("\0", " ")
     words = _TEXT.fullmatch(answer)
     if words:
         return canonical(words[1])
@@ -97,7 +75,7 @@ def canonical_calls(calls: Iterable[tuple[str, str]]) -> str:
 
 def value_of(answer: str) -> Fraction | None:
     """Of an answer in its canonical form, if that is a decimal, a fraction or a mixed number."""
-    if len(answer) > _LONGEST_NUMBER:
+    if len(answer) > LONGEST_NUMBER:
         return None
     with suppress(ZeroDivisionError):
         if re.fullmatch(r"-?\d+(\.\d+|/\d+)?", answer):
@@ -129,7 +107,7 @@ def _json_number(written: str) -> float | int:
 
 def _unwrapped(answer: str) -> str:
     """Without emphasis, quotes, a full stop, or brackets that only set it off."""
-    while True:
+    for _ in range(_MOST_WRAPPERS):
         bare = answer.strip(_EDGES).rstrip(".!\u3002\u0964")
         inner = bare[1:-1]
         if bare[:1] + bare[-1:] in _MORE_WRAPPERS and not re.search(r"[,()\[\]<>]", inner):
@@ -139,26 +117,16 @@ def _unwrapped(answer: str) -> str:
                 inner = bare[len(opener) : -len(closer)]
                 bare = bare if closer in inner.replace("\\$", "") else inner
         if bare == answer:
-            return answer
+            break
         answer = bare
+    return answer
 
 
-def _decimal(text: str) -> str | None:
-    """In plain digits, with no zero to spare."""
-    if len(text) > _LONGEST_NUMBER or not NUMBER.fullmatch(text):
-        return None
-    text = "".join(str(unicodedata.decimal(character, character)) for character in text).replace("$", "")
-    text = text.replace("negative ", "-")
-    if "/" in text:
-        return _tidy_latex(text)
-    digits, *exponent = re.split(rf"({_EXPONENT}|{_SCALE})", text)
-    if re.fullmatch(_DECIMAL_COMMA, digits.removeprefix("-")):
-        digits = digits.replace(".", "").replace(",", ".")
-    written_power = exponent[0].strip() if exponent else "0"
-    power = str(_SCALES.get(written_power) or re.findall(r"[-+]?\d+", written_power)[-1])
-    number = Decimal(re.sub(r"[^-\d.]", "", digits) + "e" + power)
-    written = f"{number:f}" if number else "0"
-    return written.rstrip("0").rstrip(".") if "." in written else written
+def _number(text: str) -> str | None:
+    if "/" in text and len(text) <= LONGEST_NUMBER and NUMBER.fullmatch(text):
+        digits = "".join(str(unicodedata.decimal(character, character)) for character in text)
+        return _tidy_latex(digits.replace("$", "").replace("negative ", "-"))
+    return in_plain_digits(text)
 
 
 def _spelled_number(text: str) -> str | None:

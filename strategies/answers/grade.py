@@ -11,6 +11,7 @@ from typing import Any
 
 from forkpoint.strategies.answers.find import after_announcement, find_answer
 from forkpoint.strategies.answers.forms import canonical, canonical_calls, is_json, is_math, plain, value_of
+from forkpoint.strategies.answers.numbers import decimal_marks, with_decimal_mark
 from forkpoint.strategies.answers.symbolic import are_equal
 
 _POLAR = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
@@ -40,7 +41,10 @@ def grade(reply: str, expected: str) -> bool | None:
         found = find_answer(reply, "json") or find_answer(reply, "boxed") or find_answer(reply, "stated")
         return None if found is None else are_equal(expected, found.value)
     marked = _marked(reply)
-    if value_of(expected) is not None or is_math(expected):
+    if value_of(expected) is not None:
+        grades = [_grade_math(reading, _marked(reading), expected) for reading in _readings(reply)]
+        return True in grades or grades[0]
+    if is_math(expected):
         return _grade_math(reply, marked, expected)
     if len(expected) == 1 and expected in string.ascii_lowercase:
         letter = marked if marked and len(marked) == 1 else _last_capital(reply, string.ascii_uppercase)
@@ -100,6 +104,14 @@ def chosen(reply: str, choices: Sequence[str]) -> int | None:
             return texts.index(longest[0])
     letter = _last_capital(reply, letters)
     return None if letter is None else letters.index(letter.upper())
+
+
+def _readings(reply: str) -> list[str]:
+    """A number such as 70.000 reads in two ways, unless the reply's other numbers show a decimal point."""
+    readings = [reply, with_decimal_mark(plain(reply), ".")]
+    if decimal_marks(plain(reply)) != {"."}:
+        readings.append(with_decimal_mark(plain(reply), ","))
+    return list(dict.fromkeys(readings))
 
 
 def _marked(reply: str) -> str | None:

@@ -1,7 +1,7 @@
 """Whether two answers are equal: as text, as numbers, or as expressions, through math-verify.
 
 math-verify times out by a signal, which works only on a main thread and would stall an event loop there.
-So it has a process of its own, which is killed if it takes too long.
+So it has a process of its own, which ends itself if it takes too long, even once its parent has gone.
 """
 
 from __future__ import annotations
@@ -26,15 +26,44 @@ _LONGEST = 500  # characters
 
 # It is not a module of this package, so that it starts without loading that, or the user's main script.
 _PROGRAM = """
-import json, logging, sys
+import faulthandler, json, logging, os, sys
 logging.disable()
+import sympy
 from math_verify import LatexExtractionConfig, parse, verify
+
 def read(answer):
     return parse(f"${answer}$", [LatexExtractionConfig()], parsing_timeout=None)
+
+def terms(answer):
+    if isinstance(answer, sympy.Eq) and answer.lhs.is_Symbol:
+        return terms(answer.rhs)
+    if isinstance(answer, sympy.MatrixBase | sympy.Tuple | sympy.FiniteSet):
+        return [term for item in answer for term in terms(item)]
+    return [answer.start, answer.end] if isinstance(answer, sympy.Interval) else [answer]
+
+def sizes(answer):
+    any_value = sympy.Rational(7, 11)
+    points = [term.subs(dict.fromkeys(term.free_symbols, any_value)) for term in terms(answer)]
+    return sorted({abs(point.evalf(30, maxn=1000)) for point in points})
+
+def differ_in_size(first, second):
+    # math-verify rounds small values to zero, so it finds any two of them equal.
+    try:
+        pairs = list(zip(sizes(first[0]), sizes(second[0]), strict=True))
+        tolerance = 1e-3 if first[0].has(sympy.Float) or second[0].has(sympy.Float) else 1e-9
+        return any(abs(a - b) > tolerance * max(a, b) for a, b in pairs if max(a, b) < 1e-3)
+    except (AttributeError, TypeError, ValueError):  # a relation, a set or a text has no size
+        return False
+
 read("x")
 print("ready", flush=True)
+nowhere = open(os.devnull, "w")
 for line in sys.stdin:
-    print(verify(*map(read, json.loads(line)), timeout_seconds=None), flush=True)
+    seconds, *answers = json.loads(line)
+    faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+    first, second = map(read, answers)
+    print(verify(first, second, timeout_seconds=None) and not differ_in_size(first, second), flush=True)
+    faulthandler.cancel_dump_traceback_later()
 """
 
 log = logging.getLogger("forkpoint")
@@ -90,7 +119,7 @@ class _Verifier:
 
     def verify(self, expected: str, given: str) -> bool | None:
         with self._lock:
-            verdict = self._ask(json.dumps([expected, given]))
+            verdict = self._ask(json.dumps([_SECONDS, expected, given]))
             if not verdict:
                 self._stop()
                 log.warning("math-verify could not compare two answers in time, so they count as different.")
@@ -107,15 +136,11 @@ class _Verifier:
         assert process.stdout is not None
         if is_new:
             process.stdout.readline()  # loading does not count towards the limit
-        watchdog = threading.Timer(_SECONDS, process.kill)
-        watchdog.start()
         try:
             print(line, file=process.stdin, flush=True)
             return str(process.stdout.readline().strip())
         except OSError:
             return ""
-        finally:
-            watchdog.cancel()
 
     def _stop(self) -> None:
         if self._process:

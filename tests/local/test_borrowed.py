@@ -106,7 +106,7 @@ async def test_logprobs_are_the_models_own_after(borrowed, state, caplog):
     result = await llm.generate("Hello", n=3, seed=0, strict=True)
     assert all(module.training for module in model.modules())
     assert await is_packed(llm) == (state in STAYS_BATCHED)
-    assert caplog.text.count("differs from the batched path") == (state in GOES_PLAIN)
+    assert caplog.text.count("differs from the packed path") == (state in GOES_PLAIN)
     assert_teacher_forced(model.eval(), result)
 
 

@@ -76,6 +76,8 @@ def test_a_plain_list_keeps_its_punctuation():
         "2024",
     )
     assert read("a.txt", "\n".join(phrases)) == {"phrases": phrases}
+    openings = ("Ah, yes", "Oh, no", "Well, well, well", "delve")
+    assert read("a.txt", "\n".join(openings)) == {"phrases": openings}
     assert read("a.csv", '"well, well",\n"delve",\n') == {"phrases": ("well, well", "delve")}
 
 
@@ -99,6 +101,8 @@ def test_patterns_are_told_from_phrases_and_both_are_counted(name, text, caplog)
     [
         ("a.txt", "delve, tapestry, a testament to", "line 1: .* several phrases on one line"),
         ("a.txt", "delve\n" + "tapestry " * 30, "line 2: .* several phrases on one line"),
+        pytest.param("a.json", "[" * 100_000, "nested too deep", id="nested"),
+        ("a.txt", "delve, realm\nfoster, embark\nunlock", "line 1: .* several"),
         ("a.txt", '"delve"\n\n[1234]', "line 3: .* token id"),
         ("a.txt", "realm\ndelve (as a verb)", "line 2: .* remark"),
         ("a.txt", "- realm\n- delve: use explore", "line 2: .* remark"),

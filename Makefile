@@ -33,7 +33,7 @@ demo: $(VENV)/.demo
 
 $(VENV)/.demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[local]"
+	$(BIN)/pip install --constraint constraints.txt --editable ".[local]"
 	@touch $@
 
 # Wheels of all that the CUDA tests need but torch, for a machine without a network. See docs/local.md.

@@ -69,7 +69,7 @@ async def host_time():
 
 async def speed():
     async with fp.connect(f"local:{MODEL}") as llm:
-        found = await costs(llm, IN_ENGINE, time.perf_counter, STORIES, n=8)
+        found = await costs(llm, IN_ENGINE, time.perf_counter, 2 * STORIES, n=8)
     rows = [
         [name, f"{1 / seconds:.0f}", f"{1 / ratio:.2f}", verdict(1 / ratio, least=0.85)]
         for name, (seconds, ratio) in found.items()

@@ -47,8 +47,7 @@ def contenders(model, llm, tokens):
 
     def ours(strategy):
         def run(prompts):
-            rows = [{"token_ids": ids} for ids in prompts]
-            outcomes = llm.batch(rows, strategy=strategy, max_tokens=tokens, concurrency=len(rows))
+            outcomes = llm.batch(prompts, strategy=strategy, max_tokens=tokens, concurrency=len(prompts))
             return sum(outcome.result.usage.kept_tokens for outcome in outcomes)
 
         return run

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from forkpoint.backends.local.borrowed import Borrowed
     from forkpoint.backends.local.engine import Engine
 
-_LEAST_RANKS = 128  # costs nothing here, and leaves room for exclusions before a top-k
+_SPARE_RANKS = 16  # leave room for exclusions before a top-k, which would otherwise take another pass
 _SHARED_ROOT = -1
 
 
@@ -210,7 +210,7 @@ class _LocalCursor(Cursor):
         if len(self._ids) >= self._scheduler.engine.context:
             raise Halt("length")
         # A draft that is only a hint would save nothing here.
-        job = Job(self._seat, self._ids, max(ask.ranks, _LEAST_RANKS), ask.attention)
+        job = Job(self._seat, self._ids, ask.ranks + _SPARE_RANKS, ask.attention)
         if ask.binding:
             job.ranks = max(ask.ranks, 1)
             job.sampling = ask.sampling

@@ -85,7 +85,9 @@ class Dry(Rule[Context]):
 
     @property
     def server_samplers(self) -> list[Sampler]:
-        names = ("multiplier", "base", "allowed_length", "breakers", "include_prompt")
+        names = ["multiplier", "base", "allowed_length", "breakers"]
+        if not self.include_prompt:
+            names.append("include_prompt")
         return [Sampler("dry", {name: getattr(self, name) for name in names})]
 
     def start(self) -> Context:

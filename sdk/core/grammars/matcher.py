@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import copy
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from forkpoint.core.grammars.vocabulary import END, Vocabulary, only_bytes
 from forkpoint.core.json_schema import ASSERTIONS, Schema, is_well_formed, map_subschemas
 from forkpoint.core.sampling.tokens import Token
 
+_CACHED_GRAMMARS = 16
 _LOOK_BACK = 128  # bytes, which hold the start of a key
 _RARE_SPELLING = re.compile(rb"\\[u/]|(?<=\d)[eE]([-+\d]|$)")
 _KEY = re.compile(rb'[{,]\s*("[^"]*"?)')
@@ -120,8 +122,25 @@ def enforceable(schema: Schema, dropped: set[str] | None = None) -> Schema:
 
 
 def _compiles(schema: Schema) -> bool:
-    grammar = llguidance.LLMatcher.grammar_from_lark(f"start: {json_lark(schema, {})}")
+    return _is_valid(f"start: {json_lark(schema, {})}")
+
+
+@functools.lru_cache(maxsize=_CACHED_GRAMMARS)
+def _is_valid(lark: str) -> bool:
+    grammar = llguidance.LLMatcher.grammar_from_lark(lark)
     return not llguidance.LLMatcher.validate_grammar_with_warnings(grammar)[0]
+
+
+@functools.lru_cache(maxsize=_CACHED_GRAMMARS)
+def _compiled(lark: str) -> llguidance.LLMatcher:
+    """A matcher over bytes to copy from, since every sample of a call needs the same one."""
+    return _new_matcher(lark, only_bytes())
+
+
+def _new_matcher(lark: str, vocabulary: Vocabulary) -> llguidance.LLMatcher:
+    return llguidance.LLMatcher(
+        vocabulary.compiled, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0
+    )
 
 
 class Matcher:
@@ -133,8 +152,7 @@ class Matcher:
 
     def __init__(self, lark: str, vocabulary: Vocabulary | None = None) -> None:
         self._vocabulary = vocabulary or only_bytes()
-        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-        self._matcher = llguidance.LLMatcher(self._vocabulary.compiled, grammar, log_level=0)
+        self._matcher = _new_matcher(lark, vocabulary) if vocabulary else _compiled(lark).deep_copy()
         self._text = b""
         self._require_no_error()
 

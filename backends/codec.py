@@ -44,6 +44,8 @@ class AsyncTokenizer:
         self.tokenizer = tokenizer
         self.chat = read_format(tokenizer, model, choice)
         self.tokens = read_vocabulary(tokenizer, size, self.chat.model.end_tokens, self.chat.markup)
+        self.can_end = any(token.is_end for token in self.tokens)
+        """Whether the model has an end-of-text token, without which a mask could not end a reply."""
         self._grammars: Grammars | None = None
         self._vocabulary: Vocabulary | None = None
         self._thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")

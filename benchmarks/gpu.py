@@ -60,7 +60,9 @@ def contenders(model, llm, tokens):
 
     def generate_batch(prompts):
         config = transformers.GenerationConfig(eos_token_id=-1, **settings)
-        outputs = model.generate_batch(prompts, config, progress_bar=False)
+        # Left to itself it would allocate most of the free memory at each call.
+        cache = transformers.ContinuousBatchingConfig(num_blocks=2 * len(prompts) + 8, max_batch_tokens=2048)
+        outputs = model.generate_batch(prompts, config, cache)
         return sum(len(output.generated_tokens) for output in outputs.values())
 
     peers = {"static cache": static_cache, "generate_batch": generate_batch}

@@ -94,6 +94,7 @@ def main(repeats):
             rows.append(
                 [work, f"{mine:.1f}", f"{max(theirs):.1f}", f"{ratio:.2f}", verdict(ratio, least=bar), aim]
             )
+            print(*rows[-1], file=sys.stderr)  # the whole table takes many minutes
 
     peaks = []
     for name, interpreter in (("forkpoint", sys.executable), ("optillm", python)):

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from forkpoint.backends.local.engine import Engine
 
 _SPARE_RANKS = 16  # leave room for exclusions before a top-k, which would otherwise take another pass
+_RANKS_WITH_ATTENTION = 128  # attention can widen the top-k of `entropy` to 100, past what it declares
 _SHARED_ROOT = -1
 
 
@@ -78,7 +79,7 @@ class LocalBackend(Backend):
             tools=True,
             enforces="all",
             runs_samplers=samplers.runs,
-            masks_tokens=True,
+            masks_tokens=scheduler.engine.model.codec.can_end,
         )
 
     async def open(self, prompt: Prompt, ledger: Ledger) -> Cursor:
@@ -211,6 +212,8 @@ class _LocalCursor(Cursor):
             raise Halt("length")
         # A draft that is only a hint would save nothing here.
         job = Job(self._seat, self._ids, ask.ranks + _SPARE_RANKS, ask.attention)
+        if ask.attention:
+            job.ranks = max(job.ranks, _RANKS_WITH_ATTENTION)
         if ask.binding:
             job.ranks = max(ask.ranks, 1)
             job.sampling = ask.sampling

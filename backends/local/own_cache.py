@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -58,7 +58,8 @@ class _State:
 
     def leads_to(self, job: Job) -> bool:
         lacks_attention = job.attention and self.attention is None  # which takes the last token again
-        if self.root != job.seat.root or self.length + lacks_attention > len(job.ids):
+        longest = len(job.ids) - 1 if lacks_attention else len(job.ids)
+        if self.root != job.seat.root or self.length > longest:
             return False
         return self.ids is job.ids or job.ids[: self.length] == self.ids[: self.length]
 
@@ -99,7 +100,7 @@ class OwnCache:
         states: dict[Job, _State] = {}
         decoding: dict[int, list[Job]] = {}
         for job in jobs:
-            state = states[job] = self._take_state(job)
+            state = states[job] = self._take_state(job, taken=states.values())
             job.computed = len(job.ids) - state.length
             if job.computed == 1 and state.length:
                 decoding.setdefault((state.length // _FREE_PADDING).bit_length(), []).append(job)
@@ -130,14 +131,15 @@ class OwnCache:
             *(state for sequence in sequences for state in sequence.checkpoints),
         ]
 
-    def _take_state(self, job: Job) -> _State:
+    def _take_state(self, job: Job, taken: Iterable[_State]) -> _State:
         """The sequence's own state, or else a copy of the longest one that the job's ids go on from.
 
         It is out of the cache while it changes, so that a pass that fails leaves nothing half done.
+        `taken` are the states that are out already, one of which may be that of a fork's parent.
         """
         state = own = self._sequences.get(job.seat)
         if state is None or not state.leads_to(job):
-            fitting = [state for state in self._states() if state.leads_to(job)]
+            fitting = [state for state in (*self._states(), *taken) if state.leads_to(job)]
             longest = max(fitting, key=lambda state: state.length, default=None)
             state = longest.copy() if longest else _State(job.seat.root, ())
             state.checkpoints = [it for it in own.checkpoints if it.leads_to(job)] if own else []
@@ -159,10 +161,13 @@ class OwnCache:
     def _advance_alone(self, job: Job, state: _State) -> None:
         while state.length < len(job.ids):
             start = state.length
-            size = self._chunk_tokens if self._stepper.takes_chunks else 1 if start else len(job.ids)
-            is_watched = job.attention and start == len(job.ids) - 1
             # Attention is watched in a pass of the last token alone.
-            stop = start + 1 if is_watched else min(start + size, len(job.ids) - job.attention)
+            is_watched = job.attention and start == len(job.ids) - 1
+            stop = len(job.ids) - 1 if job.attention and not is_watched else len(job.ids)
+            if self._stepper.takes_chunks:
+                stop = min(stop, start + self._chunk_tokens)
+            elif start:
+                stop = start + 1
             output = self._stepper.forward([job.ids[start:stop]], state.own_past(), [start], is_watched)
             state.take(output, 0, stop)
 

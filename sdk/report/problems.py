@@ -76,12 +76,22 @@ class Problems(Source):
         """The marks that the answers of the whole file may be written with."""
         rows = Source(self.path, self.columns, self.format, template=self.template)
         numbers = [number for row in rows for number in _written_numbers(row).values()]
-        marks = {mark for number in numbers for mark in decimal_marks(number)}
-        if marks:
-            return marks
+        with_point = [number for number in numbers if "." in decimal_marks(number)]
+        with_comma = [number for number in numbers if "," in decimal_marks(number)]
+        has_semicolons = bool(numbers) and self.has_semicolons()
+        # A few cells such as 3,5 may be lists of two numbers.
+        shows_comma = bool(with_comma) and (
+            has_semicolons
+            or len(with_comma) > 2 + len(with_point)
+            or not all(re.fullmatch(r"-?[1-9]\d*,\d+", number) for number in with_comma)
+        )
+        if with_point:
+            return {".", ","} if shows_comma else {"."}
+        if shows_comma:
+            return {","}
         # An answer in English seldom ends its decimals in zeros.
-        has_round_thousands = any(re.search(r"[1-9]\d*\.\d\d0(?!\d)", number) for number in numbers)
-        return {".", ","} if has_round_thousands or (numbers and self.has_semicolons()) else {"."}
+        has_round_thousands = any(re.search(r"[1-9]\d*\.\d00(?!\d)", number) for number in numbers)
+        return {".", ","} if with_comma or has_semicolons or has_round_thousands else {"."}
 
 
 def _written_numbers(row: Row) -> dict[str, str]:

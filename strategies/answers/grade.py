@@ -15,6 +15,9 @@ from forkpoint.strategies.answers.numbers import decimal_marks, with_decimal_mar
 from forkpoint.strategies.answers.symbolic import are_equal
 
 _POLAR = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
+_ENGLISH = re.compile(r"\b(?:the|it|is|of|and|answer)\b", re.IGNORECASE)
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3}")
+_NUMBER_OR_LIST = re.compile(r"\d\d?(?:,\d\d)+,\d{3}|\d{4,},\d{3}")  # as 30,60,120 is
 _SPACED = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"  # a letter of a script that parts its words by spaces
 _LONE_CAPITAL = re.compile(
     r"(?<![A-Za-z\d'.-])(?!I [a-z]|I'|A (?!is\b|and\b|or\b)[a-z])[A-Z](?![A-Za-z\d'-])"
@@ -29,7 +32,12 @@ def expected_forms(given: Any) -> list[str]:
         return [*(form for item in given for form in expected_forms(item)), canonical(json.dumps(given))]
     final = "" if given is None else str(given).rpartition("####")[2].strip()
     found = find_answer(final, "boxed") or find_answer(final, "text")
-    return [found.value] if found else []
+    if found is None:
+        return []
+    written = final[found.span.start : found.span.stop]
+    if _NUMBER_OR_LIST.fullmatch(written):
+        return [found.value, canonical(written.replace(",", ", "))]
+    return [found.value]
 
 
 def grade(reply: str, expected: str) -> bool | None:
@@ -107,11 +115,17 @@ def chosen(reply: str, choices: Sequence[str]) -> int | None:
 
 
 def _readings(reply: str) -> list[str]:
-    """A number such as 70.000 reads in two ways, unless the reply's other numbers show a decimal point."""
-    readings = [reply, with_decimal_mark(plain(reply), ".")]
-    if decimal_marks(plain(reply)) != {"."}:
-        readings.append(with_decimal_mark(plain(reply), ","))
-    return list(dict.fromkeys(readings))
+    """A number such as 70.000 reads in two ways. In English, 2,000 must still not pass for 2."""
+    text = plain(reply)
+    marks = decimal_marks(text)
+    readings = [reply, with_decimal_mark(text, ".")]
+    if marks == {"."}:
+        return readings
+    if _ENGLISH.search(text):
+        only = "" if marks else r"\.\d\d0"  # English seldom ends its decimals in a zero
+    else:
+        only = "" if marks or _WORD.search(text) else r"\."
+    return list(dict.fromkeys([*readings, with_decimal_mark(text, ",", only)]))
 
 
 def _marked(reply: str) -> str | None:

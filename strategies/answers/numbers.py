@@ -12,7 +12,7 @@ DecimalMark = Literal[".", ","]
 LONGEST_NUMBER = 1000
 """In characters. A reply that loops on a digit is not worth the arithmetic."""
 
-_GAP = r"(?:[ '\u202f\u2009\u2019~]|,?\\[,;! ] ?)"
+_GAP = r"(?:[ '\u202f\u2009\u2019]|,?\\[,;! ] ?)"
 _COMMA = r"(?:,|\{,\})"
 _SPACED = rf"(?<![\d.,])[1-9]\d{{0,2}}(?:{_GAP}\d{{3}})++(?![\d/]|-\w)"  # 70 000, or 70'000
 _WITH_DECIMAL_COMMA = "|".join(
@@ -89,10 +89,15 @@ def decimal_marks(text: str) -> set[DecimalMark]:
     return marks
 
 
-def with_decimal_mark(text: str, mark: DecimalMark) -> str:
-    """The text with each ambiguous number, such as 1.200, respelled as it reads under that decimal mark."""
+def with_decimal_mark(text: str, mark: DecimalMark, only: str = "") -> str:
+    """The text with each ambiguous number, such as 1.200, respelled as it reads under that decimal mark.
+
+    With the pattern `only`, a number that does not hold a match of it is left alone.
+    """
 
     def respelled(number: re.Match[str]) -> str:
+        if not re.search(only, number[0]):
+            return number[0]
         whole, written_mark, rest = number.groups()
         return f"{whole}.{rest}0" if mark in written_mark else whole + rest
 

@@ -141,6 +141,10 @@ async def test_its_own_cache_spares_a_model_the_prompt_and_most_of_a_rewind():
     assert await walk(cursor, 150) == 200 + 149
     assert await walk(late, 5) == 4
     assert await walk(cursor.fork(), 1) == 1
+    await walk(cursor, 5)
+    computed.clear()
+    await asyncio.gather(*(each.fetch(Ask(1, 999, Rng(0))) for each in (cursor, cursor.fork())))
+    assert sum(computed) == 2  # the fork starts from its parent, which is in the same pass
     cursor.rewind(120)
     assert await walk(cursor, 1) <= 32
 

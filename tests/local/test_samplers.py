@@ -177,6 +177,21 @@ async def test_a_rule_that_draws_in_the_client_gets_the_likeliest_allowed_tokens
         assert [sample.text for sample in traced.samples] == [sample.text for sample in result.samples]
 
 
+async def test_entropy_under_a_wide_mask_has_all_the_ranks_that_attention_asks_for(llm):
+    rules = [Constrain(regex="[a-z0-9]{30}"), "entropy"]
+    options = {"n": 2, "max_tokens": 10, "seed": 0, "sampling_mask": True, "strict": True}
+    result = await llm.generate(token_ids=[5, 9], strategy=rules, **options)
+    await assert_follows_hooks(llm, rules, result, [5, 9])
+
+
+async def test_a_model_without_an_end_token_stops_where_its_grammar_does():
+    endless = tokenizer()
+    endless.eos_token = None
+    async with fp.connect(LocalBackend(tiny_model(eos_token_id=None), endless)) as llm:
+        result = await llm.generate(token_ids=[5], strategy=[Constrain(regex="[ab]{3}"), "typical"], seed=0)
+    assert (len(result.text), result.samples[0].finish_reason) == (3, "stop")
+
+
 async def test_a_users_correction_still_counts(llm):
     class OnlyFirst(fp.Rule):
         server_samplers = (fp.Sampler("top_k", {"top_k": 5}),)

@@ -4,7 +4,7 @@ import pytest
 
 from forkpoint.strategies.answers import find_answer
 from forkpoint.strategies.answers.forms import canonical
-from forkpoint.strategies.answers.grade import grade
+from forkpoint.strategies.answers.grade import expected_forms, grade
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,22 @@ def test_a_number_has_one_value_alone_and_in_a_reply(written, value):
         ("Ответ: 70 000", "0", False),
         ("Er verdient 70.000 $.", "7000", False),
         ("Half of 2.5 makes the answer 1.250.", "1250", False),
+        ("The answer is 70.000.", "70000", True),
+        ("The answer is 2,000.", "2", False),
+        ("\\boxed{12,500}", "12.5", False),
+        ("It weighs 1.125 kg.", "1125", False),
+        ("Sie hat 1.125 Äpfel.", "1125", True),
         ("The answer is 0.125.", "125", False),
         ("She has 5 100-dollar bills, so the answer is 5 100-dollar bills.", "5", True),
     ],
 )
 def test_the_expected_answer_settles_only_what_is_ambiguous(reply, expected, is_right):
     assert grade(reply, expected) is is_right
+
+
+@pytest.mark.parametrize("reply", [r"\boxed{30, 60, 120}", "The answer is 3060120."])
+def test_an_expected_answer_may_be_a_list_or_one_number(reply):
+    assert any(grade(reply, form) for form in expected_forms("30,60,120"))
 
 
 def test_a_vote_reads_a_number_by_the_language_of_its_reply():

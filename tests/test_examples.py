@@ -56,7 +56,9 @@ def test_swap_backends(request, where):
 
 
 def test_dpo_trains_on_the_rows_as_they_are():
-    assert re.search(r"[1-9]\d* pairs\. Replies with a banned word: \d before, and \d after", run("dpo.py"))
+    assert re.search(
+        r"[1-9]\d* pairs\. Replies with a banned word: \d before, and \d after", run("dpo.py", "")
+    )
 
 
 def test_own_rule(llama_url):

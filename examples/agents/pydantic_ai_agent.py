@@ -35,7 +35,9 @@ async def main() -> None:
         model = OpenAIResponsesModel("any", provider=OpenAIProvider(openai_client=llm.openai()))
         forecaster = Agent(model, tools=[get_weather], model_settings=call_first)
         print((await forecaster.run("What is the weather in Oslo?")).output)
-        print((await Agent(model, output_type=Verdict).run("What is the mood of: I won!")).output)
+        # A small model that may make several calls can go on making them until max_tokens.
+        judge = Agent(model, output_type=Verdict, model_settings=ModelSettings(parallel_tool_calls=False))
+        print((await judge.run("What is the mood of: I won!")).output)
 
 
 asyncio.run(main())

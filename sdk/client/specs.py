@@ -54,8 +54,8 @@ def lookup(name: object) -> type[Part]:
     key = str(name).strip().lower()
     if ":" in key:
         raise ConfigError(
-            f"The strategy {name!r:.80} names code, which only the command line and a profile can do. "
-            "In Python, pass an instance of the class."
+            f"Unknown strategy {name!r:.80}. It names code, which only the command line and a profile can "
+            "do. In Python, pass an instance of the class."
         )
     if key in _BUILT_IN:
         return _BUILT_IN[key]

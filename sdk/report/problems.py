@@ -20,6 +20,7 @@ from forkpoint.strategies.answers.numbers import DecimalMark, decimal_marks, wit
 _ANSWER_COLUMNS = ("answer", "answerkey", "answers")
 _CHOICE_COLUMNS = ("choices", "options")
 _LETTERS = string.ascii_uppercase
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!)")
 _IN_BRACKETS = re.compile(r"[$€£]? ?\( ?[$€£]? ?(\d+|[\d,]+\.\d+|[\d.]+\.\d{3},\d+)( ?[$€£])? ?\)")
 
 
@@ -35,6 +36,8 @@ class Problem:
         """Raises `ConfigError` if the choices cannot be read, or the answer is not clearly one of them."""
         fields = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
         answer = next((fields[name] for name in _ANSWER_COLUMNS if name in fields), None)
+        if _SPREADSHEET_ERROR.fullmatch(str(answer)):
+            raise ConfigError(f"Its answer is the spreadsheet error {answer}. Mend that cell.")
         choices, labels = _choices(fields, answer)
         if choices and answer is not None:
             return cls(choices, _index_of(answer, choices, labels), [])
@@ -106,6 +109,9 @@ def _written_numbers(row: Row) -> dict[str, str]:
 
 def _with_plain_number(row: Row, marks: set[DecimalMark]) -> Row:
     """Raises `ConfigError` if the answer can be read as either of two numbers."""
+    for name, cell in row.fields.items():
+        if name.strip().lower() in _ANSWER_COLUMNS and re.fullmatch(r"\d([\d.,]*\d)?-", str(cell)):
+            raise ConfigError(f"Its answer, {cell!r}, may be negative. Write -{cell[:-1]}, or else ({cell}).")
     for name, number in _written_numbers(row).items():
         readings = sorted({canonical(with_decimal_mark(number, mark)) for mark in marks})
         if _IN_BRACKETS.fullmatch(number):  # as accountants write a loss

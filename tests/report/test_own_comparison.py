@@ -67,6 +67,13 @@ def test_an_ambiguous_answer_is_refused_with_fixes_that_work(tmp_path, delimiter
         assert float(read(tmp_path, delimiter, *answers[:-1], reading)[-1]) == float(reading)
 
 
+def test_a_spreadsheets_error_or_trailing_minus_is_refused(tmp_path):
+    error, minus, as_text = read(tmp_path, ",", "#DIV/0!", "2-", "(2-)")
+    assert "spreadsheet error" in error
+    assert "Write -2, or else (2-)." in minus
+    assert as_text == "2-"
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 async def test_a_scorer_of_ones_own(llm, is_async):
     def share(sample, row):

@@ -126,8 +126,9 @@ def continuing(
     if earlier is None:
         return {"seed": secrets.randbits(31), **settings}
     run = {"seed": earlier.get("seed"), **settings, "input": earlier.get("input")}
-    if "format" not in earlier and any(stamp.run_version == 1 for stamp in journal.finished()):
-        run.pop("format", None)  # such lines do not say which format they were made under
+    has_gained_format = "format" in run and "format" not in earlier
+    if has_gained_format and any(stamp.run_version == 1 for stamp in journal.finished()):
+        del run["format"]  # such lines do not say which format they were made under
     is_same_input = settings["input"] == earlier.get("input")
     has_these_limits = redo_cut
     for stamp in journal.finished():

@@ -97,20 +97,23 @@ class Problems(Source):
         return {".", ","} if with_comma or has_semicolons or has_round_thousands else {"."}
 
 
+def _answer_cells(row: Row) -> dict[str, Any]:
+    return {name: cell for name, cell in row.fields.items() if name.strip().lower() in _ANSWER_COLUMNS}
+
+
 def _written_numbers(row: Row) -> dict[str, str]:
     """By its column, the row's answer if that is a number and was saved as text."""
-    cells = {name: cell for name, cell in row.fields.items() if name.strip().lower() in _ANSWER_COLUMNS}
     return {
         name: plain(cell).strip()
-        for name, cell in cells.items()
+        for name, cell in _answer_cells(row).items()
         if isinstance(cell, str) and value_of(canonical(cell)) is not None
     }
 
 
 def _with_plain_number(row: Row, marks: set[DecimalMark]) -> Row:
     """Raises `ConfigError` if the answer can be read as either of two numbers."""
-    for name, cell in row.fields.items():
-        if name.strip().lower() in _ANSWER_COLUMNS and re.fullmatch(r"\d([\d.,]*\d)?-", str(cell)):
+    for cell in _answer_cells(row).values():
+        if re.fullmatch(r"\d([\d.,]*\d)?-", str(cell)):
             raise ConfigError(f"Its answer, {cell!r}, may be negative. Write -{cell[:-1]}, or else ({cell}).")
     for name, number in _written_numbers(row).items():
         readings = sorted({canonical(with_decimal_mark(number, mark)) for mark in marks})

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from fractions import Fraction
 
-from forkpoint.strategies.answers.numbers import LONGEST_NUMBER, NUMBER, in_plain_digits
+from forkpoint.strategies.answers.numbers import LONGEST_NUMBER, NUMBER, in_plain_digits, with_ascii_digits
 
 # Each character becomes one other, so that offsets still hold.
 _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
@@ -124,8 +124,7 @@ def _unwrapped(answer: str) -> str:
 
 def _number(text: str) -> str | None:
     if "/" in text and len(text) <= LONGEST_NUMBER and NUMBER.fullmatch(text):
-        digits = "".join(str(unicodedata.decimal(character, character)) for character in text)
-        return _tidy_latex(digits.replace("$", "").replace("negative ", "-"))
+        return _tidy_latex(with_ascii_digits(text))
     return in_plain_digits(text)
 
 

@@ -48,10 +48,10 @@ def grade(reply: str, expected: str) -> bool | None:
     if is_json(expected):
         found = find_answer(reply, "json") or find_answer(reply, "boxed") or find_answer(reply, "stated")
         return None if found is None else are_equal(expected, found.value)
-    marked = _marked(reply)
     if value_of(expected) is not None:
         grades = [_grade_math(reading, _marked(reading), expected) for reading in _readings(reply)]
         return True in grades or grades[0]
+    marked = _marked(reply)
     if is_math(expected):
         return _grade_math(reply, marked, expected)
     if len(expected) == 1 and expected in string.ascii_lowercase:
@@ -120,7 +120,7 @@ def _readings(reply: str) -> list[str]:
     marks = decimal_marks(text)
     readings = [reply, with_decimal_mark(text, ".")]
     if marks == {"."}:
-        return readings
+        return list(dict.fromkeys(readings))
     if _ENGLISH.search(text):
         only = "" if marks else r"\.\d\d0"  # English seldom ends its decimals in a zero
     else:

@@ -56,6 +56,12 @@ NUMBER = re.compile(
 _AMBIGUOUS = re.compile(r"(?<![\d.,])(?<!\d[ '\u202f])([1-9]\d{0,2})([.,]|\{,\})(\d{3})(?![.,]?\d|\{,\})")
 
 
+def with_ascii_digits(number: str) -> str:
+    """A match of `NUMBER` with ASCII digits and a plain minus sign, and without a dollar sign."""
+    digits = "".join(str(unicodedata.decimal(character, character)) for character in number)
+    return digits.replace("$", "").replace("negative ", "-")
+
+
 def in_plain_digits(text: str) -> str | None:
     """The number with a decimal point and no zero to spare. None unless `text` is one decimal number.
 
@@ -63,8 +69,7 @@ def in_plain_digits(text: str) -> str | None:
     """
     if len(text) > LONGEST_NUMBER or "/" in text or not NUMBER.fullmatch(text):
         return None
-    text = "".join(str(unicodedata.decimal(character, character)) for character in text)
-    digits = text.replace("$", "").replace("negative ", "-")
+    digits = with_ascii_digits(text)
     power = "0"
     if written := _POWER.search(digits):
         digits = digits[: written.start()]

@@ -133,16 +133,16 @@ class Drawer:
             return bool(excluded)
         return any(token.id is None or allowed()[token.id] for token in excluded)
 
-    def _lists_all_allowed(self, step: Step) -> bool:
+    def _masks_all_unlisted(self, step: Step) -> bool:
         """Whether a mask refuses every unlisted token, so that a rule which reads a few ranks lacks none."""
         evidence = self._sequence.rules.evidence
-        if evidence.allowed is None or self._plan.target_ranks == ALL:
+        if not step.unlisted_mass or evidence.allowed is None or self._plan.target_ranks == ALL:
             return False
         allowed = evidence.allowed()
         return bool(np.count_nonzero(allowed[ids_of(step.tokens)]) == np.count_nonzero(allowed))
 
     def _ranks_read(self, step: Step) -> int:
-        if step.unlisted_mass and self._lists_all_allowed(step):
+        if self._masks_all_unlisted(step):
             return 0
         return min(self._plan.target_ranks + len(self._sequence.excluded(step)), ALL)
 
@@ -161,7 +161,7 @@ class Drawer:
         rules = self._sequence.rules
         ranks = min(self._plan.target_ranks + len(excluded), ALL)
         distribution = step.distribution(ESTIMATED_RANKS if ranks == ALL else ranks)
-        if step.unlisted_mass and self._lists_all_allowed(step):
+        if self._masks_all_unlisted(step):
             ranks = 0
             distribution = distribution.without_ranks(range(len(step.tokens), len(distribution.weights)))
         if excluded:

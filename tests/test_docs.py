@@ -167,7 +167,7 @@ def test_toml_blocks_are_profiles_that_load_or_part_of_the_plugin(monkeypatch):
         ("fidelity.md", get_args(Code)),
         ("usage.md", Keywords.__annotations__),
         ("endpoints.md", [*DIALECTS, *RemoteSettings.fields()]),
-        ("agents.md", set(ChatRequest.__struct_fields__) - _UNLISTED_FIELDS),
+        ("api.md", set(ChatRequest.__struct_fields__) - _UNLISTED_FIELDS),
         ("serving.md", Limits.fields()),
         ("tinker.md", TinkerSettings.fields()),
         ("local.md", LocalSettings.fields()),

@@ -1,15 +1,18 @@
 """`constrain`: exact on the toy model, and valid on real backends."""
 
+import itertools
 import json
 import re
 
 import jsonschema
 import pydantic
 import pytest
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
 from forkpoint.core.formats.patterns import regex_gbnf
+from forkpoint.core.grammars.matcher import Matcher
 from forkpoint.strategies import Ban, Constrain
 from forkpoint.testing import END, ToyBackend, ToyModel, text_distribution
 from tests.families.table import TABLE
@@ -113,7 +116,26 @@ async def test_on_real_backends(real):
             assert set(alone.fidelity.codes) <= {"text_prefill", "unverified_end"}
 
 
-@pytest.mark.parametrize("pattern", ["(?i)a", r"[\D\s]", "[[:alpha:]]"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("a|", "(|a)b", "(?:ab|a)*?b", "(?P<x>a){2,}", "^a{0,2}$", "()a", r"a\$", "a.", r"\\|\x61\u00e9"),
+        *(r"[^a\-]+", "[a-]", "[-a]", "[$-a]", r"[\d\n]\D", r"[\]\\]", "[^^]", r"\w\s?", '"é?', r"\(\|\)|="),
+    ],
+)
+def test_a_servers_grammar_allows_what_the_regex_does(pattern):
+    grammar = Matcher(gbnf_to_lark(regex_gbnf(pattern)))
+    texts = [
+        "".join(each) for size in range(4) for each in itertools.product('ab1-$]\\"é\n(|)=', repeat=size)
+    ]
+    allowed = [text for text in texts if grammar.accepts(text.encode())]
+    assert allowed
+    assert allowed == [text for text in texts if re.fullmatch(pattern, text, re.ASCII)]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["(?i)a", r"[\D\s]", "[[:alpha:]]", "[a-c&&b]", "[]a]", r"\p{L}", r"\x{61}", "a+*", "a$|b"]
+)
 def test_a_pattern_that_is_not_translated_is_kept_from_the_server(pattern):
     assert regex_gbnf(pattern) is None
 

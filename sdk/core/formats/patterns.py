@@ -1,71 +1,80 @@
-"""A regular expression as a grammar in GBNF, for the servers that take one."""
+"""A regular expression as a grammar in GBNF, for the servers that take one.
+
+GBNF has the same groups, alternatives and quantifiers, so the pattern is translated piece by piece.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from re import _parser  # type: ignore[attr-defined]  # Python has no public parser of its patterns
-from typing import Any
 
-_CATEGORIES = {"DIGIT": "0-9", "WORD": "0-9A-Za-z_", "SPACE": r" \t\n\r\x0c\x0b"}
+_CHARACTER = r"(?:\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\[nrtfv]|\\[^\w<>]|[^\\])"
+_PIECE = re.compile(
+    r"(?P<group>\((?:\?:|\?P<\w+>|(?!\?)))"
+    r"|(?P<same>[)|])"
+    r"|(?P<quantifier>[*+?]|\{\d+(?:,\d*)?\})\??(?![*+?{])"
+    r"|(?P<set>\[(?!\^?\])(?:\\.|[^][\\])+\]|\\[dwsDWS]|\.)"
+    rf"|(?![{{(*+?^$\[])(?P<character>{_CHARACTER})"
+    r"|(?P<other>.)",
+    re.DOTALL,
+)
+_MEMBER = re.compile(rf"\\(?P<category>[dws])|(?P<low>{_CHARACTER})(?:-(?P<high>{_CHARACTER}))?")
+_SET_OPERATOR = re.compile(r"&&|--|~~")
+_EMPTY_ALTERNATIVE = re.compile(r"(?<=[=(|]) (?=[)|\n])")
+_CATEGORIES = {"d": "0-9", "w": "0-9A-Za-z_", "s": r" \t\n\r\x0c\x0b"}
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v"}
 
 
-class _Unsupported(Exception):
-    pass
+def without_anchors(pattern: str) -> str:
+    """Drop a leading ^ and a trailing $, which say nothing where the whole text must match."""
+    return re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$$", r"\1", pattern)
 
 
 def regex_gbnf(pattern: str) -> str | None:
-    """None if it has a part that is not translated, such as a flag."""
-    try:
-        tree = _parser.parse(pattern)
-        if tree.state.flags != re.UNICODE or re.search(
-            r"\[:|&&|--|~~", pattern
-        ):  # llguidance reads those its own way
+    """Translate a valid pattern. Return None if it has a part that is not translated, such as a flag."""
+    pieces = []
+    for match in _PIECE.finditer(without_anchors(pattern)):
+        piece = _translated(match)
+        if piece is None:
             return None
-        return f"root ::= {_sequence(tree)}\n"
-    except (re.error, _Unsupported):
+        pieces.append(piece if match["quantifier"] else f" {piece}")
+    return _EMPTY_ALTERNATIVE.sub(' "" ', f"root ::={''.join(pieces)} \n")
+
+
+def _translated(piece: re.Match[str]) -> str | None:
+    if piece["group"]:
+        return "("
+    if piece["set"]:
+        return _character_set(piece["set"])
+    if piece["character"]:
+        return f'"{_escaped(piece["character"])}"'
+    return piece["same"] or piece["quantifier"]
+
+
+def _character_set(written: str) -> str | None:
+    if written == ".":
+        return r"[^\n]"
+    if written.startswith("\\"):
+        negation = "^" if written.isupper() else ""
+        return f"[{negation}{_CATEGORIES[written[1].lower()]}]"
+    negation = "^" if written.startswith("[^") else ""
+    members = written[1:-1].removeprefix("^")
+    if _MEMBER.sub("", members) or _SET_OPERATOR.search(members):
         return None
+    return f"[{negation}{_MEMBER.sub(_member, members)}]"
 
 
-def _sequence(nodes: Iterable[tuple[Any, Any]]) -> str:
-    return " ".join(_node(str(kind), value) for kind, value in nodes if str(kind) != "AT") or '""'
+def _member(member: re.Match[str]) -> str:
+    if member["category"]:
+        return _CATEGORIES[member["category"]]
+    return "-".join(_escaped(end) for end in (member["low"], member["high"]) if end)
 
 
-def _node(kind: str, value: Any) -> str:
-    match kind:
-        case "LITERAL":
-            return f'"{_escaped(value)}"'
-        case "NOT_LITERAL":
-            return f"[^{_escaped(value)}]"
-        case "ANY":
-            return r"[^\n]"
-        case "IN":
-            return "[" + "".join(_member(str(kind), member, len(value)) for kind, member in value) + "]"
-        case "BRANCH":
-            return "(" + " | ".join(map(_sequence, value[1])) + ")"
-        case "SUBPATTERN" if not (value[1] or value[2]):
-            return f"({_sequence(value[3])})"
-        case "MAX_REPEAT" | "MIN_REPEAT":
-            least, most, inner = value
-            return f"({_sequence(inner)}){{{least},{'' if most is _parser.MAXREPEAT else most}}}"
-    raise _Unsupported
-
-
-def _member(kind: str, value: Any, size: int) -> str:
-    """Of a class of characters, which has `size` members."""
-    match kind:
-        case "NEGATE":
-            return "^"
-        case "LITERAL":
-            return _escaped(value)
-        case "RANGE":
-            return f"{_escaped(value[0])}-{_escaped(value[1])}"
-    is_negated = "NOT" in str(value)
-    if is_negated and size > 1:
-        raise _Unsupported
-    return ("^" if is_negated else "") + _CATEGORIES[str(value).rpartition("_")[2]]
-
-
-def _escaped(code: int) -> str:
-    character = chr(code)
-    return character if character.isalnum() or code > 0x7F else f"\\x{code:02x}"
+def _escaped(written: str) -> str:
+    """Spell one character of the pattern so that GBNF cannot take it for syntax."""
+    if len(written) > 2:
+        character = chr(int(written[2:], 16))
+    elif len(written) == 2:
+        character = _CONTROLS.get(written[1], written[1])
+    else:
+        character = written
+    return character if character.isalnum() or not character.isascii() else f"\\x{ord(character):02x}"

@@ -16,6 +16,7 @@ import regex
 from numpy.typing import NDArray
 
 from forkpoint.core.errors import ConfigError
+from forkpoint.core.formats.patterns import without_anchors
 from forkpoint.core.grammars.vocabulary import END, Vocabulary, only_bytes
 from forkpoint.core.json_schema import ASSERTIONS, Schema, is_well_formed, map_subschemas
 from forkpoint.core.sampling.tokens import Token
@@ -34,8 +35,7 @@ _LOOK_AROUND = regex.compile(
 
 def regex_lark(pattern: str) -> str:
     r"""A grammar for text that matches from end to end. \d, \w and \s are ASCII."""
-    unanchored = re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$$", r"\1", pattern)
-    return f"start: /{llguidance.regex_to_lark(unanchored, 'dws')}/"
+    return f"start: /{llguidance.regex_to_lark(without_anchors(pattern), 'dws')}/"
 
 
 def schema_lark(schema: Schema) -> str:
@@ -144,7 +144,7 @@ def _new_matcher(lark: str, vocabulary: Vocabulary) -> llguidance.LLMatcher:
 
 
 class Matcher:
-    """Where a text stands in a grammar.
+    """Follows a text through a grammar, and says what may come next.
 
     Raises:
         ConfigError: If the grammar cannot be enforced.
@@ -193,7 +193,7 @@ class Matcher:
         return self._matcher.is_accepting()
 
     def next_bytes(self) -> bytes:
-        """Each byte that may come next."""
+        """The bytes that may come next."""
         mask = self._matcher.compute_logit_bias()
         self._require_no_error()
         return bytes(byte for byte in range(END) if mask[byte])

@@ -21,6 +21,7 @@ _ANSWER_COLUMNS = ("answer", "answerkey", "answers")
 _CHOICE_COLUMNS = ("choices", "options")
 _LETTERS = string.ascii_uppercase
 _SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!)")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _IN_BRACKETS = re.compile(r"[$€£]? ?\( ?[$€£]? ?(\d+|[\d,]+\.\d+|[\d.]+\.\d{3},\d+)( ?[$€£])? ?\)")
 
 
@@ -29,7 +30,7 @@ class Problem:
     choices: list[str]
     right_choice: int | None
     expected: list[str]
-    """Without choices: each answer that counts as right."""
+    """The answers that count as right, for a problem without choices."""
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Problem:
@@ -48,7 +49,7 @@ class Problem:
         return self.right_choice is not None or bool(self.expected)
 
     def grade(self, sample: Mapping[str, Any]) -> bool | None:
-        """None if no answer can be found in the sample."""
+        """Whether the sample is right. None if no answer can be found in it."""
         if sample.get("tool_calls"):
             return any(grade_calls(sample["tool_calls"], expected) for expected in self.expected)
         if self.choices:
@@ -65,6 +66,8 @@ class Problems(Source):
         marks = self._decimal_marks()
         for row in super().__iter__():
             try:
+                if isinstance(row.prompt, str) and _TOTAL.fullmatch(row.prompt.strip()):
+                    raise ConfigError(f"It is the table's {row.prompt!r} row, and no question. Delete it.")
                 choices = [] if row.problem else Problem.of(row.fields).choices
                 row = row if choices else _with_plain_number(row, marks)
             except ConfigError as error:
@@ -102,7 +105,7 @@ def _answer_cells(row: Row) -> dict[str, Any]:
 
 
 def _written_numbers(row: Row) -> dict[str, str]:
-    """By its column, the row's answer if that is a number and was saved as text."""
+    """The row's answers that are numbers saved as text, by their column."""
     return {
         name: plain(cell).strip()
         for name, cell in _answer_cells(row).items()
@@ -143,7 +146,7 @@ def _with_choices(prompt: Any, choices: list[str]) -> Any:
 
 
 def _choices(fields: Mapping[str, Any], answer: Any) -> tuple[list[str], list[str]]:
-    """Their texts, and any labels that the file has for them."""
+    """The texts of the row's choices, and any labels that the file has for them."""
     given = next((fields[name] for name in _CHOICE_COLUMNS if name in fields), None)
     if given is None:  # a column for each
         count = next((index for index, letter in enumerate(_LETTERS) if letter.lower() not in fields), 0)

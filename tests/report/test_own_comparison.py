@@ -74,6 +74,15 @@ def test_a_spreadsheets_error_or_trailing_minus_is_refused(tmp_path):
     assert as_text == "2-"
 
 
+@pytest.mark.parametrize("label", ["Total", "TOTAL:", "Grand total", "Sum"])
+def test_a_row_of_totals_is_not_asked_as_a_question(tmp_path, label):
+    path = tmp_path / "problems.csv"
+    path.write_text(f"question,answer\nTotal of 2 and 3?,5\n{label},5\n")
+    question, total = Problems(path, ("question",))
+    assert not question.problem
+    assert f"{label!r} row" in total.problem
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 async def test_a_scorer_of_ones_own(llm, is_async):
     def share(sample, row):

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class EncodedPrompt:
-    """With the template and the prefill."""
+    """A prompt as text and as ids, with the chat template and the prefill."""
 
     text: str
     ids: tuple[int, ...]
@@ -40,7 +40,7 @@ class EncodedPrompt:
 
 class AsyncTokenizer:
     def __init__(self, tokenizer: Any, model: Any, size: int, choice: FormatChoice) -> None:
-        """It blocks. `size` is the width of the logits, and `model` may be None."""
+        """Read the model's format, which blocks. `size` is the logits' width, and `model` may be None."""
         self.tokenizer = tokenizer
         self.chat = read_format(tokenizer, model, choice)
         self.tokens = read_vocabulary(tokenizer, size, self.chat.model.end_tokens, self.chat.markup)
@@ -51,7 +51,7 @@ class AsyncTokenizer:
         self._thread = ThreadPoolExecutor(1, "forkpoint-tokenizer")
 
     async def run(self, work: Callable[[], T]) -> T:
-        """On a thread of its own: a tokenizer is not safe to share, and must not wait for a forward pass."""
+        """Run work on the tokenizer's own thread. It is unsafe to share, and must not wait for the model."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def encode(self, prompt: Prompt, ledger: Ledger) -> EncodedPrompt:
@@ -84,7 +84,7 @@ class AsyncTokenizer:
         return constraint
 
     def start(self, work: Callable[[], T]) -> Future[T]:
-        """As `run`, for work such as a grammar's mask, which can go on beside a forward pass."""
+        """Start work on the tokenizer's thread, such as a grammar's mask, to run beside a forward pass."""
         return self._thread.submit(work)
 
     async def vocabulary(self) -> Vocabulary:

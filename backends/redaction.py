@@ -21,7 +21,7 @@ _PUBLIC_HEADERS = ("accept", "content-", "user-agent", "x-stainless-", "x-title"
 
 
 def without_keys(text: str) -> str:
-    """For a message that quotes what a user typed, which may be a key in the wrong place."""
+    """Hide keys in a message that quotes a user's input, where a key may have been put by mistake."""
     return re.sub(r"[\w-]+", lambda word: "[key]" if KEY_LIKE.fullmatch(word[0]) else word[0], text)
 
 
@@ -76,7 +76,7 @@ def _quoted(secret: str) -> re.Pattern[str]:
 
 @functools.cache
 def _escapes_of(character: str) -> str:
-    """In JSON at any depth, in a URL, or in HTML."""
+    """A pattern for the character's escapes in JSON at any depth, in a URL, or in HTML."""
     code = ord(character)
     entities = [
         re.escape(f"&{name}")

@@ -27,7 +27,7 @@ _CAPTURE_TEXT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 @contextmanager
 def span(name: str, is_parent: bool = False) -> Iterator[Span | None]:
-    """None if nothing listens. Only a parent is made current, which an async generator must not do."""
+    """Open a span, if anything listens. Only a parent is made current, which a generator must not do."""
     if "opentelemetry.trace" not in sys.modules:
         yield None
         return
@@ -103,7 +103,7 @@ def describe_result(call: Span, result: Result) -> None:
 
 
 def describe_request(request: Span, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
-    """These are not the conventions' names, or a sum over a trace would count each token twice."""
+    """Record a request's tokens. The conventions' own names would count each token twice in a trace."""
     request.set_attributes(
         {
             "forkpoint.request.input_tokens": prompt_tokens,

@@ -83,7 +83,7 @@ def _apply_template(
 
 
 def with_one_bos(ids: Sequence[int], bos: int | None) -> tuple[int, ...]:
-    """For text that may begin with the BOS token, and to which the tokenizer has added its own."""
+    """Drop a second BOS token, which the tokenizer adds to text that already begins with one."""
     return tuple(ids[1:] if list(ids[:2]) == [bos, bos] else ids)
 
 

@@ -26,7 +26,7 @@ def scored_tokens(
     windows: Sequence[Window | None],
     token_of: Callable[[int], Token],
 ) -> list[Kept]:
-    """For `Backend.score_tokens`, from the logprob and the window of each id but the first."""
+    """Build the result of `Backend.score_tokens` from the logprob and window of each id but the first."""
     known = [logprob for logprob in logprobs if logprob is not None and logprob > IMPOSSIBLE]
     if not len(known) == len(windows) == len(ids) - 1:
         raise BackendError(f"The server scored {len(known)} of {len(ids) - 1} tokens. Check its log.")

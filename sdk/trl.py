@@ -176,7 +176,7 @@ def _is_zero_3(trainer: Any) -> bool:
 
 
 def _token_ids(prompt: Any, trainer: Any) -> list[int]:
-    """As the trainer would make them, whatever template an endpoint has."""
+    """Tokenize a prompt as the trainer would, whatever template an endpoint has."""
     tokenizer = _tokenizer(trainer)
     if isinstance(prompt, str):
         return list(tokenizer(prompt)["input_ids"])
@@ -196,7 +196,7 @@ def _token_ids(prompt: Any, trainer: Any) -> list[int]:
 
 
 def _groups(prompts: Sequence[list[int]], size: int) -> list[tuple[list[int], int]]:
-    """Each run of one prompt and its length, which is at most `size`."""
+    """Group equal prompts in a row, and return each with its count, which is at most `size`."""
     groups = []
     for prompt, run in itertools.groupby(prompts):
         count = len(list(run))

@@ -12,7 +12,7 @@ QUOTES = str.maketrans(
     dict.fromkeys("\u2018\u2019\u201a\u201b\u02bc\u2032\u2039\u203a\u00b4", "'")
     | dict.fromkeys("\u201c\u201d\u201e\u201f\u2033\u00ab\u00bb", '"')
 )
-"""One character for one, so that indices stay as they are."""
+"""Maps curly quotes to straight ones. Each character maps to one, so that indices stay as they are."""
 
 _HYPHENS = str.maketrans(dict.fromkeys("\u2010\u2011\u2012\u2212", "-"))  # a dash is another mark
 EMPHASIS = "*_"
@@ -25,7 +25,7 @@ class Folded(NamedTuple):
     """For each index in `text`, and for its end, where in the original that letter begins."""
 
     def original(self, start: int, stop: int) -> range | None:
-        """None if the span has only part of a letter, as "e" is of "é"."""
+        """The span in the original text. None if the span has only part of a letter, as "e" is of "é"."""
         origins = self.origins
         if any(index > 0 and origins[index - 1] == origins[index] for index in (start, stop)):
             return None
@@ -65,7 +65,7 @@ def _fold(text: str, form: Form, ignore_case: bool) -> Folded:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _is_attached(character: str) -> bool:
-    """Whether it is an accent, or a later part of a Korean syllable."""
+    """Whether the character is an accent, or a later part of a Korean syllable."""
     return unicodedata.combining(character) > 0 or "\u1160" <= character <= "\u11ff"
 
 

@@ -47,7 +47,7 @@ class GappedPhrases:
             yield from ((start, word.end()) for start, ahead in attempts if _COMPLETE in ahead)
 
     def earliest_open(self, text: str, start: int) -> int:
-        """Where, from `start` on, a match may have begun that is not decided yet."""
+        """The earliest index from `start` on at which a match that is still undecided may have begun."""
         starts = []
         decided = 0
         for word, attempts in self._walk(text, ended=False):
@@ -57,7 +57,7 @@ class GappedPhrases:
         return min(starts, default=unfinished.start() if unfinished else len(text))
 
     def _walk(self, text: str, ended: bool) -> Iterator[tuple[re.Match[str], list[_Attempt]]]:
-        """Each finished word, with the attempts that are alive after it."""
+        """Yield each finished word, with the attempts at a match that are still alive after it."""
         attempts: list[_Attempt] = []
         for word in _WORD.finditer(text):
             if not ended and text[word.end() :] in ("", "'"):

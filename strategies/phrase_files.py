@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.files import decode
+from forkpoint.core.results.usage import counted
 from forkpoint.strategies.phrase_layouts import REGEX, Line, entries_of
 from forkpoint.strategies.phrases import Pattern
 
@@ -31,11 +32,8 @@ def read_ban_list(file: str) -> BanList:
         listed = _sorted_out(
             entries_of([line for line in lines if not line.text.lstrip().startswith("#")], suffix)
         )
-    counts = [
-        f"{len(entries):,} {noun}{'s' * (len(entries) != 1)}"
-        for entries, noun in zip(listed, ("phrase", "pattern"), strict=True)
-    ]
-    logging.getLogger("forkpoint.files").info("Read %s from %s.", " and ".join(counts), file)
+    counts = counted(len(listed.phrases), "phrase"), counted(len(listed.patterns), "pattern")
+    logging.getLogger("forkpoint.files").info("Read %s and %s from %s.", *counts, file)
     return listed
 
 

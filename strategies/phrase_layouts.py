@@ -122,7 +122,7 @@ def _header(rows: list[list[str]]) -> tuple[int | None, int]:
 
 
 def _from_notes(lines: list[Line]) -> list[Line]:
-    """Without comments, titles, bullets, and the quotes and commas of a list in code."""
+    """Strip comments, titles, bullets, and the quotes and commas of a list in code."""
     lines = [line._replace(text=_without_comment(line.text.strip())) for line in lines]
     lines = [line for line in lines if line.text]
     has_bullets = _share(lines, _BULLET.match) >= 0.5
@@ -181,9 +181,9 @@ def _require_bare(lines: list[Line], total: int, has_bullets: bool, may_have_com
             raise line.error("has a terminal's colour codes", "Remove them.")
         if has_odd_bullets and _POSSIBLE_BULLET.match(text):
             raise line.error("seems to have a bullet or a count before its phrase")
-        most_separators = 0 if has_listings else 1 if total == 1 else 3
+        most_separators = 1 if total == 1 else 3
         rest = _OPENERS.sub("", text)
-        is_listing = len(_SEPARATOR.findall(rest)) > most_separators
+        is_listing = len(_SEPARATOR.findall(rest)) > (0 if has_listings else most_separators)
         if len(text) > _LONGEST_LINE or is_listing or (has_word_listings and _LISTING.fullmatch(rest)):
             raise line.error("seems to have several phrases on one line")
         if (has_remarks and _REMARK.search(text)) or (has_any_remarks and _POSSIBLE_REMARK.search(text)):

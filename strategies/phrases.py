@@ -29,7 +29,7 @@ class Pattern:
         source = unicodedata.normalize("NFC", source)
         is_changed_by_folding = for_patterns(source).text != source.translate(QUOTES)
         self.is_literal = is_changed_by_folding or _CODE_POINT.search(source) is not None
-        """Whether it names characters that folding takes away, and so runs on the text as it was written."""
+        """Whether the pattern names characters that folding removes, and so runs on the unfolded text."""
         if not self.is_literal:
             source = source.translate(QUOTES)
         try:
@@ -81,7 +81,7 @@ class Pattern:
 
 
 class Matcher:
-    """Its cost for each character does not grow with the number of phrases."""
+    """Finds phrases and patterns. Its cost for each character does not grow with the number of phrases."""
 
     def __init__(
         self,
@@ -128,11 +128,11 @@ class Matcher:
         return token.isascii() and self.is_clear_after(text) and not any(self.matches(text, 0, ended=True))
 
     def is_clear_after(self, text: str) -> bool:
-        """Whether it is certain that no match which begins in this text can go on past its end."""
+        """Whether no match that begins in this text can possibly go on past its end."""
         return not (self._patterns or self._gapped) and self._earliest_open_phrase(text, 0) == len(text)
 
     def matches(self, text: str, start: int, ended: bool) -> Iterator[range]:
-        """Those from `start` on that no later text could undo."""
+        """Yield the matches from `start` on that no later text could undo."""
         found = [*self._phrase_matches(text, ended)] if len(self._phrases) else []
         for pattern, view in self._views(text):
             first = bisect.bisect_left(view.origins, start)
@@ -140,7 +140,7 @@ class Matcher:
         return (match for match in found if match and match.start >= start)
 
     def earliest_open(self, text: str, start: int) -> int:
-        """Where, from `start` on, a match may have begun that is not decided yet. Else the text's length."""
+        """The earliest index from `start` on of a match that is undecided, or else the text's length."""
         earliest = self._earliest_open_phrase(text, start) if len(self._phrases) else len(text)
         for pattern, view in self._views(text):
             indices = range(
@@ -194,7 +194,7 @@ matcher = functools.lru_cache(maxsize=16)(Matcher)
 
 
 def _as_pattern(phrase: str, has_stems: bool, whole_words: bool) -> str:
-    """For a phrase with a stem before its last word, or with marks that folding would take for emphasis."""
+    """The pattern for a phrase that has a stem before its last word, or marks that look like emphasis."""
     words = []
     for word in phrase.split():
         is_stem = has_stems and _STEM.search(word)

@@ -52,9 +52,9 @@ class _Sentence(NamedTuple):
     line: Line
     ends_line: bool
     fence: bytes
-    """That of the code block which is open after it, if any."""
+    """The fence of the code block that is open after this sentence, if there is one."""
     runs: tuple[int, ...]
-    """For each period from 1, how many in a row up to this one equal the one that far back."""
+    """For each period from 1, how many sentences in a row up to this one equal the one that far back."""
 
 
 _NO_RUNS = (0,) * _LONGEST_CYCLE
@@ -103,7 +103,7 @@ class Repeats:
             self._sentences[-1] = _BEFORE_TEXT
 
     def open_from(self, text: bytes, end: int) -> int:
-        """Where the second copy begins of any loop that the text up to `end` may yet become."""
+        """The offset of the second copy of any loop that the text up to `end` may yet become."""
         count = len(self._sentences)
         begun = self._unfinished
         if begun is None or begun.end != end:

@@ -64,7 +64,7 @@ class FormatChoice(Settings):
         return choice
 
     def without_template(self) -> ModelFormat:
-        """For a chat API, which parts the reply itself. Only thinking that it leaves in the text is read."""
+        """The format for a chat API, which splits the reply itself. Only inline thinking is read here."""
         family = _family(self.name)
         thinking = ThinkingFormat(*self.thinking) if self.thinking else family and family.thinking
         return ModelFormat(thinking or THINK_TAGS)
@@ -89,7 +89,7 @@ class ChatFormat:
         return self.model.markup + HERMES.markup
 
     def describe(self) -> dict[str, str]:
-        """For `forkpoint doctor`."""
+        """The facts about the format that `forkpoint doctor` prints."""
         model = self.model
         thinking = model.thinking
         alike = [row for row in FAMILIES.values() if row.calls == model.calls]
@@ -171,7 +171,7 @@ def _family_shown(trials: Trials) -> Family | None:
 
 
 def _family_in(tokens: Collection[str], trials: Trials) -> Family | None:
-    """For a template that shows no calls: the family that the control tokens point to, if only one does."""
+    """The one family that the control tokens point to, for a template that shows no calls."""
     if trials.calls:
         return None
     own_thinking = [row for row in FAMILIES.values() if row.thinking and row.thinking != THINK_TAGS]

@@ -13,11 +13,11 @@ class Family:
     calls: CallFormat
     end_tokens: tuple[str, ...]
     takes_comments: bool = True
-    """False if its template has no place for prose before a call. That is then shown as reasoning."""
+    """Whether the template has a place for prose before a call. If not, that is passed as reasoning."""
 
 
 def _deepseek(words: str) -> str:
-    """Its control tokens have full-width bars, and a low block for each space."""
+    """Spell a DeepSeek control token, which has full-width bars, and a low block for each space."""
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 
@@ -164,7 +164,7 @@ END_TOKENS = (
     "<eos>",
     "</s>",
 )
-"""These end a turn in any model that has them as control tokens, unless its format uses them as markers."""
+"""Tokens that end a turn in any model that has them as control tokens, unless they are its markers."""
 
 OPENERS = tuple(
     marker.encode()

@@ -26,7 +26,7 @@ class ForcedText:
             lark = regex_lark(reply.regex) if reply.regex else schema_lark(reply.schema or {})
         self._written = b""
         self._matcher: Matcher | None = None
-        """None where the server's grammar takes more than this one. Any token may then be a choice."""
+        """Our grammar. It is None once the server's has allowed more, and no token then counts as forced."""
         with suppress(ConfigError):
             self._matcher = Matcher(lark)
 

@@ -99,7 +99,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
 
 
 def regular(messages: Sequence[Message], has_system: bool) -> list[Message]:
-    """The same conversation in the narrowest form, for a template that has refused it as it was.
+    """Rewrite a conversation in the narrowest form, for a template that has refused it as it was.
 
     At most one system message leads. After it the user and the assistant take turns, and none is empty.
     Call ids have nine letters or digits, and results name their tool.

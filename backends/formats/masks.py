@@ -20,7 +20,7 @@ from forkpoint.core.sampling.tokens import Token, ids_of
 
 
 class _Vocabulary:
-    """In the shape that llguidance takes."""
+    """A model's vocabulary in the shape that llguidance takes."""
 
     bos_token_id = None
 
@@ -52,7 +52,7 @@ class Grammars:
         self._vocabulary = llguidance.LLTokenizer(wrapper, eos_token=ends)
 
     def constrain(self, reply: ReplyFormat, calls: CallFormat | None) -> Constraint:
-        """For a turn of `calls`, or without them for the reply's schema."""
+        """Return the constraint for a turn of `calls`, or without `calls` for the reply's schema."""
         # Some families write the JSON of their calls without spaces.
         notation = Lark() if calls else Lark(spacing=(", ", ": "))
         if calls:

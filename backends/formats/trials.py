@@ -39,7 +39,7 @@ _TOOL = {
 
 @dataclass(frozen=True, slots=True)
 class Trials:
-    """Each rendering is empty if the template refused it."""
+    """What the template made of three trial conversations. A rendering is empty if it was refused."""
 
     two_turns: str
     with_tools: str
@@ -61,7 +61,7 @@ class Trials:
 
     @property
     def _show_nothing(self) -> bool:
-        """Where even a plain conversation is not rendered, nothing can be held against the template."""
+        """Whether not even a plain conversation was rendered, so that the trials prove nothing."""
         return _ANSWER not in self.two_turns
 
     @property
@@ -142,7 +142,7 @@ def _tool_loop(count: int) -> list[Message]:
 
 
 def _count_calls(rendered: str) -> int:
-    """Those with their arguments, and not escaped once more, as JSON text is where a mapping was due."""
+    """Count the calls that were rendered with their arguments, and without a second layer of escapes."""
     turn = _after_question(rendered).partition(_RESULT)[0]
     return len(re.findall(rf"{NAME}(?:(?!{NAME}|\\\").)*?\bkey\b.*?\bvalue\b", turn, re.DOTALL))
 

@@ -43,7 +43,7 @@ class Layer(NamedTuple):
 
     @property
     def can_fuse(self) -> bool:
-        """No fused kernel in torch caps scores or has sinks."""
+        """Whether torch's fused attention can run this layer. No fused kernel caps scores or has sinks."""
         return self.softcap is None and self.sinks is None
 
 
@@ -56,14 +56,14 @@ class Rows(ABC):
         """The slot of each."""
         self.rows = slice(offset, offset + len(write))
         self.watched: list[int] = []
-        """Those among them whose attention statistics are wanted."""
+        """The rows whose attention statistics are wanted."""
 
     def watch(self, rows: list[int]) -> None:
         self.watched = rows
 
     @abstractmethod
     def attend(self, query: Tensor, layer: Layer) -> Tensor:
-        """From [1, head, token, size] to the same shape."""
+        """Attend with queries of the shape [1, head, token, size], and return the same shape."""
 
     @abstractmethod
     def statistics(self, query: Tensor, layer: Layer) -> Tensor:
@@ -172,7 +172,7 @@ def masked_attention(
 
 
 def _weights_of(scores: Tensor, layer: Layer) -> Tensor:
-    """From scores [..., head, row, key]."""
+    """The attention weights for scores of the shape [..., head, row, key]."""
     if layer.sinks is None:
         return scores.softmax(-1)
     return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(layer.sinks[:, None, None].float())).exp_()

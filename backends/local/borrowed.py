@@ -71,7 +71,7 @@ class Borrowed:
 
     @torch.no_grad()
     def _run_own_forward(self) -> tuple[OwnForward, Tensor]:
-        """Without autocast if the model can do without, since its rounding would hide a small difference."""
+        """Run the model's own forward pass. Autocast is avoided, since its rounding hides differences."""
         ids = _trial_ids(self._network)
         for keeps_autocast in (False, True):
             own = OwnForward(self._network, keeps_autocast)
@@ -137,7 +137,7 @@ def _scores_from_cache(model: Model, sequences: Sequence[list[int]]) -> Tensor:
 
 
 def _structure(network: Any) -> list[tuple[object, ...]]:
-    """It changes when a module, a weight, a hook or an attribute such as the active adapter is replaced."""
+    """A fingerprint that changes if a module, a weight, a hook or the active adapter is replaced."""
     return [
         (
             type(module).forward,

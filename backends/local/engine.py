@@ -30,7 +30,7 @@ _PASSES_TO_RECOVER = 256  # after running out of memory, before the batch is let
 @dataclass(slots=True)
 class _Pass:
     spans: dict[Arena, list[tuple[Span, Sequence[int]]]] = field(default_factory=lambda: defaultdict(list))
-    """Each with the ids along its path."""
+    """For each arena, its spans, each with the ids along the span's path."""
     finishing: list[Job] = field(default_factory=list)
     """The jobs whose last token is in this pass."""
     scoring: list[tuple[Job, int]] = field(default_factory=list)
@@ -234,7 +234,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def _statistics(packing: Packing, rows: list[int], device: torch.device) -> Tensor:
-    """For each of those rows. Only a job that asked for them reads its own."""
+    """The attention statistics of those rows. Only a job that asked for statistics reads its row."""
     if not packing.statistics:
         return torch.zeros(len(rows), 4, device=device)
     watched = (group.rows.start + row for group in packing.groups for row in group.watched)

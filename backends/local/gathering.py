@@ -83,7 +83,7 @@ def _key_count(span: Span) -> int:
 
 
 class Gathered(Rows):
-    """One token each of several paths, or several tokens of one. Nothing here waits for the device."""
+    """Rows of one token from each of several paths, or of several from one. Nothing waits for the device."""
 
     def __init__(self, arena: Arena, table: Tensor, offset: int, chunk: Span | None = None) -> None:
         self._chunk = chunk
@@ -147,7 +147,7 @@ class Gathered(Rows):
 
 
 def _causal_attention(query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
-    """For the last tokens of one path. Only one of torch's causal kernels takes shared key heads."""
+    """Attend for the last tokens of one path. Key heads are repeated, as most causal kernels need that."""
     repeats = query.shape[1] // keys.shape[1]
     keys = keys.repeat_interleave(repeats, 1)
     values = values.repeat_interleave(repeats, 1)

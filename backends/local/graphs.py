@@ -74,7 +74,7 @@ class Graphs:
             self._turn_off("this model's rotary embedding reads positions on the host.")
 
     def decode(self, arena: Arena, spans: Sequence[Span], ids: list[int], is_watched: bool) -> Outputs | None:
-        """One token of each span, in outputs that the next call overwrites. None leaves it to be eager."""
+        """Decode a token for each span, or return None to run eagerly. The next call reuses the outputs."""
         if not self.is_on:
             return None
         rows = bucket(len(spans))
@@ -107,7 +107,7 @@ class Graphs:
         self._recordings.clear()
 
     def _record(self, shape: _Shape, inputs: Tensor) -> _Recording:
-        """It is recorded on other tokens, to show up a graph that does not read its inputs.
+        """Record a CUDA graph. It runs on other tokens, which exposes a graph that ignores its inputs.
 
         Whatever that writes to the cache, the real pass writes over.
         """

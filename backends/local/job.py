@@ -53,7 +53,7 @@ class Job:
     """A chain to draft under in place of `sampling`."""
     seed: int = 0
     prompt_length: int = 0
-    """Of `ids`, for the penalties that count only the output."""
+    """How many of `ids` are the prompt's, for the penalties that count only the output."""
     allowed: PendingMask | None = None
     """The ids that the draft may be."""
     lists_allowed: bool = False
@@ -61,7 +61,7 @@ class Job:
     wants_mask: bool = False
     """Whether to say which ids the draft was drawn from."""
     targets: Sequence[int] = ()
-    """To score: for each of `ids`, the token after it."""
+    """The tokens to score. Each of `ids` has the token that follows it."""
     target_ranks: int = 0
     """How many of the likeliest ids to list in each target's place."""
 

@@ -55,9 +55,9 @@ class Model:
     context: int
     device: torch.device
     layout: Layout | None
-    """None if the architecture cannot use the packed cache."""
+    """The layout of the packed cache. None if the architecture cannot use that cache."""
     stepper: Stepper | None
-    """For one that cannot, the way to use its own. None if it has none that works."""
+    """Runs a model on its own cache if it cannot use the packed one. None if that does not work either."""
 
     @property
     def has_attention(self) -> bool:
@@ -113,8 +113,10 @@ def _from_pretrained(name: str, settings: LocalSettings) -> Any:
 
 
 def _device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if name is None and torch.cuda.is_available():
+        name = "cuda"
+    elif name is None:
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

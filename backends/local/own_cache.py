@@ -41,7 +41,7 @@ class _State:
     logits: Tensor | None = None
     attention: Tensor | None = None
     size: int = 0
-    """In bytes, when it was last copied."""
+    """The size of the state in bytes, when it was last copied."""
     checkpoints: list[_State] = field(default_factory=list)
     origin: Literal["start", "rewind"] | None = None
     """Why this state was made, if that was in the present pass."""

@@ -36,7 +36,7 @@ class Batch:
     ends_line: Tensor
     """For each id, whether the token holds a newline or ends the text."""
     width: int
-    """No more tokens than this are left in a row."""
+    """The most tokens that any row still has."""
     tossed: list[Tensor] = field(default_factory=list)
     """For each stage that tosses a coin, the rows whose scores depend on it."""
 
@@ -61,7 +61,7 @@ def apply(chain: Sequence[Sampler], scores: Tensor, batch: Batch) -> Tensor:
 
 
 def has_weight(scores: Tensor) -> Tensor:
-    """For scores whose highest is 0."""
+    """Which tokens can still be drawn, given scores whose highest is 0."""
     return scores > _LEAST_SCORE
 
 

@@ -14,9 +14,9 @@ class LocalSettings(Settings):
     name: ClassVar[str] = "local model"
 
     device: Text | None = None
-    """By default CUDA if present, else MPS, else the CPU."""
+    """The device. The default is CUDA if it is present, else MPS, else the CPU."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """By default bfloat16 on a CUDA device that has it, else float32."""
+    """The dtype. The default is bfloat16 on a CUDA device that has it, and otherwise float32."""
     max_batch: Count = 64
     """Sequences in one forward pass."""
     batch_tokens: Count | None = None

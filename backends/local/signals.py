@@ -160,7 +160,7 @@ def _to_host(
 
 
 def _with_allowed(both: _Window, width: int, job: Job) -> _Window:
-    """From the likeliest tokens and then the likeliest allowed ones, one window in falling order."""
+    """Merge the likeliest tokens and the likeliest allowed tokens into one window, in falling order."""
     assert job.allowed is not None
     is_listed = job.allowed()[both.ids]
     is_listed[width:] &= ~np.isin(both.ids[width:], both.ids[:width])
@@ -169,7 +169,7 @@ def _with_allowed(both: _Window, width: int, job: Job) -> _Window:
 
 
 def _whole_window(logprobs: NDArray[np.float32]) -> _Window:
-    """One plain sort of integers that hold a surprisal above an id, which beats an argsort."""
+    """Rank the whole vocabulary. Sorting integers that hold a surprisal above an id beats an argsort."""
     # The bits of floats that are not negative are in the same order as the floats.
     keys = np.abs(logprobs).view(np.int32).astype(np.int64)
     keys <<= 32

@@ -76,7 +76,7 @@ class Stepper:
 
 
 def joined(pasts: Sequence[Any], lengths: Sequence[int]) -> Any:
-    """One cache with a row for each of these."""
+    """Join several caches into one, with a row for each."""
     longest = max(lengths)
 
     def padded(tensor: Tensor, has_positions: bool) -> Tensor:
@@ -96,7 +96,7 @@ def row_of(past: Any, row: int, length: int) -> Any:
 
 
 def _tensors(past: Any) -> Iterator[tuple[Tensor, bool]]:
-    """Each tensor that has rows, and whether its third dimension runs over the positions."""
+    """Yield each tensor that has rows, and whether its third dimension runs over the positions."""
     for layer in past.layers:
         if type(layer) is DynamicLayer:
             yield from ((tensor, True) for tensor in (layer.keys, layer.values) if tensor is not None)

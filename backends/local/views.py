@@ -41,7 +41,7 @@ class OwnForward:
         self._modules = list(network.modules())
         inner = next((module for module in self._modules if isinstance(module, PreTrainedModel)), network)
         self.forward = type(inner).forward
-        """Only to read the keywords from, which a wrapper's signature hides."""
+        """The model's own `forward`, kept only for its signature, which a wrapper would hide."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._network, name)

@@ -32,7 +32,7 @@ class Constraint:
     reply: ReplyFormat
     form: Form
     grammar: str | None = None
-    """In GBNF."""
+    """The constraint as a grammar in GBNF."""
     schema: Json | None = None
     """The schema of typed output, or of a call in the form of `JSON_CALL`."""
 
@@ -121,7 +121,7 @@ def _own_form_grammar(rendered: RenderedPrompt, route: Route) -> str | None:
 
 
 def _messages(request: DraftRequest, ledger: Ledger) -> Sequence[Message]:
-    """No server parses a call that follows a prefill, so prose before one goes back as a turn of its own."""
+    """The messages to send. Prose goes back as a turn, since no server parses a call after a prefill."""
     messages = request.prompt.messages or ()
     written = request.prompt.prefill + request.output_text("answer")
     if written.strip():

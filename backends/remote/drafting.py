@@ -43,7 +43,7 @@ class Drafter:
         return self.corrections.over(self.server.profile.dialect)
 
     def form(self, ask: Ask) -> Form:
-        """On a raw route, a reply that may hold calls is asked for as prose is."""
+        """The form to ask for. On a raw route, a reply that may hold calls is asked for as prose."""
         return "prose" if self.rendered.is_raw and ask.form == "any" else ask.form
 
     def constraint(self, ask: Ask, position: int) -> SentSchema | None:

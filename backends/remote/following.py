@@ -125,7 +125,7 @@ class _Verifier:
         return step
 
     def _first_matcher(self) -> Matcher | None:
-        """None if the server can be trusted, as it can with a schema of structure alone."""
+        """The matcher that checks the server's drafts. None if it can be trusted, as with a simple schema."""
         constraint = self._sent.constraint
         is_for_rule = self._ask.form == "prose"  # the rule takes each of these drafts unseen
         if constraint.reply.regex and is_for_rule:
@@ -171,7 +171,7 @@ class _Verifier:
         return replace(step, draft=Draft(step.tokens[rank], float(step.logprobs[rank]), rank))
 
     async def _completion(self) -> Step:
-        """No listed token fits, so the grammar's own shortest way on is taken."""
+        """Take the grammar's own shortest way on, because no listed token fits."""
         assert self._matcher is not None
         if self._matcher.may_end:
             return Step(draft=Draft(Token(b"", kind="end"), is_forced=True))

@@ -45,7 +45,7 @@ class Gateway:
         """Hashes of the settings that it has refused, so that asking costs a round trip only once."""
 
     async def run(self, call: Mapping[str, Any], emit: Callable[[Chunk], None] | None) -> Result | None:
-        """None if the gateway will not run it."""
+        """Have the gateway run the call. Return None if the gateway refuses to."""
         settings = hash(repr([item for item in call.items() if item[0] not in _PER_CALL]))
         if settings in self._refused:
             return None

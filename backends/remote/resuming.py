@@ -66,7 +66,7 @@ class Resumer:
         self._ledger.outages.pop(self, None)
 
     def require_same_model(self, name: str | None) -> None:
-        """One reply has one model. Between replies the model may differ, as it does behind a router."""
+        """Check that a reply keeps to one model. The model may differ between replies, as behind a router."""
         if name is None or name == self._model:
             return
         if self._server.watch.is_new_name(name):

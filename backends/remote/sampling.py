@@ -60,7 +60,7 @@ def for_draft(hint: Sampling, dialect: Dialect, ranks: int) -> Sampling:
 
 
 def note_processed_windows(dialect: Dialect, ledger: Ledger) -> None:
-    """Where logprobs come after the samplers, a server's unknown defaults are in the windows too."""
+    """Note that a server's unknown defaults distort its windows, if its logprobs come after sampling."""
     if dialect.logprobs == "processed" and not dialect.known_sampler:
         ledger.note("unknown_sampler")
 

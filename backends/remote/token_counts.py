@@ -19,15 +19,15 @@ def estimate_tokens(text: str) -> int:
 @dataclass(frozen=True, slots=True)
 class Tiktoken:
     encoding: Any = None
-    """None if it could not be loaded."""
+    """The tiktoken encoding, or None if it could not be loaded."""
     is_the_models: bool = False
-    """False if it only stands in for the model's, which serves to count and not to name tokens."""
+    """Whether this is the model's own encoding. A stand-in serves to count tokens, but not to name them."""
 
     def count(self, text: str) -> int:
         return len(self.encoding.encode_ordinary(text)) if self.encoding else estimate_tokens(text)
 
     def ids_of(self, texts: tuple[str, ...]) -> tuple[int, ...]:
-        """Of the texts that are one token each. A lower id is a commoner token, and comes first."""
+        """The ids of the texts that are one token each. Lower ids are commoner tokens, and come first."""
         return _single_tokens(self.encoding, texts) if self.is_the_models else ()
 
 

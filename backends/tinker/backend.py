@@ -38,7 +38,7 @@ class TinkerSettings(Settings):
     format: FormatSetting = None
     """A model family's name, or a mapping that overrides part of the format that is found."""
     trust_remote_code: bool = False
-    """For a `tokenizer` that ships its own code, as Kimi's does."""
+    """Whether to run a `tokenizer`'s own code, which Kimi's needs."""
 
 
 class TinkerBackend(Backend):

@@ -32,7 +32,7 @@ def within_grammar(
     choices = np.flatnonzero(allowed).tolist()
 
     def constrained(draft: Draft) -> Draft:
-        """With its logprob under the grammar, where that is known."""
+        """Return the draft with its logprob under the grammar, if that is known."""
         if len(choices) == 1:
             return draft._replace(behavior_logprob=0.0, is_forced=True, sampling_mask=mask_of_ids(choices))
         # A cut such as top-k would fall elsewhere in the two cases.

@@ -40,11 +40,11 @@ class Service:
     draft_length: int | None
     context: int | None
     rates: Rates = field(default_factory=Rates)
-    """Without limits, since the SDK paces its own requests."""
+    """The rates have no limits, since Tinker's SDK paces its own requests."""
 
 
 class TinkerCursor(DraftCursor):
-    """It keeps its sampler, so a generation and its forks end on the weights that they began with."""
+    """A cursor that keeps its sampler, so that a reply and its forks end on the weights they began with."""
 
     is_raw = True
 

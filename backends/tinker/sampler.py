@@ -42,7 +42,7 @@ class Sampler:
         ranks: int,
         stop: Sequence[int],
     ) -> Scored:
-        """Its logprobs come after the temperature."""
+        """Draw one sample. The service reports its logprobs after the temperature."""
         settings = {
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,

@@ -36,7 +36,7 @@ class Worker:
         self._llm: Client | None = None
 
     async def do(self, row: Row | None) -> Done | ForkpointError | None:
-        """With no row, it only gets ready."""
+        """Run one row. Given no row, only build the client and load its model."""
         try:
             llm = self._llm = self._llm or Client(self._recipe.build())
             if row:
@@ -52,7 +52,7 @@ class Worker:
 class OnRay:
     address: str = LOCAL
     workers: int | None = None
-    """By default one for each GPU, if the model is local and there are any, else two."""
+    """The number of workers. The default is one for each GPU if the model is local, and otherwise two."""
 
     @asynccontextmanager
     async def __call__(self, llm: Client, task: Task, concurrency: int) -> AsyncIterator[Doer]:
@@ -117,7 +117,7 @@ class _Pool:
             self._reserved.remove(worker)
 
     async def _on(self, worker: Any, row: Row) -> Done | None:
-        """None if the worker was lost."""
+        """Run a row on this worker. Return None if the worker was lost."""
         ready = self._ready[worker]
         self._load[worker] += 1
         try:

@@ -23,7 +23,7 @@ def label(spec: specs.StrategySpec) -> str:
 
 
 async def require_runnable(llm: Client, contenders: Mapping[str, specs.StrategySpec]) -> None:
-    """Before the first is paid for. This also loads a model, which must not count as the first one's time."""
+    """Check every strategy before one is paid for. This also loads the model outside the timed runs."""
     for name, spec in contenders.items():
         strategy = specs.parse(spec)
         if not strategy.runs_on(await llm.backend.capabilities(strategy.needs)):
@@ -40,7 +40,7 @@ def output_of(name: str, folder: Path) -> Path:
 async def run_timed(
     llm: Client, source: Source, output: Path, keywords: Keywords, concurrency: int
 ) -> tuple[job.Summary, float]:
-    """With its seconds, which a file beside the output carries over to a resumed run."""
+    """Run a batch and time it. A file beside the output carries the seconds over to a resumed run."""
     clock = output.with_suffix(".seconds")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -48,12 +48,16 @@ def unchanged(source: Source, fingerprints: bytes) -> Iterator[Row]:
 
 
 def survey(source: Source) -> bytes:
-    """Each row's fingerprint, end to end."""
-    fingerprints, total, bad, first = bytearray(), 0, 0, ""
+    """Check the whole source, and return the fingerprints of its rows, joined end to end."""
+    fingerprints = bytearray()
+    total = bad = 0
+    first = ""
     for row in source:
         fingerprints += row.fingerprint
-        total, bad = total + 1, bad + bool(row.problem)
-        first = first or (f"Line {row.line}: {row.problem}" if row.problem else "")
+        total += 1
+        if row.problem:
+            bad += 1
+            first = first or f"Line {row.line}: {row.problem}"
     if bad == total:
         raise ConfigError(f"{source.path} has no usable rows. {first}".strip())
     if bad:
@@ -66,7 +70,7 @@ def survey(source: Source) -> bytes:
 async def settings_of(
     llm: Client, keywords: Keywords, fingerprints: bytes, experiences: bool
 ) -> dict[str, Any]:
-    """All that shapes a row's result. Where the model is served, and how fast, may change between runs."""
+    """The settings that shape a row's result. The model's address and speed may change between runs."""
     given: dict[str, Any] = dict(keywords)
     strategy = specs.parse(given.pop("strategy"))
     options = Options.parse(given)

@@ -83,7 +83,7 @@ class Task:
 
 
 async def _bars_every_row(error: BackendError, llm: Client) -> bool:
-    """Whether it is the key, the account or the model that is refused, and not this row."""
+    """Whether the server refuses the key, the account or the model, and not just this row."""
     if error.status in (401, 402):
         return True
     may_be_access = error.status in (400, 422, 429) and _NAMES_ACCESS.search(str(error))
@@ -98,7 +98,7 @@ async def _bars_every_row(error: BackendError, llm: Client) -> bool:
 
 Doer = Callable[[Row], Coroutine[Any, Any, Done]]
 Workers = Callable[[Client, Task, int], AbstractAsyncContextManager[Doer]]
-"""Given the concurrency, sets up whatever does the rows."""
+"""A function that sets up whatever runs the rows. Its last argument is the concurrency."""
 
 
 @asynccontextmanager

@@ -85,7 +85,7 @@ class Journal:
         return (stamp for _, _, stamp in self._scan() if stamp and not stamp.error)
 
     def earlier_run(self) -> Mapping[str, Any] | None:
-        """One that finished no row binds nothing."""
+        """The settings of the run that wrote the journal. None if that run finished no row."""
         return next((stamp.run for stamp in self.finished()), None)
 
     def resume(self, redo_cut: bool) -> None:
@@ -117,7 +117,7 @@ class Journal:
             copy.writelines(earlier)
 
     def remove(self) -> None:
-        """Its rows are in another file now."""
+        """Delete the journal, once its rows are safe in the output file."""
         self._file.close()
         self.path.unlink()
 

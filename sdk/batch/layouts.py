@@ -131,7 +131,7 @@ def _is_list_of_turns(cell: Any) -> bool:
 
 
 def _without_last_reply(messages: list[Any]) -> list[Any]:
-    """In a published conversation it is the one to write anew, and not a prefill."""
+    """Drop the final replies of a published conversation. They are to be written anew, not continued."""
     kept = messages.copy()
     while kept and isinstance(kept[-1], dict) and kept[-1].get("role") == "assistant":
         kept.pop()
@@ -187,7 +187,9 @@ def _from_items(given: Any) -> Any:
 
 
 def _as_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell, ensure_ascii=False)
+    if cell is None:
+        return ""
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
 
 
 def _listed(names: Any) -> str:

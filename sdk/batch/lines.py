@@ -41,10 +41,10 @@ class Stamp(msgspec.Struct, gc=False):
     run: dict[str, Any]
     error: dict[str, Any] | None = None
     fingerprint: str | None = None
-    """Of the row that it was made from. Older lines have none."""
+    """The fingerprint of the input row that this line was made from. Older lines have none."""
     samples: list[_Ending] = []
     run_version: int = 1
-    """From 2 on, `run` holds the setting `format`, if that was given."""
+    """The version of `run`. From version 2 on, `run` holds the setting `format` if that was given."""
 
     @property
     def cut_by(self) -> set[str]:
@@ -100,7 +100,7 @@ def read_stamp(line: bytes, where: str) -> Stamp:
 
 
 def read_experiences(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], list[Experience]]]:
-    """Each finished row's input and its group of records, from the output of `batch --experiences`."""
+    """Yield each finished row's input and its records, from the output of `batch --experiences`."""
     for where, document in _documents(Path(path)):
         if document.get("error"):
             continue
@@ -130,7 +130,7 @@ def read_preferences(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
 
 def _documents(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place, for a message, and its fields."""
+    """Yield each row's place in the file, for use in an error message, and the row's fields."""
     try:
         if parquet.is_parquet(path):
             for number, row in enumerate(parquet.read_rows(path), 1):

@@ -26,7 +26,7 @@ _ALWAYS_JSON = ("run", "details")  # their keys vary, and a struct would give ea
 
 
 def is_parquet(path: Path) -> bool:
-    """By what it holds. A prompt could open with the same letters, but does not end with them too."""
+    """Whether the file begins and ends with Parquet's magic bytes. A prompt might begin with them too."""
     if not path.is_file() or path.stat().st_size < 3 * len(_MAGIC):
         return False
     with path.open("rb") as file:
@@ -36,7 +36,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Each row as plain data. In a run's output, the columns that hold JSON are decoded."""
+    """Yield each row as plain data. In a run's output, the columns that hold JSON are decoded."""
     with _reading(path) as file:
         metadata = (file.schema_arrow.metadata or {}).get(_METADATA)
         as_json = msgspec.json.decode(metadata)["json_columns"] if metadata else ()
@@ -123,7 +123,7 @@ def load_pyarrow() -> Any:
 
 
 def _column_types(journal: Path) -> dict[str, Any]:
-    """None for a column that no one type fits, which is written as JSON text."""
+    """The Arrow type of each column. A column that no one type fits has None, and is written as JSON."""
     pyarrow = load_pyarrow()
     types: dict[str, Any] = {}
     for rows in _batches(journal):

@@ -37,7 +37,7 @@ _NO_DELIMITER = "\x1f"
 @dataclass(frozen=True, slots=True)
 class Row:
     number: int
-    """From 0, counting neither blank lines nor a header."""
+    """The row's number from 0, which counts neither blank lines nor a header."""
     line: int
     fields: dict[str, Any] = field(default_factory=dict)
     prompt: Any = None
@@ -49,7 +49,7 @@ class Row:
 
     @property
     def fingerprint(self) -> bytes:
-        """Of what it says, however the file was saved."""
+        """A hash of the row's content, which does not depend on how the file was saved."""
         data = msgspec.json.encode([self.prompt, self.saved_fields or self.fields], order="sorted")
         return hashlib.blake2b(data, digest_size=FINGERPRINT_BYTES).digest()
 
@@ -62,7 +62,7 @@ _Read = tuple[int, dict[str, Any] | str]
 class Source:
     path: Path
     columns: Sequence[str] = PROMPT_COLUMNS
-    """Those that may hold the prompt."""
+    """The names of the columns that may hold the prompt."""
     format: Format | None = None
     limit: int | None = None
     template: Template | None = None
@@ -85,7 +85,7 @@ class Source:
             raise ConfigError(f"{self.path} is not valid UTF-16 ({error}). Save it again as UTF-8.") from None
 
     def has_semicolons(self) -> bool:
-        """Whether it is a table that semicolons divide, as spreadsheets save where a comma marks decimals."""
+        """Whether the file is a table divided by semicolons, as is usual where a comma marks decimals."""
         with self.path.open("rb") as binary, decoded(binary, "replace") as text:
             header = self._find_header(list(itertools.islice(text, _HEADER_WITHIN)), self._wanted)
         return header is not None and header[1] == ";"
@@ -116,13 +116,10 @@ class Source:
         numbered, header = enumerate(itertools.chain(head, lines), 1), self._find_header(head, self._wanted)
         first = next((line.strip() for line in head if line.strip()), "")
         format = self.format or _BY_SUFFIX.get(self.path.suffix.lower())
-        format = format or (
-            "jsonl"
-            if re.match(r'(\[\s*)?\{\s*"', "".join(head).lstrip())
-            else "csv"
-            if self._find_header([first], set(self._asked_for))
-            else "lines"
-        )
+        if format is None and re.match(r'(\[\s*)?\{\s*"', "".join(head).lstrip()):
+            format = "jsonl"
+        elif format is None:
+            format = "csv" if self._find_header([first], set(self._asked_for)) else "lines"
         if format == "lines":
             return ((at, {self.columns[0]: line.strip()}) for at, line in numbered if line.strip())
         if format == "jsonl" and (first.startswith("[") or first == "{"):
@@ -185,7 +182,7 @@ class Source:
         return self._fields(value)
 
     def _document(self, text: str) -> Iterator[_Read]:
-        """One JSON list, as ShareGPT and Alpaca are published. An item's number stands for its line."""
+        """Read a file that is one JSON list, as ShareGPT is. An item's number serves as its line number."""
         try:
             document = json.loads(text)
         except (ValueError, RecursionError) as error:

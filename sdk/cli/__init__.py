@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def build_app(chosen: str | None) -> typer.Typer:
-    """Only the chosen command is imported, so that the list of them needs no numpy and comes at once."""
+    """Build the CLI. Only the chosen command is imported, so that `--help` loads no numpy and is fast."""
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,

@@ -46,7 +46,7 @@ def structured(text: str | None, option: str) -> Any:
 
 
 def require_folder_of(path: Path) -> None:
-    """Before the work, whose result would otherwise have nowhere to go."""
+    """Check that the path can be written, before any work is done whose result would be lost."""
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise ConfigError(f"Cannot write {path}. Name a file in a folder that exists.")
 
@@ -62,7 +62,7 @@ def template(given: str | None, column: str | None) -> layouts.Template | None:
 
 
 def assignments(given: list[str] | None, option: str) -> dict[str, Any]:
-    """Each is NAME=VALUE, with the value as in TOML or JSON. Most text needs no quotes."""
+    """Parse NAME=VALUE arguments. A value is read as TOML or JSON, and most text needs no quotes."""
     values: dict[str, Any] = {}
     for assignment in given or ():
         name, equals, text = (part.strip() for part in assignment.partition("="))

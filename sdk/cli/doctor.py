@@ -64,7 +64,7 @@ async def _examine(llm: Client) -> None:
         facts = {
             "model": llm.backend.model,
             "prefill": _PREFILL[offered.prefill],
-            "logprobs": "all" if offered.ranks == ALL else f"top {offered.ranks}" if offered.ranks else "no",
+            "logprobs": {ALL: "all", 0: "no"}.get(offered.ranks, f"top {offered.ranks}"),
             "attention": "yes" if offered.attention else "no",
             **await llm.backend.describe(),
         }

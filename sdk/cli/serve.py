@@ -46,7 +46,7 @@ def serve(
 def _build_app(
     connection: Connection, shortcuts: Shortcuts, strategy: arguments.Strategy, workers: int, **options: Any
 ) -> App:
-    """Each worker runs this in its own process."""
+    """Build the server's app. Each worker runs this in its own process."""
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("forkpoint").setLevel(logging.INFO)
     llm = shortcuts.added_to(connection.connect(arguments.strategy_spec(strategy)))

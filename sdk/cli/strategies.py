@@ -22,7 +22,7 @@ def strategies(name: Annotated[str | None, typer.Argument(help="Show only this o
 
 
 def _entry(name: str) -> str:
-    """One broken plugin must not hide the others."""
+    """Describe one strategy. A broken plugin is reported, so that it does not hide the others."""
     try:
         return _describe(name)
     except ConfigError as error:

@@ -8,7 +8,7 @@ from forkpoint.core.escapes import printable
 
 
 def write(text: str) -> None:
-    """To standard output, at once. A pipe gets the text exactly, in UTF-8."""
+    """Write text to standard output at once. A pipe gets the exact text, in UTF-8."""
     if sys.stdout.isatty():
         sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "backslashreplace"))
     else:

@@ -38,7 +38,7 @@ def connect_blocking(
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> BlockingClient:
-    """As `connect`, for code that does not await.
+    """Return a client for code that does not await. The arguments are those of `connect`.
 
     Example:
         >>> import forkpoint as fp
@@ -107,7 +107,7 @@ class BlockingClient:
         return transport.http_client(self._client, self._thread)
 
     def async_openai(self) -> AsyncOpenAI:
-        """For frameworks that want both kinds. It can be used from any event loop."""
+        """An `AsyncOpenAI` that this client answers. It can be used from any event loop."""
         from forkpoint.openai_api import transport
 
         return transport.async_openai_client(self.async_http_client())

@@ -109,7 +109,7 @@ class Client:
 
     @property
     def strategy(self) -> specs.StrategySpec | None:
-        """For a call that names none."""
+        """The strategy of a call that names none."""
         return self._spec
 
     @strategy.setter
@@ -143,7 +143,7 @@ class Client:
         return await _finished(self._prepare(prompt, keywords)(None))
 
     def stream(self, prompt: PromptArgument = None, **keywords: Unpack[Keywords]) -> Stream:
-        """As `generate`, but yields text as soon as no rewind can take it back.
+        """Run a call as `generate` does, and yield its text as soon as no rewind can take that back.
 
         Example:
             >>> import asyncio
@@ -188,7 +188,7 @@ class Client:
     async def choose(
         self, prompt: PromptArgument, options: Iterable[str], **keywords: Unpack[ChoiceKeywords]
     ) -> Choice:
-        """Which of the options the model's reply would open with, and how likely each is.
+        """Return the option that the model's reply would open with, and how likely each option is.
 
         The prompt should name the options, and ask for one alone. No strategy applies.
 
@@ -299,7 +299,7 @@ class Client:
 
     @functools.cached_property
     def _profiles(self) -> Mapping[str, Profile]:
-        """Those of the config file, as it was when first asked."""
+        """The profiles of the config file, as the file was when they were first asked for."""
         try:
             return load(self._config).profiles
         except ConfigError as error:
@@ -332,7 +332,7 @@ class Client:
         return sibling
 
     def _completed(self, keywords: Keywords) -> Keywords:
-        """With this client's defaults, and with the strategy built, which many calls can then share."""
+        """Add this client's defaults to the keywords, and build the strategy so that calls can share it."""
         values = merge_options({**self._defaults, "strategy": self._parts}, keywords)
         return cast(Keywords, {**values, "strategy": specs.build(values["strategy"])})
 
@@ -356,7 +356,7 @@ class Client:
         return len(cursor.prompt_ids or ()) or ledger.prompt_length
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
-        """As a task that closing the client stops."""
+        """Start the work as a task, which is cancelled if the client closes."""
         if self._closed:
             raise Closed
         task = asyncio.create_task(work())

@@ -25,7 +25,7 @@ class Profile:
     strategy: Any = None
     api_key_env: str | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """For the options of a call."""
+    """The default values for the options of a call."""
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The backend's."""
 

@@ -52,7 +52,7 @@ class DelegatedCall:
         return replace(result, weights=backend.weights_name) if result and backend.weights_name else result
 
     def _as_data(self) -> dict[str, Any] | None:
-        """None if data cannot say all of the call."""
+        """The call as JSON data for a gateway. None if some part of the call cannot be sent as data."""
         prompt = self.prompt
         options = self.options
         # Another class of the same name, there or here, would be other code.

@@ -85,7 +85,7 @@ class Episode:
 
     @property
     def results(self) -> list[Result]:
-        """One for each turn, with its usage and fidelity."""
+        """The result of each turn, with its usage and fidelity."""
         return [result for result, _ in self._turns()]
 
     async def generate(self, **keywords: Unpack[Keywords]) -> Result:
@@ -160,7 +160,7 @@ class Episode:
         return fork
 
     def to_experiences(self) -> list[Experience]:
-        """One record for the whole episode, in which only the model's own tokens are trained on.
+        """Return the episode's training records, in which only the model's own tokens are trained on.
 
         A turn begins a new record where its prompt does not go on from the ids before it, as when the
         template drops earlier thinking, or where the weights have changed.
@@ -171,7 +171,7 @@ class Episode:
         return join_turns(itertools.starmap(_record_of, self._turns()))
 
     def _turns(self) -> Iterator[tuple[Result, int]]:
-        """Each turn's result, and the index of the sample that the episode went on from."""
+        """Yield each turn's result, and the index of the sample that the episode continued from."""
         before = None
         for turn in self._earlier:
             before = turn.restored(before)

@@ -34,7 +34,7 @@ class Outcome:
 
 
 def row_seed(seed: int, row: int) -> int:
-    """It fits a double, so that any reader of JSON keeps it whole."""
+    """The seed of one row. It fits in a double, so that any JSON reader keeps it exact."""
     return int.from_bytes(hashlib.blake2b(f"{seed}:{row}".encode(), digest_size=6).digest())
 
 

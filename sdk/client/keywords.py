@@ -99,7 +99,7 @@ def split_defaults(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
 
 
 def merge_options(defaults: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Each keyword that is not None beats its default. Two mappings are merged, a level deep."""
+    """Merge keywords into defaults. A keyword of None is ignored, and mappings are merged one level deep."""
     values = dict(defaults)
     for name, value in keywords.items():
         if isinstance(value, Mapping) and name in DEFAULTS and isinstance(values.get(name), Mapping):

@@ -39,7 +39,7 @@ def is_built_in(part: Part) -> bool:
 
 
 def with_defaults() -> Iterator[tuple[str, Strategy]]:
-    """Each strategy that can be built from its name, and its example settings if it has any."""
+    """Yield each strategy that can be built from its name, with its example settings if it has any."""
     for name in names():
         try:
             strategy = parse(example(name))
@@ -116,8 +116,10 @@ def load_plugin(group: str, name: str) -> Any:
 
 
 def listed(spec: object) -> list[Any]:
-    """Its parts, as written. Names can be joined by commas."""
-    items = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
+    """The parts of a strategy's spec, as they are written. A string may join several names with commas."""
+    if spec is None:
+        return []
+    items = spec if isinstance(spec, list | tuple) else [spec]
     return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
 
 
@@ -207,7 +209,7 @@ def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str,
 
 
 def _with_penalties(strategy: Strategy, penalties: Mapping[str, Any]) -> Strategy:
-    """They go before all other reshaping, and even move the likeliest token."""
+    """Add penalties to a strategy. They go before all other reshaping, and apply under `greedy` too."""
     rules = list(strategy.search.rules_for(strategy.rules))
     for index, rule in enumerate(rules):
         if isinstance(rule, Greedy | Sample):

@@ -25,7 +25,7 @@ def prompts_of(given: Iterable[Any], column: str | None) -> Iterator[Any]:
 
 
 def _names_in(columns: Mapping[Any, Any]) -> list[Any] | None:
-    """None if it is no table, but has prompts for its keys."""
+    """The column names of a table. None if the mapping is not a table, but has prompts as its keys."""
     if any(hasattr(split, "column_names") for split in columns.values()):
         raise ConfigError(f"This dataset has splits. Pass one, as in dataset[{next(iter(columns))!r}].")
     is_column = [

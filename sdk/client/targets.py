@@ -35,7 +35,7 @@ Target: TypeAlias = "str | AsyncOpenAI | Backend | SamplingClient | None"
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """All that it takes to build a backend, in this process or in another."""
+    """Everything that is needed to build a backend, in this process or in another."""
 
     backend: str
     settings: Mapping[str, Any] = field(repr=False)
@@ -52,7 +52,7 @@ class Recipe:
         return _scheme(self.backend) == "local"
 
     def for_one_of(self, workers: int) -> Recipe:
-        """This recipe with an equal share of the backend's limits, for one of several processes."""
+        """Return this recipe with an equal share of the backend's limits, for one of several processes."""
         if workers == 1:
             return self
         if self.is_local:
@@ -104,7 +104,7 @@ class Resolved:
     backend: Backend
     profile: Profile = _NO_PROFILE
     recipe: Recipe | None = None
-    """None for a backend that came from an object."""
+    """How to build the backend again. It is None if the backend was passed in as an object."""
 
 
 def resolve(
@@ -194,7 +194,7 @@ def _model_variable() -> dict[str, str]:
 
 
 def _key_variable(url: str) -> str | None:
-    """Beside a FORKPOINT_BACKEND that is a URL, the key belongs to that server and goes to no other."""
+    """The key in FORKPOINT_API_KEY, unless FORKPOINT_BACKEND shows that it is meant for another server."""
     meant_for = variable("FORKPOINT_BACKEND") or ""
     elsewhere = "://" in meant_for and meant_for.lower().split("/")[:3] != url.lower().split("/")[:3]
     return None if elsewhere else variable("FORKPOINT_API_KEY")

@@ -149,7 +149,7 @@ class _TimedKeywords:
             yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
     def _as_literals(self, by_pattern: Schema, value: Mapping[str, Any]) -> Schema:
-        """The same schemas under patterns that only spell the value's keys, which are safe for `re`."""
+        """Replace patterns with ones that only spell the value's keys, which are safe for `re` to run."""
         literals = {}
         for key in value:
             if schemas := [schema for pattern, schema in by_pattern.items() if self._matches(pattern, key)]:

@@ -121,7 +121,7 @@ def _checked_fields(cls: type[Settings]) -> dict[str, tuple[Any, Any]]:
 
 
 def _is_data(annotation: Any) -> bool:
-    """False for callables and other objects, which are taken as they come."""
+    """Whether the type is plain data that can be checked. Callables and other objects are not checked."""
     if isinstance(annotation, str):
         return False
     try:

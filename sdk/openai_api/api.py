@@ -75,7 +75,7 @@ class _Progress:
     started: float = field(default_factory=time.monotonic)
     route: ApiRoute | DelegatedRoute | None = None
     status: int = 200
-    """Of a failure that goes out within a stream of status 200."""
+    """The status to record, which is a failure's if an error went out inside a stream of status 200."""
 
     @property
     def seconds(self) -> float:

@@ -26,7 +26,7 @@ _RETURNED_LOGPROB_WEIGHT = 3  # it takes 700 bytes as a part of the reply, and 2
 @dataclass(frozen=True, slots=True)
 class Calls:
     keywords: list[dict[str, Any]]
-    """Of `generate`, for each prompt."""
+    """The keywords of `generate` for each prompt."""
     ignored: tuple[Note, ...]
 
     def noted(self, result: Result) -> Result:
@@ -69,7 +69,7 @@ async def plan_calls(route: ApiRoute | DelegatedRoute, llm: ServedClient, limits
 
 
 async def _strategy(request: ApiRequest, llm: ServedClient) -> list[specs.Part]:
-    """With the rules of the sampler fields, unless the backend cannot run those."""
+    """The request's strategy, with those rules of its sampler fields that the backend can run."""
     own = llm._parts if request.strategy is None else request.strategy
     if request.rules:
         offered = await llm.backend.capabilities(Needs(ranks=1, prefill=True))

@@ -46,7 +46,7 @@ class Refusal(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        """Without a wait no retry is advised, since the backend has been retried already."""
+        """The retry headers. Without a wait, no retry is advised, since the backend was retried already."""
         if self.wait is None:
             return {"x-should-retry": "false"}
         is_obeyed = self.wait <= _LONGEST_OBEYED_WAIT

@@ -40,14 +40,14 @@ class Limits(Settings):
     phrase_length: Count = 1_000
     """Characters in one of those, or in a stop string."""
     phrase_characters: Count = 1_000_000
-    """In all of them together. Their index takes some 40 bytes for each."""
+    """The characters in all those texts together. Their index takes about 40 bytes for each character."""
     marked_phrases: Count = 1_000
-    """Those with `*` or `_` before their end. Each is matched as a regular expression of its own."""
+    """The phrases with `*` or `_` before their end. Each is matched as a regular expression of its own."""
     rules: Count = 16
     ranks: Count = 128
     """Alternatives kept with each token, for the caller or for a search."""
     total_logprobs: Count = 3_000_000
-    """Those alternatives, times the tokens of `total_tokens`. One that is returned counts as three."""
+    """`ranks` times `total_tokens`. A logprob that is returned to the caller counts as three."""
     max_requests: Count = 20_000
     max_billed_tokens: Count = 50_000_000
     queue: Count = 1_024
@@ -55,11 +55,11 @@ class Limits(Settings):
     schema_patterns: bool = False
     """Whether a JSON schema may hold regular expressions."""
     schema_characters: Count = 1_000_000
-    """In all the schemas of a request, as JSON."""
+    """The characters in all the schemas of a request, written as JSON."""
     schema_parts: Count = 20_000
     """The subschemas of those. A `$ref` counts with all the alternatives that it leads to."""
     schema_properties: Count = 1_000
-    """In one object, since its grammar grows with their square."""
+    """The properties of one object. The object's grammar grows with the square of their number."""
     pattern_repeats: Count = 20_000
     """The counts of a regular expression's nested repeats, multiplied."""
     grammar_seconds: Positive = 0.25
@@ -106,7 +106,7 @@ def too_deep(limits: Limits) -> ConfigError:
 
 
 def check_strategy(spec: Any, limits: Limits) -> None:
-    """Before anything is built from it. Text is let into a setting only if its class vouches for that."""
+    """Check a strategy before it is built. A setting may get text only if it is in `plain_text`."""
     parts, texts = specs.listed(spec), list[Any]()
     limits.require("rules", len(parts), "The number of rules")
     for part in parts:

@@ -184,7 +184,7 @@ class ApiRequest:
 
     @classmethod
     def of(cls, document: Mapping[str, Any], limits: Limits, left_out: Sequence[str] = ()) -> ApiRequest:
-        """From a body in the terms of Chat Completions, checked against the limits. This blocks."""
+        """Read a body in the terms of Chat Completions, and check it against the limits. This blocks."""
         given = {name: value for name, value in document.items() if value is not None}
         with as_config_error():
             given = with_usual_names(given)

@@ -52,7 +52,7 @@ _PENALTY_RANGES = ("repeat_last_n", "rep_pen_range", "repetition_penalty_range")
 
 
 class SamplerFields(msgspec.Struct):
-    """Each is at a value that does nothing, or at the usual one of a sampler that another field turns on."""
+    """The sampler fields. Each default is neutral, or is the usual value once another field turns it on."""
 
     repetition_penalty: NonNegative = 1.0
     typical_p: Probability = 1.0
@@ -78,7 +78,7 @@ class SamplerFields(msgspec.Struct):
 
     @classmethod
     def split(cls, fields: Mapping[str, Any]) -> tuple[SamplerFields, list[str]]:
-        """These fields, and the names of the others that could change the reply."""
+        """Return the sampler fields, and the names of the unknown fields that could change the reply."""
         known = {}
         unknown = []
         for given, value in fields.items():

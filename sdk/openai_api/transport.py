@@ -26,7 +26,7 @@ _LIMITS = Limits(
 
 
 def _api_of(llm: ServedClient) -> Api:
-    """One for each client, so that all its transports find the same stored responses."""
+    """The client's API. There is one for each client, so that its transports share stored responses."""
     if llm._api is None:
         llm._api = Api(llm, _LIMITS)
     api: Api = llm._api
@@ -52,7 +52,7 @@ def openai_client(http: httpx2.Client) -> openai.OpenAI:
 
 
 class _Exchange:
-    """One request and its reply. Nothing else enforces a time-out in a custom transport."""
+    """One request and its reply. It enforces the read time-out, which httpx2 leaves to the transport."""
 
     def __init__(self, api: Api, request: httpx2.Request) -> None:
         async def body() -> bytes:

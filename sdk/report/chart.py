@@ -11,7 +11,7 @@ ROUND_NUMBERS = [base * 10**power for power in range(12) for base in (1, 2, 5)]
 
 @dataclass(frozen=True, slots=True)
 class Axes:
-    """From values to the coordinates of an SVG chart."""
+    """Converts values to the coordinates of an SVG chart."""
 
     x_ticks: Sequence[float]
     y_ticks: Sequence[float]

@@ -8,7 +8,7 @@ from forkpoint.report.scores import Scores
 
 
 def as_table(results: Sequence[Scores]) -> list[list[str]]:
-    """With a header, and without the columns that nothing fills."""
+    """The scores as the rows of a table with a header. Columns that would be empty are left out."""
     columns: dict[str, Sequence[object]] = {
         "strategy": [it.strategy for it in results],
         "accuracy": [_percent(it.accuracy) for it in results],

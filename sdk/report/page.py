@@ -27,7 +27,7 @@ class Page:
             raise ConfigError(f"Cannot write {path}: {error.strerror}. Check the path.") from None
 
     def _repr_html_(self) -> str:
-        """For notebooks. In a frame, so that neither's styles reach the other."""
+        """Show the page in a notebook. A frame keeps the page's and the notebook's styles apart."""
         size = "width:100%;height:600px;border:0"
         return f'<iframe sandbox srcdoc="{html.escape(self.html)}" style="{size}"></iframe>'
 

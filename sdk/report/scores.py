@@ -25,7 +25,7 @@ def grade_by_answer(samples: Sequence[Mapping[str, Any]], row: Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """Each is a mean over the rows that have a result."""
+    """One strategy's scores. Each score is a mean over the rows that have a result."""
 
     strategy: str
     rows: int
@@ -38,12 +38,12 @@ class Scores:
     billed_tokens: float
     requests: float
     seconds: float
-    """For the whole run."""
+    """The time that the whole run took."""
     notes: tuple[str, ...]
     unanswered: int = 0
-    """Of the replies that are judged, how many had no answer that could be found. They count as wrong."""
+    """How many of the judged replies had no answer that could be found. They count as wrong."""
     gain: float | None = None
-    """In accuracy over the baseline, on the rows that both have."""
+    """The gain in accuracy over the baseline, on the rows that both strategies have."""
     gain_interval: tuple[float, float] | None = None
     _marks: Mapping[object, float] = field(default_factory=dict, repr=False)
 
@@ -55,7 +55,7 @@ class Scores:
         seconds: float,
         grade: Grader = grade_by_answer,
     ) -> Scores:
-        """It blocks, since expressions are compared in another process."""
+        """Score a run's output lines. This blocks, since expressions are compared in another process."""
         marks = {}
         passes = []
         diversities = []
@@ -106,7 +106,7 @@ class Scores:
 
 
 def paired_interval(gains: Sequence[float]) -> tuple[float, float]:
-    """For the mean gain over questions. A win and a loss are added, so that few rows give a wide one."""
+    """The 95% interval of the mean gain. A win and a loss are added, so few rows give a wide interval."""
     padded = [*gains, 1, -1]
     centre = statistics.fmean(padded)
     spread = _Z * statistics.pstdev(padded) / math.sqrt(len(padded))
@@ -122,7 +122,7 @@ def diversity(texts: Sequence[str]) -> float:
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
-    """Over questions, as a question's samples are not independent. For partial marks it errs wide."""
+    """Wilson's interval, over questions as their samples are not independent. Partial marks widen it."""
     centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
     spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)

@@ -23,7 +23,7 @@ _KEY = (
 
 
 def trace_page(result: Result, title: str | None = None) -> Page:
-    """For a result of `generate(..., trace=True)`. Save it, or let a notebook show it.
+    """Return the page for a result of `generate(..., trace=True)`. Save it, or let a notebook show it.
 
     Example:
         >>> import forkpoint as fp
@@ -77,7 +77,8 @@ def _entropy_plot(trace: Trace) -> str:
     marks = ""
     for index, line in lines:
         corners = " ".join(f"{axes.x(x)},{axes.y(y)}" for x, y in line)
-        marks += f'<polyline class="{"first" * (not index)}" points="{corners}"/>'
+        style = "first" if index == 0 else ""
+        marks += f'<polyline class="{style}" points="{corners}"/>'
     return axes.figure(marks, "Entropy in bits, at each position")
 
 
@@ -86,7 +87,8 @@ def _branches(trace: Trace, inherited: Sequence[TracedToken], result: Result) ->
     path, is_shown = _path(trace, inherited), bool(trace.tokens) or trace.sample is not None
     if is_shown:
         lead = "".join(token.text for token in inherited[: trace.fork_position][-_LEAD_TOKENS:])
-        lead = f'<span class="faint">{"…" * (trace.fork_position > _LEAD_TOKENS)}{text(lead)}</span>'
+        ellipsis = "…" if trace.fork_position > _LEAD_TOKENS else ""
+        lead = f'<span class="faint">{ellipsis}{text(lead)}</span>'
         yield f'<div class="branch"><div class="faint">{_heading(trace, result)}</div>'
         yield f'<div class="text">{lead}{"".join(map(_token, trace.tokens))}</div>'
     for fork in trace.forks:
@@ -149,4 +151,6 @@ def _name(token: Token) -> str:
 
 
 def _percent(probability: float | None) -> str:
-    return "?" if probability is None else "<0.1%" if 0 < probability < 0.001 else f"{probability:.1%}"
+    if probability is None:
+        return "?"
+    return "<0.1%" if 0 < probability < 0.001 else f"{probability:.1%}"

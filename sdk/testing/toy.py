@@ -76,7 +76,7 @@ class ToyModel:
 
 @dataclass
 class ToyBackend(Backend):
-    """Its model writes a call as `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+    """A backend for a toy model, which writes `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
     toy: ToyModel
     window: int = ALL
@@ -85,12 +85,12 @@ class ToyBackend(Backend):
     """Draft with these settings whatever the rules hint."""
     draft_length: int | None = None
     reveals_sampling: bool = True
-    """False hides the draft's settings, so that its distribution is not known."""
+    """Whether a draft shows its settings. If not, the draft's distribution is not known."""
     attention: Attention | None = None
     token_seconds: float = 0.0
     model: str = "toy"
     prefill: bool = True
-    """False makes it an API that cannot go on from given output."""
+    """Whether the backend can continue from given output. False imitates most hosted APIs."""
 
     async def capabilities(self, needs: Needs) -> Capabilities:
         settings = SETTINGS - {"repetition_penalty"}  # it has no logits
@@ -127,7 +127,7 @@ class _ToyCursor(DraftCursor):
             while drafted < length:
                 await asyncio.sleep(self._backend.token_seconds)
                 step = self._step(text, ask)
-                drafted += step.draft is not None
+                drafted += 1 if step.draft else 0
                 yield step
                 if step.draft is None or step.draft.token.is_end:
                     return

@@ -42,9 +42,9 @@ _LONGEST_NAME = 3  # words; a longer statement that has a number is taken to be 
 
 class Answer(NamedTuple):
     value: str
-    """In a form under which answers that are written alike are equal."""
+    """The answer in a canonical form, so that different spellings of one answer are equal."""
     span: range
-    """Its characters in the text."""
+    """The indices of the answer's characters in the text."""
 
 
 def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:
@@ -67,7 +67,7 @@ def find_answer(text: str, extractor: Extractor = "auto") -> Answer | None:
 
 
 def after_announcement(text: str) -> str:
-    """All that follows the last "The answer is", which is empty if there is none."""
+    """The text after the last "The answer is", which is empty if there is no such phrase."""
     announcement = _last(_ANNOUNCEMENT, plain(text))
     return text[announcement.end() :] if announcement else ""
 

@@ -41,12 +41,12 @@ _MATH = re.compile(r"[\\^=√π]|\d_|^-?\d+[a-z]$|\d\s*[-+*/,]|[-+*/,]\s*\d|\b[a
 
 
 def plain(text: str) -> str:
-    """With ASCII for full-width characters and for other scripts' signs. It has the same length."""
+    """Replace full-width characters and other scripts' signs with ASCII, which keeps the length."""
     return text.translate(_PLAIN)
 
 
 def canonical(answer: str) -> str:
-    r"""The same text for answers that differ only in how they are written.
+    r"""Normalise an answer, so that answers that differ only in how they are written are equal.
 
     Example:
         >>> [canonical(answer) for answer in ("**Paris.**", "$1,250.00", r"\dfrac 1 2")]
@@ -66,7 +66,7 @@ def canonical(answer: str) -> str:
 
 
 def canonical_calls(calls: Iterable[tuple[str, str]]) -> str:
-    """From each call's name and its arguments as JSON text. The order of parallel calls does not count."""
+    """Normalise calls, each a name and JSON arguments. The order of parallel calls does not count."""
     written = (
         name + (canonical(arguments) if is_json(arguments) else arguments) for name, arguments in calls
     )
@@ -74,7 +74,7 @@ def canonical_calls(calls: Iterable[tuple[str, str]]) -> str:
 
 
 def value_of(answer: str) -> Fraction | None:
-    """Of an answer in its canonical form, if that is a decimal, a fraction or a mixed number."""
+    """The value of an answer in canonical form, if it is a decimal, a fraction or a mixed number."""
     if len(answer) > LONGEST_NUMBER:
         return None
     with suppress(ZeroDivisionError):
@@ -88,7 +88,7 @@ def value_of(answer: str) -> Fraction | None:
 
 
 def is_math(answer: str) -> bool:
-    """Whether it is an expression, in which spaces do not count and case does."""
+    """Whether the answer is an expression, in which spaces do not count and case does."""
     has_words = re.search(r"(?<![\\\w{])[^\W\d_]{4,}", _TEXT.sub("", answer)) is not None
     is_range_or_date = re.fullmatch(r"\d+(-\d+)+|\d+/\d+/\d+", answer) is not None
     return _MATH.search(answer) is not None and not (has_words or is_range_or_date or is_json(answer))
@@ -106,7 +106,7 @@ def _json_number(written: str) -> float | int:
 
 
 def _unwrapped(answer: str) -> str:
-    """Without emphasis, quotes, a full stop, or brackets that only set it off."""
+    """Strip emphasis, quotes, a full stop, and brackets that only set the answer off."""
     for _ in range(_MOST_WRAPPERS):
         bare = answer.strip(_EDGES).rstrip(".!\u3002\u0964")
         inner = bare[1:-1]

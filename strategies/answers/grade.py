@@ -25,7 +25,7 @@ _LONE_CAPITAL = re.compile(
 
 
 def expected_forms(given: Any) -> list[str]:
-    """Each answer in a cell that counts as right. A worked solution gives it in a box or after ####."""
+    """The answers that a cell counts as right. A worked solution gives its answer in a box or after ####."""
     if isinstance(given, Mapping):
         return [canonical(json.dumps(given))]
     if isinstance(given, list):  # alternatives, or else one answer in JSON

@@ -10,7 +10,7 @@ from typing import Literal
 DecimalMark = Literal[".", ","]
 
 LONGEST_NUMBER = 1000
-"""In characters. A reply that loops on a digit is not worth the arithmetic."""
+"""The longest number that is read, in characters. A reply that loops on a digit is not worth reading."""
 
 _GAP = r"(?:[ '\u202f\u2009\u2019]|,?\\[,;! ] ?)"
 _COMMA = r"(?:,|\{,\})"

@@ -78,14 +78,14 @@ def are_equal(expected: str, given: str) -> bool:
 
 
 async def compare(expected: str, given: str) -> bool | None:
-    """As `are_equal`, without blocking. None if the comparison has run out of time."""
+    """Compare as `are_equal` does, without blocking. None if the comparison has run out of time."""
     if not _need_algebra(expected, given):
         return are_equal(expected, given)
     return await asyncio.get_running_loop().run_in_executor(_THREAD, _are_equivalent, expected, given)
 
 
 def _need_algebra(first: str, second: str) -> bool:
-    """Whether they differ, and one is an expression that might be the other."""
+    """Whether the answers differ, and one is an expression that might equal the other."""
     if first == second or max(len(first), len(second)) > _LONGEST:
         return False
     are_numbers = [value_of(answer) is not None for answer in (first, second)]
@@ -127,7 +127,7 @@ class _Verifier:
             return verdict == "True"
 
     def _ask(self, line: str) -> str:
-        """Empty if the process has ended."""
+        """Send a line to the process, and return its answer. That is empty if the process has ended."""
         is_new = self._process is None
         process = self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -71,7 +71,7 @@ def _answer_of(sample: Sample, extractor: Extractor) -> str | None:
 
 
 def tally(votes: Iterable[tuple[str | None, float]]) -> dict[str, float]:
-    """Each answer's weight, the heaviest first. Of equals, the one that came first leads."""
+    """Sum each answer's weight, and put the heaviest first. In a tie, the earlier answer leads."""
     totals: dict[str, float] = defaultdict(float)
     for answer, weight in votes:
         if answer is not None:

@@ -54,13 +54,13 @@ class Ban(Rule[BanState]):
     patterns: Text | Sequence[Text] = ()
     ignore_case: bool = True
     whole_words: bool = True
-    """For phrases. A pattern says so itself, with \\b."""
+    """Whether a phrase matches only whole words. A pattern says that for itself, with \\b."""
     depth: Natural = 2
     """Tokens that stay open before a possible match, to back out into at a dead end."""
     ranks: Count = 20
     """How many alternatives to have an endpoint list."""
     tries: Count = 16
-    """Without logprobs or prefill: how many draws at one place, or whole replies, before it gives up."""
+    """How many draws at one place, or whole replies, to try on a backend without logprobs or prefill."""
     skip_stop_words: bool = False
     """Whether English stop words may stand between a phrase's words, as a list of n-grams needs."""
 
@@ -167,7 +167,7 @@ class Ban(Rule[BanState]):
         return None
 
     def _matches(self, run: Run[BanState], end: int, ended: bool) -> Iterator[tuple[int, int, str]]:
-        """For each match: the positions of its first character and of the one after it, and its text."""
+        """Yield each match, as the positions of its first character and of the next one, and its text."""
         open_from = run.offset_of(run.final)
         for section in run.sections:
             if not section or section.stop < open_from:
@@ -193,7 +193,7 @@ class Ban(Rule[BanState]):
         return run.prefill[-self._matcher.context :] if start == 0 else ""
 
     def _open_from(self, position: int, run: Run[BanState]) -> int:
-        """Where a match might begin that goes on past `position`."""
+        """The earliest position at which a match might begin that goes on past `position`."""
         end = run.offset_of(position)
         if end == run.state.clear_to:
             return position

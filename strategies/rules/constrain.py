@@ -34,7 +34,7 @@ _TRIES = 32
 class ConstrainState:
     matcher: Matcher
     masker: Masker
-    """The same grammar, for a backend that masks tokens."""
+    """Follows the grammar too, for a backend that masks tokens."""
     tries: Counter[bytes] = field(default_factory=Counter)
     """How often text has been put in after each start of an answer. Another rule may take it back."""
     ends_after: bytes | None = None
@@ -117,7 +117,7 @@ class Constrain(Rule[ConstrainState]):
         return mask
 
     def force(self, step: Step, run: Run[ConstrainState]) -> Force | Stop | None:
-        """Where no listed token will do."""
+        """Insert text or stop, if no listed token fits the constraint."""
         if run.state.ends_after is not None and run.state.ends_after == _answer(run):
             return Stop()
         if step.channel != "answer" or run.is_thinking or not step.tokens or _is_inside_character(run):

@@ -60,7 +60,7 @@ class Context:
             self.breaks = [after for after in self.breaks if after <= position]
 
     def followers(self, shortest: int) -> dict[int, int]:
-        """For each token that has followed an end of the context, the longest such end."""
+        """For each token that has followed a suffix of the context, the length of the longest such suffix."""
         indices = np.flatnonzero(self._repeats[: self.length] >= shortest)
         indices = indices[self._repeats[indices].argsort(kind="stable")]  # so that the longest comes last
         return dict(zip(self._ids[indices].tolist(), self._repeats[indices].tolist(), strict=True))

@@ -19,7 +19,7 @@ class Swap(NamedTuple):
     end: int
     """The offset past the new text, which is not searched again."""
     is_made: bool = False
-    """False while another rule's rewind may yet win over it."""
+    """Whether the swap is certain. Until then, another rule's rewind may still win over it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ class Replace(Rule[list[Swap]]):
         return None
 
     def _is_in_marker(self, offset: int, run: Run[list[Swap]]) -> bool:
-        """As the word "think" may be. A marker is replaced only if it is what is looked for."""
+        """Whether the match lies in a thinking marker, as "think" may. Only a whole marker is replaced."""
         thinking = run.format.thinking
         if thinking.opener in self.find or thinking.closer in self.find:
             return False

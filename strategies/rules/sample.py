@@ -47,7 +47,7 @@ class Sample(Rule[None]):
     presence_penalty: Penalty = 0.0
     """Taken from the logit of each token that the reply already has."""
     frequency_penalty: Penalty = 0.0
-    """The same, for each time that it has it."""
+    """Subtracted from a token's logit once for each time that the reply has the token."""
 
     @property
     def needs(self) -> Needs:

@@ -61,7 +61,7 @@ class Xtc(Rule[None]):
 
 
 def _is_spared(top: list[int], step: Step) -> bool:
-    """Without its line ends and its end-of-text, a model rambles on."""
+    """Whether one of these tokens ends a line or the text. Without such tokens, a model rambles on."""
     return any(step.tokens[rank].is_end or b"\n" in step.tokens[rank].bytes for rank in top)
 
 

@@ -20,7 +20,7 @@ class BestOf(Search):
     width: Count = 8
     score: scoring.Scorer | None = None
     per_token: bool = True
-    """Without a scorer: by the mean logprob. The sum favours short samples."""
+    """Without a scorer, whether to rank by the mean logprob. The sum favours short samples."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

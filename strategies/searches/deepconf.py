@@ -100,7 +100,7 @@ class DeepConf(Poll):
 
 @dataclass(frozen=True)
 class _Watch(Rule[list[float]]):
-    """Its state is the running sum of confidence, over the tokens that have one."""
+    """Stops a sample that loses confidence. The rule's state is the running sum of tokens' confidence."""
 
     reads_text = False
 

@@ -37,7 +37,7 @@ class Diverse(Search):
     repetition_penalty: Positive = 1.05
 
     tries: Count = 8
-    """Without logprobs or prefill: the most draws for each sample, on average."""
+    """The most draws for each sample, on average, on a backend without logprobs or prefill."""
 
     @property
     def needs(self) -> Needs:

@@ -30,9 +30,9 @@ class DistinctOpenings:
         self._root = root
         self._rules = rules
         self._redraws_left = redraws
-        """For all the samples together."""
+        """How many redraws remain, for all the samples together."""
         self._claims: dict[str, _Claim] = {}
-        """By the opening's first word, since a server's chunk may hold several."""
+        """The claim on each opening, by its first word, since a server's chunk may hold several words."""
         self._turn = asyncio.Lock()
         self._can_stream = not any(rule.intervenes for rule in rules)  # else an opening may be taken back
 
@@ -47,7 +47,7 @@ class DistinctOpenings:
         return branch
 
     async def _redraw(self, sample: int) -> Branch | None:
-        """Under a bias, redraws open one at a time, so that each is kept from all the openings before it."""
+        """Draw another opening. Under a bias, redraws take turns, so that each avoids earlier openings."""
         with ExitStack() as turn:
             if self._root.capabilities.biases_tokens:
                 await self._turn.acquire()

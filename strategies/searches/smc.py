@@ -23,7 +23,7 @@ from forkpoint.strategies import scoring
 from forkpoint.strategies.searches.particles import Particles
 
 Constraint = Callable[[str, bool], bool]
-"""Given a text and whether it is complete: whether it is, or can still become, acceptable."""
+"""Takes a text and whether it is complete, and says whether it is, or can still become, acceptable."""
 
 _UNTESTED = 0.01  # of the mass that was found to be allowed
 _LOG_MASS = "log allowed mass"

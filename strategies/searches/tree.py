@@ -23,7 +23,7 @@ class ForkPoint(NamedTuple):
 
 class _Candidate(NamedTuple):
     rank: int
-    """Its place among the most surprising points of its tree."""
+    """The candidate's place among the most surprising points of its tree."""
     tree: list[Branch]
     point: ForkPoint
 
@@ -36,7 +36,7 @@ class Tree(Search):
     default_n = 30
 
     roots: Count | None = None
-    """By default as many as reach n leaves in one round."""
+    """The number of trees. The default is as many as reach n leaves in one round."""
     forks: Count = 2
     """Positions in each tree, in each round."""
     children: Count = 2

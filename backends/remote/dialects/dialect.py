@@ -44,7 +44,7 @@ class Dialect(Settings):
 
     # Prefill, on the chat route.
     prefill: bool = True
-    """False is believed. True is probed."""
+    """Whether the server continues a prefill. False is believed, and True is probed."""
     prefill_message: dict[str, Any] = field(default_factory=dict)
     prefill_body: dict[str, Any] = field(default_factory=dict)
     prefill_path: str | None = None
@@ -56,12 +56,12 @@ class Dialect(Settings):
     # Logprobs.
     max_logprobs: Natural = 20
     logprobs: Literal["raw", "tempered", "processed"] = "raw"
-    """Before every sampler, after temperature and penalties, or after truncation too."""
+    """When logprobs are taken: before all samplers, after temperature and penalties, or after cuts too."""
     logprobs_certain: bool = False
-    """No setting of the server changes the two fields above, so they need no probe."""
+    """True if no setting of the server changes the two fields above, so that they need no probe."""
     logprobs_as_integer: bool = False
     streams_logprobs: bool = True
-    """False if only a whole reply has them. They are then asked for only where something reads them."""
+    """Whether a stream has logprobs. If not, a whole reply is asked for when something reads them."""
     vocabulary: Count = TYPICAL_VOCABULARY
     end_tokens: tuple[str, ...] = END_TOKENS
     markup: str = ""
@@ -71,9 +71,9 @@ class Dialect(Settings):
     samplers: dict[str, str] = field(default_factory=samplers)
     """The settings it takes, each with its name on the wire."""
     known_sampler: bool = False
-    """It applies nothing beyond those, so the distribution of a draft can be known."""
+    """Whether the server applies no samplers beyond those, so that a draft's distribution is known."""
     same_order: bool = False
-    """It combines them as `Sampling` does. Otherwise only temperature with top-k is sure to match."""
+    """Whether the server orders samplers as `Sampling` does. If not, only temperature with top-k is safe."""
     omit_neutral: bool = False
     """Some of its models refuse the fields, so they are sent only when set."""
     top_p_beside_temperature: bool = True
@@ -86,30 +86,30 @@ class Dialect(Settings):
     refused_neutral: tuple[str, ...] = ()
     """Sampler fields that it refuses at their neutral value, and that are then left out."""
     penalizes_prompt: bool = True
-    """False if its repetition penalty counts only the tokens that one request has generated."""
+    """Whether the repetition penalty counts the prompt, and not only what one request has generated."""
     count_penalties: tuple[str, ...] = ("presence_penalty", "frequency_penalty")
-    """Those that it takes, and counts over the output alone."""
+    """The penalties that the server takes, and counts over the output alone."""
     penalty_window_field: str | None = None
     """Says how far back penalties look, where that is not the whole context by default."""
     own_samplers: bool = True
     """Whether rules such as xtc are handed to the server's own samplers, on a route that has them."""
     seed_field: str | None = "seed"
     seeds_every_request: bool = True
-    """False if a seed slows the server down, so that only a call with a seed of its own sends one."""
+    """Whether every request has a seed. If a seed slows the server, only a seeded call sends one."""
 
     # Tools and typed output.
     tool_choice: Literal["named", "required", "ignored"] = "named"
     """The most that it obeys. Where it ignores the choice, a required call is asked for by JSON schema."""
     calls_beside_schema: bool = False
-    """Given tools and a response format, it can answer with either."""
+    """Whether the server can answer with a call or typed output, given both tools and a response format."""
     json_object: bool = True
-    """False if it enforces JSON only when given a schema."""
+    """Whether the server enforces JSON without being given a schema."""
     binds_calls: bool = False
     """Whether its chat route holds even an unforced call to a grammar. Its raw route then does alike."""
 
     # Earlier turns.
     reasoning_field: Literal["as_given", "reasoning_content", "reasoning", "chunks", "none"] = "as_given"
-    """Where it takes an assistant's reasoning. `chunks` is within the content."""
+    """The field in which the server takes an assistant's reasoning. `chunks` is within the content."""
     attachments: tuple[str, ...] = ATTACHMENTS
     """The fields that it takes back of those that providers put on a turn."""
 
@@ -125,7 +125,7 @@ class Dialect(Settings):
     template_kwargs: bool = True
     """Whether its chat route takes `chat_template_kwargs`."""
     quota_is_rate: bool = False
-    """It words its limits for a minute as other APIs word a spent account."""
+    """Whether the server words its rate limits as other APIs word an account without credit."""
     cache_key_field: str | None = None
     cache_key_header: str | None = None
     keeps_slot: bool = False

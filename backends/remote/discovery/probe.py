@@ -203,7 +203,7 @@ class Probe:
         trial: Mapping[str, Any] | None = None,
         n: int = 1,
     ) -> tuple[list[Step], Reply]:
-        """One reply, under the dialect with the fields of `trial`."""
+        """Ask for one reply, with the fields of `trial` replacing those of the dialect."""
         rendered = await self._render(prefill)
         while True:
             dialect = replace(self._dialect, **(trial or {}))
@@ -219,7 +219,7 @@ class Probe:
                     raise _Refused(str(error)) from None
 
     async def _read(self, request: DraftRequest) -> tuple[list[Step], Reply]:
-        """Once there is room to reason, only the answer counts."""
+        """Read a reply's steps. Once the model has room to reason, only the answer's steps count."""
         endpoint = self._route.endpoint
         post = self._route.draft(request)
         if request.n > 1:

@@ -86,7 +86,7 @@ def _corrected(request: DraftRequest, refusal: str) -> Dialect:
 
 
 def _with_shorter_context(request: DraftRequest, excess: int) -> Dialect:
-    """For a server that keeps back a few tokens of the context that it states."""
+    """Shorten the dialect's context, for a server that keeps back a few tokens of what it states."""
     if request.dialect.context is None or excess >= request.length:
         return request.dialect
     asked = request.prompt_tokens + len(request.output) + request.length
@@ -107,7 +107,7 @@ def _without_refused(dialect: Dialect, refusal: str, named: set[str], sampling: 
 
 
 def _without_neutral(dialect: Dialect, named: Collection[str], sampling: Sampling) -> Dialect:
-    """For the fields that were sent only to switch something off.
+    """Drop from the dialect the refused fields that were sent only to switch a sampler off.
 
     TGI refuses `top_p: 1`, and SGLang can be set to insist on its watermark. The server's own
     default then applies, so its sampler is no longer known.
@@ -124,7 +124,7 @@ def _without_neutral(dialect: Dialect, named: Collection[str], sampling: Samplin
 
 
 def _without_unsupported(dialect: Dialect, named: Collection[str], sampling: Sampling) -> Dialect:
-    """For the fields that this model does not take at all. What a call then misses is noted."""
+    """Drop from the dialect the fields that this model does not take. A call that needs one gets a note."""
     refused = [name for name in sampling.changed() if dialect.samplers.get(name) in named]
     if refused:
         samplers = {name: wire_name for name, wire_name in dialect.samplers.items() if name not in refused}
@@ -142,7 +142,7 @@ def _without_unsupported(dialect: Dialect, named: Collection[str], sampling: Sam
 
 
 def _without_history(dialect: Dialect, named: set[str], messages: Sequence[Message]) -> Dialect:
-    """For the fields that a provider put on an earlier turn, and that this one does not take back."""
+    """Drop the fields that some provider put on an earlier turn, and that this server refuses."""
     refused = named & {name for message in for_api(messages, dialect) for name in message}
     field = dialect.reasoning_field
     if field == "chunks" and any(map(reasoning_of, messages)):

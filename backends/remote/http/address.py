@@ -83,7 +83,7 @@ class Address:
 
     @property
     def root(self) -> str:
-        """Where a server keeps its own routes."""
+        """The URL under which a server keeps the routes that are not OpenAI's."""
         return re.sub(r"/(v1|beta)$", "", self.base)
 
     def authorize(self, api_key: str | None, headers: Mapping[str, str], overrides: DialectOverrides) -> None:

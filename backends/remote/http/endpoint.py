@@ -61,7 +61,7 @@ class Endpoint:
         self.rates = Rates(RateLimiter(settings.requests_per_minute), RateLimiter(settings.tokens_per_minute))
         self.reached = False
         self.quota_is_rate = False
-        """As in the dialect, once that is known."""
+        """The dialect's `quota_is_rate`, once the dialect is known."""
         self.fault: RetryableError | None = None
         """The last failure that was retried, unless a request has been answered since."""
         self.faults = 0
@@ -247,7 +247,7 @@ class Endpoint:
 
 
 def _chunks(response: httpx.Response) -> AsyncIterable[bytes]:
-    """No encoding is asked for. Without one, httpx's two decoding layers only cost time."""
+    """The response's bytes. If they are not encoded, httpx's two decoding layers are skipped for speed."""
     if "content-encoding" in response.headers or response.is_stream_consumed:
         return response.aiter_bytes()
     return cast(httpx.AsyncByteStream, response.stream)

@@ -85,7 +85,7 @@ class PayloadError(BackendError):
 
     @classmethod
     def reporting(cls, message: str, status: int) -> "PayloadError":
-        """For an error that a server reports in a field of its own."""
+        """Return the error for a failure that a server reports in a field of its own."""
         return cls(msgspec.json.encode({"error": {"message": message, "code": status}}))
 
 

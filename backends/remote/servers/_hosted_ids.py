@@ -65,7 +65,7 @@ class HostedIdRoute(CompletionsRoute):
         return self.post(f"{self.base}/completions", body, request, _Reader(self, request))
 
     def unseen_end(self, request: DraftRequest) -> list[Event]:
-        """For a reply that leaves out the token at which it stopped."""
+        """The events for the end of a reply whose server left out the token at which it stopped."""
         end = text_only_step(Token(b"", self._tokenizer.eos_token_id, "end"), "unverified_end", request)
         if self.chat_format and len(self.chat_format.model.end_tokens) > 1:
             return [Note("retokenized", "The server hid which of the model's end tokens it drew."), [end]]

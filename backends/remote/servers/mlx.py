@@ -135,7 +135,7 @@ class _Reader(Reader):
         return Entry(self._token(taken.id), taken.logprob, lambda: listing)
 
     def _token(self, id: int) -> Token:
-        """Without its id, since output goes back as text. For the same reason it must be whole text."""
+        """The token for an id. Output goes back as text, so the token has no id, and must be whole text."""
         token = self._vocabulary[id] if id < len(self._vocabulary) else Token(b"", kind="special")
         is_resumable = token.kind != "special" and is_whole(token.bytes)
         return Token(token.bytes, None, token.kind, is_resumable, token.name)

@@ -201,7 +201,7 @@ def _chat_fields(prompt: Prompt, messages: Sequence[Message], tools: Sequence[Js
 
 
 def _native_messages(messages: Sequence[Message]) -> list[Message]:
-    """It reads reasoning only as `thinking`, and a result's tool only as `tool_name`."""
+    """Convert messages for Ollama, which reads reasoning as `thinking` and a result's tool as `tool_name`."""
     names: dict[object, str] = {}
     native: list[Message] = []
     for message in messages:

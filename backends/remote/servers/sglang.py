@@ -88,7 +88,7 @@ class SGLangRoute(TokenizingRoute):
         return scored_tokens(ids, logprobs[1 : len(ids)], windows[1 : len(ids)], self.token)
 
     def _body(self, ids: Sequence[int], settings: Mapping[str, Any]) -> dict[str, Any]:
-        """This route has no field for the model. It takes the adapter of `base:adapter` by `lora_path`."""
+        """The request's body. It has no field for the model, so the adapter goes in `lora_path`."""
         body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
         return {**body, "lora_path": self.adapter} if self.adapter else body
 

@@ -166,7 +166,7 @@ def _any_found(entries: Sequence[Entry], data: bytes, at: int) -> bool:
 
 
 def _character_run(entries: Sequence[Entry], start: int, data: bytes, at: int) -> tuple[int, int]:
-    """Where the run of partial tokens at `start` ends, in `entries` and in `data`."""
+    """The end of the run of partial tokens at `start`, as an index in `entries` and an offset in `data`."""
     spelled = b""
     end = start
     while end < len(entries) and not entries[end].token.resumable:

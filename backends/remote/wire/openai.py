@@ -56,7 +56,7 @@ class OpenAIRoute(Route):
 
 
 def openai_fields(request: DraftRequest, model: str, *, integer_logprobs: bool) -> dict[str, Any]:
-    """All of a request but its prompt."""
+    """The fields of an OpenAI-style request, apart from its prompt."""
     dialect = request.dialect
     is_streamed = dialect.streams_logprobs or not request.ranks
     body = {

@@ -69,7 +69,7 @@ def _extended(item: Mapping[str, Any], part: Mapping[str, Any]) -> dict[str, Any
 
 
 def for_api(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
-    """Each message with all its parts. An assistant's has its reasoning where the API takes it."""
+    """The messages as this API takes them, with all their parts and with reasoning in the right field."""
     sent = []
     for message in messages:
         turn = _turn_for(message, dialect) if message["role"] == "assistant" else message

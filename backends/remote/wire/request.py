@@ -58,7 +58,7 @@ class DraftRequest:
     """Whether only the first window is wanted. The drafted token is then thrown away."""
     defers_windows: bool = False
     grammar: str | None = None
-    """In GBNF, for a raw route to hold the draft to."""
+    """A grammar in GBNF, which a raw route holds the draft to."""
     schema: Json | None = None
     """A JSON schema, for a raw route to hold the draft to."""
     chat_turn: ChatTurn | None = None

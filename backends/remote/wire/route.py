@@ -61,9 +61,9 @@ class Route(ABC):
     extra_fields: ClassVar[ExtraFields | None] = None
     """The fields of `extra_body` that its drafts apply. None for a chat route, whose dialect says that."""
     drafts_greedily: ClassVar[bool] = False
-    """Whether it has windows only beside a greedy draft."""
+    """Whether the route gives windows only beside a greedy draft."""
     drafts_inside_character: ClassVar[bool] = True
-    """False if a prompt that ends inside a character can get a window, but no draft."""
+    """Whether a prompt that ends inside a character can get a draft, and not just a window."""
     takes_n: ClassVar[bool] = False
     """Whether its drafts can be the choices of one request."""
     constraints: ClassVar[Literal["none", "schema", "grammar"]] = "none"
@@ -82,7 +82,7 @@ class Route(ABC):
         self.chat_format: ChatFormat | None = None
         """Found by `setup`, on a route that sees the model's own text."""
         self.hidden_markers = ""
-        """If the server may leave the format's markers out of that text, what to do about it."""
+        """Advice for the user, if the server may leave the format's markers out of that text."""
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
         """Ask the server about itself, once. Returns the dialect fields that this settles."""
@@ -103,15 +103,15 @@ class Route(ABC):
         return self.chat(request.chat_turn, request) if request.chat_turn else self.draft(request)
 
     async def tokenize(self, text: str) -> list[Token]:
-        """Without token ids, inserted text is a single piece."""
+        """Split inserted text into tokens. Without token ids, the text is a single piece."""
         return [Token(text.encode())]
 
     async def score(self, ids: Sequence[int], ranks: int) -> Sequence[Kept] | None:
-        """As `Backend.score_tokens`, in one attempt. None if the server cannot score given tokens."""
+        """Make one attempt at `Backend.score_tokens`. None if the server cannot score given tokens."""
         return None
 
     scores_singly = False
-    """Whether it can score only one token in a request, by `score_next`."""
+    """Whether the route can score only one token in a request, by `score_next`."""
 
     async def score_next(self, ids: Sequence[int], id: int) -> Kept:
         """The token with its logprob after `ids`, and the likeliest in its place."""

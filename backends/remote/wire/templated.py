@@ -36,7 +36,7 @@ class TemplatedRoute(Route):
 
     @abstractmethod
     async def untemplated(self, prompt: Prompt) -> RenderedPrompt:
-        """For raw text or token ids, with the prefill."""
+        """Render a prompt of raw text or token ids, with the prefill."""
 
     async def prepare(self, prompt: Prompt, dialect: Dialect, ledger: Ledger) -> RenderedPrompt:
         chat = self.chat_format or ChatFormat()

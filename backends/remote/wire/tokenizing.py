@@ -53,7 +53,7 @@ class TokenizingRoute(TemplatedRoute, OpenAIRoute):
     """Whether the length that /tokenize states is the server's context, and not the tokenizer's own limit."""
 
     text_fields: Mapping[str, Any] = {}
-    """For a model with markers: they keep those in the text, and stop at every token that ends its turn."""
+    """The fields that keep a model's markers in the text, and stop at every token that ends its turn."""
     _texts: Sequence[str] = ()
 
     async def setup(self, dialect: Dialect) -> dict[str, Any]:
@@ -173,7 +173,7 @@ class TokenizingRoute(TemplatedRoute, OpenAIRoute):
         return self._partial_bytes.get(id) or self._text(id).encode()
 
     async def _text_of(self, ids: Sequence[int]) -> str:
-        """Only an id whose bytes are not known takes a request."""
+        """Decode ids. A request is needed only if some id's bytes are not known."""
         data = b"".join(self._bytes(id) or REPLACEMENT for id in ids)
         text = data.decode(errors="replace")
         return await self._decode(ids) if "\ufffd" in text else text

@@ -34,9 +34,9 @@ class Choice:
     choice: str
     """The likeliest option. Of equals, the first."""
     probabilities: Mapping[str, float]
-    """Each option's share of the mass that the model put on any. They sum to 1."""
+    """Each option's share of the probability that the model gave to all options. The shares sum to 1."""
     coverage: float
-    """That mass. If it is small, the model meant to say something else."""
+    """The probability of all the options together. If it is small, the model meant to say something else."""
     usage: Usage
     fidelity: Fidelity
 
@@ -71,7 +71,7 @@ async def choose(backend: Backend, prompt: Prompt, spellings: Spellings, options
 async def _walk(
     backend: Backend, prompt: Prompt, spellings: Spellings, options: Options, ledger: Ledger
 ) -> Walk | None:
-    """None where logprobs cannot settle it."""
+    """Follow the options' tokens through the model's logprobs. None if logprobs cannot settle the choice."""
     await backend.capabilities_for(prompt, Needs(ranks=1, prefill=True))
     capabilities = (await verified_plan(backend, Call(_PLAIN.search, (), prompt, options))).capabilities
     if not capabilities.ranks:

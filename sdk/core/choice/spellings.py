@@ -12,7 +12,7 @@ _SPACED = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"  # a letter or digit of a script th
 
 
 class Spellings:
-    """Each option counts with and without a space before it, and in other cases unless two then collide."""
+    """The spellings that count for each option: with or without a space, and in any case that is unique."""
 
     def __init__(self, options: Sequence[str]) -> None:
         bare = [option.strip() for option in options]

@@ -45,7 +45,7 @@ class _Vocabulary:
         self._texts = sorted(self._ids)
 
     def ids_along(self, texts: Iterable[bytes]) -> set[int]:
-        """Of the tokens that one of the texts starts with, or that start with one."""
+        """The ids of the tokens that are a prefix of one of the texts, or that have one as a prefix."""
         found = []
         for text in texts:
             found += [text[:length] for length in range(len(text))]
@@ -88,7 +88,7 @@ class Walk:
             paths = self._worth_following([path for wave in waves for path in wave])
 
     async def _follow(self, path: _Path) -> list[_Path]:
-        """Each window is read as it comes, since a wave of whole vocabularies would fill the memory."""
+        """Extend a path. Its window is read at once, since many whole vocabularies would fill the memory."""
         step = await self._window_after(path)
         if step:
             return self._read(path, step)

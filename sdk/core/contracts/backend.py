@@ -61,16 +61,16 @@ class Needs:
     prefill: bool = False
     """Whether the backend must be able to continue from given output."""
     attention: bool = False
-    """Whether it reads attention signals. Without attention they are 0, and the result gets a note."""
+    """Whether the strategy reads attention signals. Without attention they are 0, with a note."""
     fallback: Fallback | None = None
-    """For a rule that only judges text: what replaces its rewinds on a backend without prefill.
+    """What replaces the rewinds of a rule that only judges text, on a backend without prefill.
 
     Such a rule runs on every backend. It uses `ranks` only to exclude a token after a rewind.
     """
     tries: int = 16
     """How many whole replies to ask for, or how often to draw at one position, before giving up."""
     all_logits: bool = False
-    """Whether it must be refused on a backend that lists only some tokens."""
+    """Whether the strategy must be refused on a backend that lists only some tokens."""
     window_is_optional: bool = False
     """Whether a rule that names `ranks` should also run, with a note, on a backend without logprobs."""
 
@@ -89,26 +89,26 @@ class Capabilities:
     ranks: int = ALL
     """The widest window; 0 without logprobs."""
     prefill: Literal["ids", "text", "emulated", "none"] = "ids"
-    """How it goes on from given output. Emulation serves for a short opening only."""
+    """How the backend continues from given output. Emulation serves only for a short opening."""
     attention: bool = False
     settings: frozenset[str] = SETTINGS
     """The fields of `Sampling` that it can apply itself."""
     tools: bool = False
-    """It takes tools and response formats."""
+    """Whether the backend takes tools and response formats."""
     extra_body: bool = False
-    """It has a request for `extra_body` to go into."""
+    """Whether the backend sends a request that `extra_body` can go into."""
     advice: str = ""
     """Why something is missing, and the fix where one is known."""
     media: bool = False
-    """It takes messages with images and other parts that are not text."""
+    """Whether the backend takes messages with images and other parts that are not text."""
     biases_tokens: bool = False
-    """It may keep the texts of `Ask.avoid` out of a reply."""
+    """Whether the backend can bias against the texts of `Ask.avoid`, to keep them out of a reply."""
     enforces: Enforces = "none"
-    """What it can be trusted to hold a whole reply to by itself."""
+    """The kinds of constraint that the backend can be trusted to enforce on a whole reply."""
     runs_samplers: Callable[[Sequence[Sampler]], bool] | None = None
-    """Whether it can draw under a chain of samplers, in that order and on its full logits."""
+    """Says whether the backend can draw under a chain of samplers, in order and on its full logits."""
     masks_tokens: bool = False
-    """Whether it follows `Ask.allowed`."""
+    """Whether the backend applies the mask of `Ask.allowed`."""
 
     @property
     def resumes(self) -> bool:
@@ -137,12 +137,12 @@ class Ask:
     sampling: Sampling | None = None
     """How to draft. None asks for the window alone."""
     binding: bool = False
-    """True: drafts are taken as they are, so follow `sampling` exactly. False: it is only a hint."""
+    """If True, drafts are kept unverified, so they must follow `sampling` exactly. Otherwise it is a hint."""
     attention: bool = False
     watched: bool = False
     """Whether a rule or a stop string may cut a binding draft short."""
     form: Form = "prose"
-    """Under any other form than prose, each draft is taken, until the reply ends or starts again."""
+    """What to write. Outside prose, every drafted token is kept until the reply ends or starts again."""
     avoid: tuple[str, ...] = ()
     """Texts that a rule would reject. Keeping a token that is one of them out of the draft spares tries."""
     may_share: bool = False
@@ -150,7 +150,7 @@ class Ask:
     samplers: Sequence[Sampler] = ()
     """A chain that its `runs_samplers` has accepted, to draft under in place of `sampling`."""
     reads_windows: bool = True
-    """False if a window is read only after a rewind. The backend may then leave it to `Step.decode`."""
+    """Whether each window is read. If only a rewind reads one, the backend may leave it to `Step.decode`."""
     constraint: ReplyFormat | None = None
     """A grammar that a rule will hold the prose to. A backend may hold its first draft to it as well."""
     allowed: Callable[[Vocabulary], PendingMask] | None = None
@@ -193,19 +193,19 @@ class Cursor(ABC):
     Calls are then parsed here, by `format`, and the model may think before a call or a schema binds it.
     """
     binds_calls: bool = True
-    """False lets a raw call that the model has chosen go on as it is written, without a grammar."""
+    """Whether a call that the model chose is held to a grammar. If not, the model writes it freely."""
     calls_beside_schema: bool = False
     """Whether typed output may turn out to be a tool call instead. Most grammars rule that out."""
     context: int | None = None
     """How many tokens the prompt and the output may have together, if that is known."""
     weights: str | None = None
-    """Their name, where a backend's weights can change."""
+    """The name of the weights, on a backend whose weights can change."""
     drawn_notes: tuple[Note, ...] = ()
     """What a token misses if it is drawn from a window and not by the backend, such as a logit bias."""
 
     def __init__(self, prompt_text: str | None, prompt_ids: tuple[int, ...] | None) -> None:
         self.prompt_text = prompt_text
-        """With the template and the prefill, where the backend knows it."""
+        """The prompt with the chat template and the prefill, if the backend knows that text."""
         self.prompt_ids = prompt_ids
         self.tokens: list[Token] = []
         self.channels: list[Channel] = []
@@ -339,10 +339,10 @@ class Backend(ABC):
 
     @abstractmethod
     async def capabilities(self, needs: Needs) -> Capabilities:
-        """What it can do. Only what `needs` names must be verified."""
+        """Return what the backend can do. Only the capabilities that `needs` names must be verified."""
 
     async def capabilities_for(self, prompt: Prompt, needs: Needs) -> Capabilities:
-        """What it can do for this prompt, where tools or `extra_body` change that."""
+        """Return what the backend can do for this prompt, if tools or `extra_body` change that."""
         return await self.capabilities(needs)
 
     @abstractmethod
@@ -350,7 +350,7 @@ class Backend(ABC):
         """A cursor just after the prompt and its prefill, which books its costs in `ledger`."""
 
     async def runs_calls(self) -> bool:
-        """Whether it is worth offering a call to `delegate`."""
+        """Whether the backend may be able to run a whole call, so that `delegate` is worth trying."""
         return False
 
     async def delegate(self, call: Mapping[str, Any], emit: Callable[[Chunk], None] | None) -> Result | None:
@@ -363,7 +363,7 @@ class Backend(ABC):
         return [kept.logprob for kept in scored if kept.logprob is not None]
 
     async def score_tokens(self, token_ids: Sequence[int], ranks: int) -> Sequence[Kept]:
-        """Each token with its raw logprob and the `ranks` likeliest in its place. The first has neither."""
+        """Return each token with its raw logprob and its `ranks` top alternatives. The first has neither."""
         raise CapabilityError(
             "This backend cannot score given tokens. Use a local model, Tinker, vLLM or SGLang."
         )
@@ -371,7 +371,7 @@ class Backend(ABC):
     async def score_positions(
         self, token_ids: Sequence[int], positions: Sequence[int]
     ) -> tuple[list[Kept], Usage]:
-        """As `score_tokens` for the tokens at those positions, with what that has cost."""
+        """Score the tokens at these positions as `score_tokens` does, and return the cost too."""
         scored = await self.score_tokens(token_ids, ranks=0)
         return [scored[position] for position in positions], Usage(requests=1, prompt_tokens=len(token_ids))
 

@@ -41,7 +41,7 @@ class Ledger:
     max_requests: int | None = None
     max_billed_tokens: int | None = None
     deadline: float | None = None
-    """On the event loop's clock."""
+    """The time at which the call must end, on the event loop's clock."""
 
     model: str = ""
     """The one that answered, where a backend's model can change between calls."""
@@ -49,7 +49,7 @@ class Ledger:
     """The versions of its weights that the server has named, in the order in which they came."""
     requests: int = 0
     prompt_length: int = 0
-    """Of the prompt alone, as the backend last counted it."""
+    """The length of the prompt alone, as the backend last counted it."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     estimated: bool = False

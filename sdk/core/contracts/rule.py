@@ -43,7 +43,7 @@ class RefusedCall(NamedTuple):
 
     name: str
     arguments: Any
-    """As `arguments_value` gives them."""
+    """The call's arguments, in the form that `arguments_value` gives."""
     reason: str
     tries: int
 
@@ -192,7 +192,7 @@ class Rule(Settings, Generic[State]):
         return position
 
     async def review_call(self, call: ToolCall, before: str) -> str | None:
-        """If the rule `judges` calls: return why this whole call must not be delivered, or None."""
+        """Return why this whole call must not be delivered, or None. It runs if the rule `judges` calls."""
         return None
 
     def refuses_call(self, messages: Sequence[Message]) -> RefusedCall | None:

@@ -164,7 +164,7 @@ class Run(Generic[State]):
 
     @property
     def prompt_text(self) -> str | None:
-        """With the template and the prefill, where the backend knows it."""
+        """The prompt with the chat template and the prefill, if the backend knows that text."""
         return self._transcript.prompt_text
 
     @property

@@ -45,7 +45,7 @@ class Decision(msgspec.Struct, frozen=True):
     """The plain settings under which the backend drew the token, unless a grammar shaped it too."""
 
     def with_unknown_odds(self) -> Decision:
-        """The same token, for a caller who knows that more than this draw has led to it."""
+        """Return this decision without its draw's logprob, because earlier draws also led to the token."""
         return msgspec.structs.replace(self, draw_logprob=None, sampling=None)
 
 

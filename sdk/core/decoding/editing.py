@@ -36,7 +36,7 @@ class EditedCursor(Cursor):
         return edited
 
     async def peek(self, ask: Ask) -> Step:
-        """No window is remembered, because the model wrote it after other text."""
+        """Fetch the next step. No window is remembered, because the model wrote it after other text."""
         return await self.fetch(ask)
 
     async def fetch(self, ask: Ask) -> Step:

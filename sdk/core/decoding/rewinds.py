@@ -122,7 +122,7 @@ def _draw_again(rewind: Rewind, by: Declaration, sequence: SequenceState) -> Non
 
 
 def _count_rejection(position: int, sequence: SequenceState) -> Rejections:
-    """Each position has its own count. Those of later positions end, because their text is taken back."""
+    """Count a rejection at this position. The counts of later positions end, as their text is taken back."""
     final = sequence.transcript.final
     counts = {start: each for start, each in sequence.rejections.items() if final <= start <= position}
     earlier = counts.get(position, Rejections())
@@ -163,7 +163,7 @@ def _divert(start: int, sequence: SequenceState) -> None:
 
 
 def _further_back(position: int, failures: int, sequence: SequenceState) -> int:
-    """Where to draw again from. Failure by failure, that is 0, 0, 1, 1, 2, 2, 4, 4 and then 8 tokens earlier.
+    """The position to redraw from. With each failure it is 0, 0, 1, 1, 2, 2, 4, 4, then 8 tokens earlier.
 
     It is never in final text, nor in reasoning that the server sends apart.
     """

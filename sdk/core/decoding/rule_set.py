@@ -212,7 +212,7 @@ class RuleSet:
             return None
 
     def reshape(self, distribution: Distribution, step: Step, count: int | None = None) -> Distribution:
-        """By all the rules that reshape, or by the first `count` of them."""
+        """Apply the `reshape` hooks of all the rules, or of the first `count` of them."""
         for rule, run, _ in self._active("reshape", step)[:count]:
             if distribution.is_empty:
                 break
@@ -349,7 +349,7 @@ class RuleSet:
 
 
 def _splices_sooner(action: Rewind | Stop, first: Rewind | Stop) -> bool:
-    """Of two splices in one token, the earlier goes first. The later one would insert the other's match."""
+    """Whether `action` splices earlier in a token than `first`, which would insert the other's match."""
     if not (isinstance(action, Rewind) and isinstance(first, Rewind) and first.then):
         return False
     return len(action.rest) > len(first.rest)

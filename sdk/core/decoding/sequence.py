@@ -40,7 +40,7 @@ class Rejections:
     """The texts that rules have taken back from one position."""
 
     texts: tuple[Node, ...] = ()
-    """Each text, as the cursor's node at its end. The same text always ends at the same node."""
+    """The rejected texts, each as the cursor's node at its end. Equal texts end at the same node."""
     diverted_at: tuple[int, ...] = ()
     """The positions at which a token was excluded, so that other text would come."""
 
@@ -83,7 +83,7 @@ class SequenceState:
         # What `rewinds` remembers, so that a rule does not meet the same text for ever.
         self.rejections: dict[int, Rejections] = {}
         self.diversions: dict[Node, dict[Token, float]] = {}
-        """After the text that leads to a node, these tokens are excluded. Each has its probability."""
+        """For each node, the tokens that are excluded after its text, with their probabilities."""
         self.best_progress = (0, 0)
         """The furthest final position, and with it the furthest position, at which a rule has rewound."""
         self.stalled_rewinds = 0
@@ -189,7 +189,7 @@ class SequenceState:
         self._truncate(position, by=None)
 
     def take_back_and_forbid(self, position: int, by: AnyRule | None = None, then: str = "") -> None:
-        """As `take_back`. The token that stood at `position` must not come there again."""
+        """Take text back as `take_back` does, and forbid the token at `position` from coming there again."""
         token = self.transcript.kept[position].token
         if not token.resumable:  # a later window may list the token, and yet not show which it is
             self.shared.ledger.note("split_character")
@@ -281,7 +281,7 @@ class SequenceState:
         return KeptWithoutLogprob(*fields, on_read=lambda: ledger.record([note]))
 
     def _alternatives(self, step: Step) -> tuple[Token, ...]:
-        """At the place of the latest rejection, the likely tokens that the rules allow. See `preferences`."""
+        """The likely tokens that the rules allow where the latest rejection was. See `preferences`."""
         latest = self.taken_back[-1]
         if not latest.path or latest.rejection.position != self.position:
             return ()

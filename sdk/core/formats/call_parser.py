@@ -38,7 +38,7 @@ class ToolCallParser:
         arguments_begin = r"(?=\s*<)" if isinstance(format.arguments, TaggedArguments) else r"\s*(?=\{)"
         self._head = re.compile(leads + _NAME + _any_of(format, format.between) + arguments_begin)
         self.names: tuple[str, ...] = ()
-        """Of the calls that have begun."""
+        """The names of the calls that have begun."""
         self._unfinished_character = b""
         self._text = ""
         """What has not been read yet."""
@@ -70,7 +70,7 @@ class ToolCallParser:
 
     @property
     def unread(self) -> str:
-        """At the end of a turn: what was neither a whole call nor its markup."""
+        """The text, at the end of a turn, that was neither a whole call nor a call's markup."""
         if self._is_in_arguments:
             return self._text or "the end of the arguments"
         rest = re.sub(_any_of(self._format, self._format.after), "", self._text, count=1)
@@ -177,7 +177,7 @@ def _any_of(format: CallFormat, *markups: str | None) -> str:
 
 
 def _unquoted_as_json(text: str) -> str:
-    """For what lies between two texts: punctuation, bare keys, numbers and constants."""
+    """Convert to JSON what lies between two strings: punctuation, bare keys, numbers and constants."""
     text = _BARE_KEY.sub(lambda key: json.dumps(key[1], ensure_ascii=False) + ": ", text)
     return re.sub(r'"[^"]*"|\w+', lambda word: _PYTHON_CONSTANTS.get(word[0], word[0]), text)
 

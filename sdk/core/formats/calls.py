@@ -23,7 +23,7 @@ class JsonArguments:
 
 @dataclass(frozen=True, slots=True)
 class TaggedArguments:
-    """Each is: before_key KEY before_value VALUE after_value. Text is bare, and any other value is JSON."""
+    """Arguments in the form before_key KEY before_value VALUE after_value. A VALUE is bare text or JSON."""
 
     before_key: str
     before_value: str
@@ -64,13 +64,13 @@ class CallFormat:
     between: str
     after: str
     joint: str | None = None
-    """None if a turn holds one call at most."""
+    """The markup between two calls. It is None if a turn holds at most one call."""
     arguments: JsonArguments | TaggedArguments | QuotedArguments = JsonArguments()
     variants: tuple[tuple[str, str], ...] = ()
     """Parts of the markup, each with something else that the model may write in its place."""
 
     def spellings(self, markup: str) -> list[str]:
-        """One of the four pieces of markup, and its variants."""
+        """The ways in which a model may write one of the four pieces of markup."""
         varied = [markup.replace(part, other) for part, other in self.variants]
         return list(dict.fromkeys([markup, *varied]))
 

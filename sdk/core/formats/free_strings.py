@@ -35,7 +35,7 @@ _NOT_BLANK = re.compile(rb"\S")
 @dataclass(frozen=True, slots=True, eq=False)
 class FreeString:
     path: str
-    """As in `where`, such as calls.write_file.content. The items of a list have the path of the list."""
+    """The string's path as `where` names it, such as calls.write_file.content. List items share a path."""
     start: int
     """The offset of its first byte in the output."""
     is_escaped: bool

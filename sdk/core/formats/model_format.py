@@ -13,9 +13,9 @@ class ModelFormat:
 
     thinking: ThinkingFormat = THINK_TAGS
     thinks: bool = False
-    """Whether it is known to use those markers. They are read in any case."""
+    """Whether the model is known to use the thinking markers. They are recognised in any case."""
     calls: CallFormat | None = None
-    """None if its template has no form for them that can be read."""
+    """How the model writes calls. It is None if the template has no form for calls that can be parsed."""
     end_tokens: tuple[str, ...] = ()
     has_dummy_space: bool = False
     """Whether its tokenizer puts a space before a text, and drops it on decoding, as SentencePiece does."""

@@ -15,7 +15,7 @@ State = Literal[
 
 
 class Marker(NamedTuple):
-    """In the state `after`, this text switches to the state `enters`. It is hidden from the result."""
+    """A text that switches the reply from the state `after` to `enters`. It is hidden from the result."""
 
     text: str
     after: State
@@ -34,7 +34,7 @@ class ThinkingFormat:
     """Goes on from there into the answer."""
     header_markers: tuple[Marker, ...] = ()
     recipient: str = ""
-    """In a header, it says that the message is for a tool."""
+    """The text in a message's header which says that the message is for a tool."""
 
     @property
     def has_headers(self) -> bool:

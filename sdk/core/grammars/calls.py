@@ -38,7 +38,7 @@ def call_grammars(format: CallFormat, reply: ReplyFormat) -> Iterator[str]:
 
 
 def call_grammar(notation: Notation, format: CallFormat, reply: ReplyFormat) -> str:
-    """One or more calls to the tools that `reply` may call, and nothing after them."""
+    """The grammar of one or more calls to the tools that `reply` may call, with nothing after them."""
 
     def markup(piece: str) -> str:
         return notation.any_of(_markup(notation, spelling) for spelling in format.spellings(piece))
@@ -60,7 +60,7 @@ def call_grammar(notation: Notation, format: CallFormat, reply: ReplyFormat) -> 
 
 
 def _markup(notation: Notation, markup: str) -> str:
-    """Its whitespace is optional."""
+    """The grammar of a piece of markup, in which all whitespace is optional."""
     parts = []
     for part in re.split(rf"(\s+|{re.escape(CALL_ID)})", markup):
         if part == CALL_ID:
@@ -124,7 +124,7 @@ def _bare_values(notation: Notation, values: Values, given: Any, root: Schema) -
 
 
 def call_schema(reply: ReplyFormat) -> Json:
-    """One call to any callable tool. Each schema lies under $defs, with its references moved along."""
+    """The schema of one call to any callable tool. Each tool's schema moves to $defs with its references."""
     calls = []
     definitions = {}
     for index, (name, parameters) in enumerate(reply.parameters.items()):

@@ -39,18 +39,18 @@ class Notation(ABC):
         return f"({group})?" if "" in unique else f"({group})"
 
     def until(self, delimiter: str) -> str:
-        """Any text, and then the delimiter, which the text does not hold."""
+        """The rule for any text up to and including the first delimiter."""
         if delimiter not in self._until:
             self._until[delimiter] = self._rule_until(delimiter)
         return self._until[delimiter]
 
     def json(self, schema: Any, root: Schema) -> str | None:
-        """None if the notation has no way of its own to follow a JSON schema."""
+        """The notation's own expression for a JSON schema. None if the notation has no such thing."""
         return None
 
     @abstractmethod
     def one_of(self, characters: str) -> str:
-        """One character of a class, such as `[0-9]`."""
+        """The expression for one character of a class, such as `[0-9]`."""
 
     @abstractmethod
     def _rule_until(self, delimiter: str) -> str: ...

@@ -133,7 +133,7 @@ def _has_keys_to_order(schema: Schema) -> bool:
 
 
 def named_properties(schema: Schema) -> dict[str, Any]:
-    """With those that are only required, which may have any value."""
+    """The schema's properties, and also the keys that it only requires, which may have any value."""
     properties = schema.get("properties")
     declared = dict(properties) if isinstance(properties, Mapping) else {}
     return declared | {key: {} for key in required_keys(schema) if key not in declared}
@@ -145,7 +145,7 @@ def required_keys(schema: Schema) -> list[str]:
 
 
 def each_once(notation: Notation, pairs: Mapping[str, str], required: Collection[str], separator: str) -> str:
-    """All the required pairs and any of the others, in any order.
+    """The expression for all the required pairs and any of the others, in any order.
 
     It takes a rule for each set of keys that may be left. So of many keys only the required ones are counted,
     and the others may repeat. Many required ones must come in their given order.

@@ -174,7 +174,7 @@ def _with_enforced_constraint(call: Call, capabilities: Capabilities) -> Call:
 
 
 def _with_draft_constraint(plan: RulePlan, prompt: Prompt, capabilities: Capabilities) -> RulePlan:
-    """Beside rules that only review, the first draft is the one that the constraint alone would give."""
+    """Let the backend enforce a constraint on the first draft, if the other rules only review."""
     deciding = [each for each in plan.declarations if not each.hooks.isdisjoint({"exclude", "force"})]
     if len(deciding) != 1 or not plan.trusts_drafts or plan.samplers:
         return plan
@@ -252,7 +252,7 @@ def _plain_sampling(rules: Sequence[AnyRule], call: Call) -> Sampling:
 
 
 def _notes_on_misspelt_paths(call: Call) -> list[Note]:
-    """One profile serves agents with different tools, so only a near miss is taken for a mistake."""
+    """Note the paths in a `where` that nearly match. A profile may serve other tools, so no others count."""
     narrowed = [(rule, path) for rule in call.rules for path in rule.where or () if "." in path]
     if not narrowed:
         return []

@@ -41,7 +41,7 @@ class Declaration:
     reads_text: bool
     reads_logprobs: bool
     prose: frozenset[str]
-    """Which of "thinking" and "answer" the rule applies to in prose."""
+    """The parts of prose that the rule applies to: "thinking", "answer" or both."""
     fields: tuple[str, ...]
     """The paths at which it applies in tool calls and typed output."""
     has_mask: bool

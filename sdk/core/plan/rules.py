@@ -196,7 +196,7 @@ def _first_plan(rules: Sequence[AnyRule], capabilities: Capabilities) -> RulePla
 
 
 def _with_verification(plan: RulePlan) -> RulePlan:
-    """The same rules, with each of the backend's drafts verified in the client."""
+    """Return the plan in which the client verifies each of the backend's drafts."""
     hints = [hint for rule in plan.rules if (hint := rule.draft_hint)]
     needs = _required_by(plan.declarations) | Needs(ranks=1, prefill=True)
     return replace(
@@ -209,7 +209,7 @@ def _with_verification(plan: RulePlan) -> RulePlan:
 
 
 def _with_server_samplers(plan: RulePlan, samplers: Sequence[Sampler]) -> RulePlan:
-    """The same rules, with their reshaping done by the server's own samplers."""
+    """Return the plan in which the server's own samplers do the rules' reshaping."""
     others = [each for each in plan.declarations if "reshape" not in each.hooks]
     bounded = [each.needs.ranks for each in plan.declarations if each.needs.ranks < ALL]
     return replace(

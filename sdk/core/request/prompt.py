@@ -26,7 +26,7 @@ ATTACHMENTS = (
 """Fields that a provider puts on an assistant's turn, and wants back untouched."""
 
 PARTS = "content_parts"
-"""Where a checked message keeps content that is not all text, as it was given. Its `content` is the text."""
+"""The key under which a checked message keeps content that is not all text. `content` has the text."""
 
 _TEXT_PARTS = ("text", "refusal", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -46,9 +46,9 @@ class Prompt:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     own_values: Collection[str] | None = None
-    """For a call that leaves its strategy to a gateway: the names of the base values that it sets."""
+    """The names of the sampler options that a call sets, if the call leaves its strategy to a gateway."""
     rendered_ids: Sequence[int] | None = None
-    """In an episode: the ids to take for the messages and the prefill, with earlier turns as sampled."""
+    """In an episode, the ids to use for the messages and the prefill. Earlier turns are as sampled."""
 
     @property
     def shown_tools(self) -> Sequence[Json]:
@@ -89,7 +89,7 @@ def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]
 
 
 def reasoning_of(message: Message) -> str:
-    """Under whichever name it is."""
+    """The message's reasoning, whichever field holds it."""
     texts = (message.get(name) for name in REASONING_FIELDS)
     return next((text for text in texts if text and isinstance(text, str)), "")
 

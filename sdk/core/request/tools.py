@@ -24,7 +24,7 @@ class ReplyFormat:
     parallel: bool | None = None
     response_format: Json | None = None
     regex: str | None = None
-    """For the whole answer to match, on a backend that enforces one."""
+    """A regular expression that the whole answer must match, on a backend that enforces one."""
 
     @classmethod
     def parse(

@@ -73,10 +73,10 @@ class Failure(msgspec.Struct):
 
 
 class Event(msgspec.Struct, omit_defaults=True):
-    """One with no field set only says that the call goes on."""
+    """One event of a delegated call. An event with no field set only says that the call is still running."""
 
     chunk: Chunk | None = None
     result: SentResult | None = None
     failure: Failure | None = None
     error: Any = None
-    """In OpenAI's shape, if the gateway itself has failed."""
+    """An error in OpenAI's shape, if the gateway itself has failed."""

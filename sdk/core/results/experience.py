@@ -58,7 +58,7 @@ class Experience:
     """The model's raw values."""
     logprob_mask: NDArray[np.bool_]
     behavior_logprobs: NDArray[np.float32]
-    """Under the distribution that the strategy really drew from."""
+    """The logprobs under the distribution that the strategy really drew from."""
     behavior_mask: NDArray[np.bool_]
     action_mask: NDArray[np.bool_]
     """What to train on: false for inserted or forced text, and where the server withheld the logprob."""

@@ -22,7 +22,7 @@ _RESULT = ("usage", "fidelity", "details", "model", "weights", "prompt_text", "p
 
 
 def sample_fields(sample: Sample) -> dict[str, Any]:
-    """Without its tokens."""
+    """The sample as plain data, without its tokens."""
     fields = {name: getattr(sample, name) for name in _SAMPLE}
     for name in ("attachments", "stop_string", "sampled_text"):
         if value := getattr(sample, name):

@@ -18,7 +18,7 @@ class TakenBack(NamedTuple):
 
     rejection: Rejection
     path: Sequence[Token] = ()
-    """All the tokens up to the end of the rejected text. It is empty if the rule prefers no other text."""
+    """The tokens up to the end of the rejected text. It is empty if the rule prefers no other text."""
     is_piece: bool = False
     """Whether a whole line, sentence, call or reply was rejected, and not a phrase."""
 
@@ -107,7 +107,7 @@ def _pair(
 
 
 def _replacement(taken: TakenBack, tokens: Sequence[Token], start: int, parting: int) -> Sequence[Token]:
-    """As many tokens as a rejected phrase has, so that a trainer learns no length. Or else a whole piece."""
+    """The chosen text: a whole piece, or as many tokens as a rejected phrase, so no length is learned."""
     if not taken.is_piece:
         end = len(taken.path)
         while end < len(tokens) and ends_inside_character(b"".join(it.bytes for it in tokens[start:end])):

@@ -26,16 +26,16 @@ class Result:
     fidelity: Fidelity
     model: str
     prompt_text: str | None = field(default=None, repr=False)
-    """With the chat template and the prefill, where the backend knows it."""
+    """The prompt with the chat template and the prefill, if the backend knows that text."""
     prompt_ids: tuple[int, ...] | None = field(default=None, repr=False)
     prompt_length: int = field(default=0, repr=False)
     weights: str | None = None
-    """Their name, if they have been named, swapped or seen to change."""
+    """The name of the weights, if they have been named, swapped or seen to change."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """What the search found on the way, such as the count of a vote."""
     trace: Trace | None = field(default=None, repr=False, compare=False)
     has_logprobs: bool = field(default=True, repr=False)
-    """False if the call switched them off."""
+    """False if the call switched logprobs off."""
     has_sampling_masks: bool = field(default=False, repr=False)
     sampling: Sampling | None = field(default=None, repr=False)
     """The temperature, cuts and penalties of the call. None if its rules reshape in other ways."""
@@ -44,11 +44,11 @@ class Result:
 
     @property
     def text(self) -> str:
-        """Of the first sample, which is the best where a search ranks them."""
+        """The text of the first sample, which is the best one if a search ranks the samples."""
         return self.samples[0].text
 
     def to_chat_completion(self, *, token_ids: bool = False) -> ChatCompletion:
-        """One choice per sample. `token_ids` adds `prompt_token_ids` and each choice's `token_ids`.
+        """Return a completion with a choice for each sample. `token_ids` adds the prompt's and choices' ids.
 
         Example:
             >>> import forkpoint as fp
@@ -62,7 +62,7 @@ class Result:
         return ChatCompletion.model_validate(chat_completion(self, ALL, token_ids))
 
     def to_experiences(self) -> list[Experience]:
-        """One training record per sample. Raises `CapabilityError` without token ids or logprobs.
+        """Return a training record for each sample. Raises `CapabilityError` without ids or logprobs.
 
         Example:
             >>> import forkpoint as fp

@@ -23,23 +23,23 @@ class Chunk:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tokens: tuple[SampleToken, ...] = ()
-    """Those that `text` completes, if the call asked for `top_logprobs`."""
+    """The tokens that `text` completes, if the call asked for `top_logprobs`."""
     token_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
-    """Those that have become final since the chunk before. The last of a reply may come in no chunk."""
+    """The ids that have become final since the previous chunk. A reply's last ids may come in no chunk."""
     prompt_ids: Sequence[int] | None = field(default=None, repr=False, compare=False)
-    """On a sample's first chunk, where the backend has ids."""
+    """The prompt's ids. They come on a sample's first chunk, if the backend has ids."""
 
 
 @dataclass(frozen=True, slots=True)
 class SampleToken:
     text: str
-    """Its share of the sample's text: empty for end-of-text, stop text and a character's first part."""
+    """The token's share of the sample's text. End-of-text, stop text and part of a character have none."""
     bytes: builtins.bytes
     id: int | None
     logprob: float | None
     """The model's raw value, or None if the backend did not give it."""
     behavior_logprob: float | None
-    """Under the distribution it was really drawn from, or None if that is not known exactly."""
+    """The logprob under the distribution that the token was really drawn from. None if it is not known."""
     origin: Origin
     channel: Channel
     labels: Mapping[str, str]
@@ -57,7 +57,7 @@ class Pair:
     """A rejected text and the text that took its place, from the point at which they begin."""
 
     offset: int
-    """Of that point, in the characters of the sample's `sampled_text`."""
+    """The offset of that point, in characters of the sample's `sampled_text`."""
     chosen: str
     rejected: str
     before_token: str
@@ -82,7 +82,7 @@ class Rejection:
 @dataclass(frozen=True, slots=True)
 class Sample:
     text: str
-    """Without the prefill, the reasoning or a stop string."""
+    """The answer, without the prefill, the reasoning or a stop string."""
     finish_reason: FinishReason
     tokens: tuple[SampleToken, ...] = field(repr=False)
     reasoning: str = ""
@@ -92,7 +92,7 @@ class Sample:
     fork_position: int = 0
     """How many tokens it had when it branched off."""
     answer: str | None = None
-    """What it voted for, under a search that votes."""
+    """The answer that the sample voted for, under a search that votes."""
     score: float | None = None
     """What a search ranked or weighed it by."""
     selected: bool = False
@@ -105,7 +105,7 @@ class Sample:
     stop_string: str | None = field(default=None, repr=False)
     """The stop string that ended the sample, if one did."""
     sampled_text: str = field(default="", repr=False)
-    """All that was sampled, with any thinking and markup. It is kept only for the pairs of `rejections`."""
+    """The whole sampled text, with thinking and markup. It is kept only for the pairs of `rejections`."""
 
     def to_message(self) -> dict[str, Any]:
         """The assistant message, to send back in the next turn."""

@@ -23,7 +23,7 @@ class Alternative(NamedTuple):
     token: Token
     model: float | None
     target: float | None
-    """Its probability under the strategy, if that is known."""
+    """The token's probability under the strategy, if that is known."""
     taken: bool
 
 
@@ -34,7 +34,7 @@ class TracedToken:
     origin: Origin
     channel: Channel
     entropy: float | None
-    """In bits."""
+    """The entropy of the model's distribution at this step, in bits."""
     alternatives: Sequence[Alternative]
     labels: Mapping[str, str]
     rewound: bool = False
@@ -50,7 +50,7 @@ class Trace:
     tokens: list[TracedToken] = field(default_factory=list)
     forks: list[Trace] = field(default_factory=list)
     sample: int | None = None
-    """Its index in the result, if it is there."""
+    """The branch's index among the result's samples, if it is one of them."""
     answer: str | None = None
     score: float | None = None
 

@@ -53,7 +53,7 @@ def collate(
 
 
 def _padded_masks(records: Sequence[Experience], shape: tuple[int, int]) -> dict[str, NDArray[Any]]:
-    """Where no mask is known, the arrays give the whole vocabulary, so that no logprob becomes NaN."""
+    """Pad the sampling masks. An unknown mask is the whole vocabulary, so that no logprob becomes NaN."""
     masks = [record.sampling_mask or SamplingMasks.of([]) for record in records]
     widest = max(int(np.diff(each.offsets).max(initial=1)) for each in masks)
     ids = np.full((*shape, widest), -1, dtype=np.int32)

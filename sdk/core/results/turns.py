@@ -13,7 +13,7 @@ from forkpoint.core.results.sampling_masks import SamplingMasks
 
 
 def join_turns(turns: Iterable[Experience]) -> list[Experience]:
-    """One record for each run of turns in which every prompt goes on from all the ids before it."""
+    """Join turns into records. A turn joins the one before if its prompt continues all the earlier ids."""
     joined: list[Experience] = []
     for turn in turns:
         if joined and _goes_on(joined[-1], turn):

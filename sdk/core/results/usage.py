@@ -34,9 +34,14 @@ class Usage:
     """True if the server left some prompt's length unreported, so that it was counted here."""
 
     def __str__(self) -> str:
+        about = "~" if self.estimated else ""
         return (
-            f"{self.requests} request{'s' * (self.requests != 1)}, "
-            f"{'~' * self.estimated}{self.prompt_tokens} prompt tokens "
+            f"{counted(self.requests, 'request')}, {about}{self.prompt_tokens} prompt tokens "
             f"({self.cached_tokens} cached), {self.kept_tokens} kept, {self.discarded_tokens} discarded, "
-            f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}"
+            f"{counted(self.rewinds, 'rewind')}"
         )
+
+
+def counted(count: int, noun: str) -> str:
+    """The count with its noun, as in "1 request" or "2 requests"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -29,7 +29,7 @@ class Listed(msgspec.Struct, frozen=True, gc=False):
     """A distribution, given that the token is one that the backend listed."""
 
     probabilities: Target | None
-    """None if those have no weight."""
+    """The probabilities of the listed tokens. None if those tokens have no weight."""
     lost_mass: float
     """The share of the weight that lay on the others."""
 
@@ -157,12 +157,12 @@ def read_only(values: Floats) -> Floats:
 
 
 def total(weights: Floats) -> float:
-    """For a window's few values, numpy's own sum spends most of its time getting started."""
+    """Sum the weights. For a window's few values, Python's sum is faster than numpy's."""
     return float(sum(weights.tolist()) if len(weights) <= 128 else weights.sum())
 
 
 def dot(left: Floats, right: Floats) -> float:
-    """On a whole vocabulary, `@` wakes BLAS threads, which go on spinning on a local model's cores."""
+    """The dot product. `@` would wake BLAS threads, which then keep spinning on a local model's cores."""
     return float(np.einsum("i,i", left, right))
 
 
@@ -218,11 +218,11 @@ class Sampling:
         return names - {"min_p", "top_k", "top_p"} if self.temperature == 0 else names
 
     def apply(self, distribution: Distribution) -> Distribution:
-        """All but the penalties, which need the context."""
+        """Apply all the settings except the penalties, which need the context."""
         return distribution._sampled(self.temperature, self.min_p, self.top_k, self.top_p)
 
 
 NEUTRAL = Sampling()
 COUNT_PENALTIES = frozenset({"presence_penalty", "frequency_penalty"})
 SETTINGS = frozenset(field.name for field in fields(Sampling)) - COUNT_PENALTIES
-"""Those that a backend is taken to apply, unless it says otherwise."""
+"""The settings that a backend is assumed to apply, unless it says otherwise."""

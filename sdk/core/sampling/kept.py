@@ -41,7 +41,7 @@ class Kept(msgspec.Struct, frozen=True, gc=False):
     """The plain settings under which the backend drew the token, if nothing else had a say in the draw."""
     sampling_mask: SamplingMask | None = None
     alternatives: tuple[Token, ...] = ()
-    """Where a rule has rejected a token: the likely others that the rules would have allowed."""
+    """The other likely tokens that the rules allowed, if a rule had rejected a token at this position."""
 
     @property
     def recorded_logprob(self) -> float | None:

@@ -33,7 +33,7 @@ def mask_of_flags(is_allowed: NDArray[np.bool_]) -> SamplingMask:
 
 
 def mask_of_tokens(tokens: Iterable[Token]) -> SamplingMask | None:
-    """None on a backend without token ids."""
+    """The sampling mask that holds just these tokens. None on a backend without token ids."""
     ids = [token.id for token in tokens]
     return None if None in ids else mask_of_ids(id for id in ids if id is not None)
 

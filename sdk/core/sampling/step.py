@@ -20,10 +20,10 @@ from forkpoint.core.sampling.tail import Tail
 from forkpoint.core.sampling.tokens import Channel, Token
 
 ALL = 2**31
-"""As a number of ranks: the whole vocabulary."""
+"""The number of ranks that stands for the whole vocabulary."""
 
 TYPICAL_VOCABULARY = 128_000
-"""For a server that does not state its own. The tail depends on it only logarithmically."""
+"""The vocabulary size to assume if a server states none. The tail depends on it only logarithmically."""
 
 ESTIMATED_RANKS = 256
 """How far the tail is spelled out for a rule that reads the whole vocabulary."""
@@ -52,7 +52,7 @@ class Draft(NamedTuple):
     token: Token
     logprob: float | None = None
     rank: int | None = None
-    """Its index in the window, if it is listed."""
+    """The drafted token's index in the window, if the window lists it."""
     sampling: Sampling | None = None
     """The settings that it was drawn with, if all of them are known."""
     behavior_logprob: float | None = None
@@ -156,18 +156,18 @@ class Step:
         return self.unlisted_mass > 0 and len(self.tokens) < ranks
 
     def decoded(self) -> Step:
-        """This step with its window, if it has one."""
+        """Return this step with its window decoded, if the window was left undecoded."""
         return self.decode() if self.decode else self
 
     def with_draft(self, draft: Draft | None) -> Step:
-        """This window with the draft of another one at the same position."""
+        """Return this window with the draft of another step at the same position."""
         if draft is not None:
             listed = msgspec.structs.replace(draft.token, rest_of_character=b"")
             draft = draft._replace(rank=self.tokens.index(listed) if listed in self.tokens else None)
         return replace(self, draft=draft, moments=None if self.estimated else self.moments)
 
     def with_candidate(self, token: Token) -> Step:
-        """This step with an unlisted token at the end of its window, so that a rule can exclude the token."""
+        """Return this step with an unlisted token at the end of its window, so that a rule can exclude it."""
         if self.draft and self.draft.token == token and self.draft.logprob is not None:
             logprob = self.draft.logprob
         else:

@@ -26,7 +26,7 @@ class Tail(msgspec.Struct, frozen=True, gc=False):
     last_logprob: float
     exponent: float
     surprisal_mean: float
-    """Of an unlisted token, in nats."""
+    """The mean surprisal of an unlisted token, in nats."""
     surprisal_variance: float
 
     @classmethod
@@ -57,7 +57,7 @@ class Tail(msgspec.Struct, frozen=True, gc=False):
 class _Shape(msgspec.Struct, frozen=True, gc=False):
     exponent: float
     mean: float
-    """Of an unlisted token's surprisal, beyond that of the last listed one."""
+    """The mean of an unlisted token's surprisal, beyond the surprisal of the last listed token."""
     variance: float
 
 

@@ -20,7 +20,7 @@ class Token(msgspec.Struct, frozen=True, gc=False):
     name: str = ""
     """How a special token is spelled, such as "<|im_start|>". No reply shows the name."""
     rest_of_character: builtins.bytes = b""
-    """For a drafted part of a character that is not `resumable`: the bytes from here to the character's end.
+    """If this is a drafted part of a character and not `resumable`, the bytes up to the character's end.
 
     Such parts can look alike. This field lets a rule judge, and exclude, the whole character at once.
     """
@@ -36,7 +36,7 @@ class Token(msgspec.Struct, frozen=True, gc=False):
 
 
 def ids_of(tokens: Iterable[Token]) -> list[int]:
-    """For a backend whose tokens all have one."""
+    """The ids of the tokens, on a backend whose tokens all have ids."""
     return [token.id for token in tokens if token.id is not None]
 
 

@@ -51,7 +51,7 @@ class WideWindow(Sequence[Token]):
 
 
 def ranks_of(window: Sequence[Token], tokens: Collection[Token]) -> list[int]:
-    """Where the window has any of these tokens."""
+    """The ranks at which the window has any of these tokens."""
     wanted = frozenset(tokens)
     if not isinstance(window, WideWindow):
         return [rank for rank, token in enumerate(window) if token in wanted]
@@ -67,7 +67,7 @@ def unflagged(window: Sequence[Token], flags: NDArray[np.bool_]) -> Iterable[Tok
 
 
 def ranks_of_ids(window: Sequence[Token], ids: Collection[int]) -> list[int]:
-    """Where the window has a token with one of these ids."""
+    """The ranks at which the window has a token with one of these ids."""
     if not isinstance(window, WideWindow):
         return [rank for rank, token in enumerate(window) if token.id in ids]
     ranks: list[int] = np.flatnonzero(np.isin(window.ids, list(ids))).tolist()

@@ -67,7 +67,7 @@ class Attempts:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _next_wave(self) -> list[Turn]:
-        """As many attempts as have failed, so that the waves double. That saves time, and wastes few."""
+        """Start as many attempts as have failed so far. Doubling the waves saves time and wastes little."""
         last = self._failed[-1]
         plan = last.sequence.plan
         assert last.sequence.given_up_by is not None

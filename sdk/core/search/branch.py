@@ -62,7 +62,7 @@ class BranchRegistry:
 
 
 class Branch:
-    """One line of generation. A search is handed the root, and gets the others from `fork`.
+    """One reply that is being written. A search is handed the root, and gets other branches from `fork`.
 
     Example:
         >>> import forkpoint as fp

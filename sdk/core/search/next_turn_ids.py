@@ -27,10 +27,10 @@ _ANCHOR = "Q"  # the bridge is tokenized after it, since a tokenizer may add BOS
 @dataclass(frozen=True, slots=True)
 class EarlierTurn:
     prompt: Prompt
-    """With the tools that its ids list."""
+    """The turn's prompt, with the tools that its rendered ids list."""
     result: Result
     index: int = 0
-    """Of the sample that the episode goes on from."""
+    """The index of the sample that the episode continues from."""
 
     @property
     def sample(self) -> Sample:
@@ -38,7 +38,7 @@ class EarlierTurn:
 
     @property
     def ids(self) -> tuple[int, ...] | None:
-        """Of the prompt and the sample, if the backend gave them all."""
+        """The ids of the prompt and the sample, if the backend gave all of them."""
         sampled = [token.id for token in self.sample.tokens if token.id is not None]
         if self.result.prompt_ids is None or len(sampled) < len(self.sample.tokens):
             return None
@@ -89,7 +89,7 @@ def _is_unfinished(sample: Sample) -> bool:
 
 
 def _with_placeholder(turn: Message) -> Message:
-    """It goes where the turn ends: in its calls, or else in its text."""
+    """Put a placeholder where the turn ends, which is in its calls or else in its text."""
     if not turn.get("tool_calls"):
         return {**turn, "content": _PLACEHOLDER}
     arguments = f'{{"key": "{_PLACEHOLDER}"}}'
@@ -146,7 +146,7 @@ def _bridge_text(text: str, format: ModelFormat, has_calls: bool) -> str | None:
 
 
 async def _bridge_ids(backend: Backend, text: str, whole: Cursor) -> tuple[int, ...] | None:
-    """None unless they are the very ids that the whole conversation ends with."""
+    """The ids of the text between two turns. None unless the whole conversation ends with those ids."""
     anchor, anchored = await _rendered(backend, Prompt(raw=_ANCHOR), Prompt(raw=_ANCHOR + text))
     start = anchor.prompt_ids or ()
     ids = anchored.prompt_ids or ()

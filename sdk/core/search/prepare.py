@@ -40,7 +40,7 @@ async def verified_plan(backend: Backend, call: Call) -> CallPlan:
 
 
 def is_too_long(cursor: Cursor, options: Options) -> bool:
-    """True if the prompt calls for placeholders. Raises if it cannot be answered at all."""
+    """Whether the prompt is so long that it gets placeholders. Raises if it cannot be answered at all."""
     length = len(cursor.prompt_ids or ())
     limit = options.max_prompt_tokens
     if limit and cursor.prompt_ids is None:

@@ -50,7 +50,7 @@ class Search(Settings, ABC):
 
     @property
     def reads_logprobs(self) -> bool:
-        """Whether it reads each kept token's `logprob`, as one that needs ranks is taken to."""
+        """Whether the search reads each kept token's `logprob`. A search that needs ranks is assumed to."""
         return self.needs.ranks > 0
 
     def breadth(self, n: int) -> int:
@@ -69,7 +69,7 @@ class Search(Settings, ABC):
 
     @staticmethod
     def unless_reshaped(rules: Sequence[AnyRule], default: AnyRule) -> Sequence[AnyRule]:
-        """For a search that has its own way to sample, which a reshaping rule replaces."""
+        """Add a search's own way of sampling to the rules, unless one of the rules already reshapes."""
         return rules if any(rule.uses("reshape") for rule in rules) else [*rules, default]
 
     @abstractmethod

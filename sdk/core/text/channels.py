@@ -14,7 +14,7 @@ _LEADING_WHITESPACE = 16  # bytes; after more, no thinking opens
 
 
 class Span(NamedTuple):
-    """Where in the text a stretch of one channel lies, less its markers."""
+    """A stretch of the text that belongs to one channel, without its markers."""
 
     channel: Channel
     offsets: range

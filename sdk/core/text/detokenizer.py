@@ -91,7 +91,7 @@ class Detokenizer:
 
 
 class TokenReader:
-    """Each token with its share of the text. A character belongs to the token that completes it."""
+    """Gives each token its share of the text. A character belongs to the token that completes it."""
 
     def __init__(self) -> None:
         self._unfinished: dict[Channel, bytes] = {}
@@ -137,7 +137,7 @@ class TokenReader:
 
 
 def _channel_of(start: int, end: int, spans: Sequence[Span]) -> Channel:
-    """For the token between two offsets. Markers and headers count as reasoning."""
+    """The channel of the token between two offsets. Markers and headers count as reasoning."""
     if start >= spans[-1].offsets.start:
         return "answer"
     is_in_answer = any(channel == "answer" and _overlap(offsets, start, end) for channel, offsets in spans)

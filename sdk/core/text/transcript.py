@@ -37,11 +37,11 @@ class Transcript:
         self.text = b""
         """The bytes of the answer channel, with any inline thinking, markers and stop text."""
         self.offsets = [0]
-        """Where in `text` each position lies."""
+        """For each position, its offset in `text`."""
         self.final = 0
-        """No rewind crosses this position."""
+        """The position up to which the text is final. No rewind crosses it."""
         self.stopped_at: int | None = None
-        """Where in `text` a stop string begins."""
+        """The offset in `text` at which a stop string begins, if one has been found."""
         self.prompt_ids = prompt_ids
         self.prompt_text = prompt_text
         self.prefill = prefill
@@ -49,7 +49,7 @@ class Transcript:
         self.special_stops = [stop for stop in self.stops if TAG.search(stop.decode())]
         """The stop strings that may name a special token, which has no bytes in `text`."""
         self._open_stops = [0]
-        """For each position, where in `text` a stop string may have begun. Kept only if there are stops."""
+        """For each position, the offset at which a stop string may have begun, if the call has any."""
         self._first_state = state
         self._channels = Channels(format.thinking, state, drops_space)
 
@@ -124,7 +124,7 @@ class Transcript:
         return self.position_of(end - held) if held else position
 
     def start_of_stop(self, position: int) -> int:
-        """As `start_of`, for the stop strings."""
+        """The earliest position from which the text up to `position` could grow into a stop string."""
         if not self.stops or self._open_stops[position] == self.offsets[position]:
             return position
         return self.position_of(self._open_stops[position])
@@ -136,7 +136,7 @@ class Transcript:
 
     @property
     def sections(self) -> list[range]:
-        """Where in `text` inline thinking lies, less its markers, and then the answer."""
+        """The offsets in `text` of the inline thinking, without its markers, and then of the answer."""
         if (
             self.state == "start"
             and self.format.thinks
@@ -147,7 +147,7 @@ class Transcript:
 
     @property
     def headers(self) -> list[bytes]:
-        """Those of the messages in `text` that have begun."""
+        """The headers of the messages that have begun in `text`."""
         pairs = itertools.pairwise(self._channels.sections)
         return [
             self.text[header.marker_start : after.start]
@@ -157,7 +157,7 @@ class Transcript:
 
     @property
     def answer_start(self) -> int:
-        """Where in `text` the answer begins, which is its end while the model thinks or writes a header."""
+        """The offset at which the answer begins. During thinking or a header, that is the end of `text`."""
         section = self._channels.sections[-1]
         if section.state in ("reasoning", "header"):
             return len(self.text)

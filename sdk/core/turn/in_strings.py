@@ -42,7 +42,7 @@ class _Written(NamedTuple):
     start: int
     """The offset in the output at which this text is spelled."""
     span: range
-    """Its offsets in the string."""
+    """The offsets of this text in the decoded string."""
 
 
 class _JudgedString:
@@ -158,7 +158,7 @@ class StringRule(Rule[None]):
         self._reading = _Reading(self._new_reader())
         self._strings: list[_JudgedString] = []
         self._retried_states: dict[str, Any] = {}
-        """By path, the rule's state for a string that it took back whole. The state counts its tries."""
+        """For each path, the rule's state for a string that it took back whole. The state counts tries."""
 
     @property
     def stands_for(self) -> Rule[Any]:
@@ -250,7 +250,7 @@ class StringRule(Rule[None]):
         return Wait(verdict, self._in_output(action.otherwise, judged, run))
 
     def _in_output(self, action: Rewind | Stop, judged: _JudgedString, run: Run[None]) -> Rewind:
-        """The same rewind, by the positions and in the spelling of the output."""
+        """Translate a rewind within a string to the positions and the spelling of the output."""
         if isinstance(action, Stop):  # half of a call is of no use
             return Rewind(run.position - 1, gives_up=True)
         position = max(judged.start_of(action.position, run), run.final)
@@ -263,7 +263,7 @@ class StringRule(Rule[None]):
 
 
 class SteeringStringRule(StringRule):
-    """For a rule that also decides tokens. It does so only while a string that it covers is open."""
+    """Runs a rule that also decides tokens. That rule acts only while a string that it covers is open."""
 
     @property
     def draft_hint(self) -> Sampling | None:

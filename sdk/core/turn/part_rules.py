@@ -34,10 +34,7 @@ class KeepToGrammars(Rule[None]):
         self.matchers: list[Matcher] = []
         self.ranks = 1
         self.masks_every_step = False
-        """Without a cut such as top-p, a draft that fits can be taken unmasked.
-
-        That is rejection sampling.
-        """
+        """If False, a draft that fits is kept unmasked. Without a cut, that is exact rejection sampling."""
         self._misfit_at: int | None = None
 
     @property
@@ -165,7 +162,7 @@ class CallRule(Rule[None]):
         return Wait(verdict, otherwise=Rewind(unjudged[0][1].start))
 
     def _calls(self, run: Run[None]) -> list[tuple[ToolCall, range]]:
-        """Each call, with the positions from the end of the call before it to its own end."""
+        """Return each call, with the positions from the end of the previous call to its own end."""
         if self._parsed_calls:
             return [(call, range(run.final, run.position)) for call in self._parsed_calls()]
         parser = ToolCallParser(self._format, self._parameters)

@@ -41,7 +41,7 @@ class Handover:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """All that a fork needs to know about the reply so far."""
+    """Everything that a fork needs to know about the reply so far."""
 
     part: Literal["opening", "prose", "plain"] | Handover
     """A "plain" reply has nothing to steer, so its prose and its calls are taken as they come."""

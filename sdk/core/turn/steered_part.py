@@ -71,7 +71,7 @@ class SteeredPart:
 
     @classmethod
     def of(cls, outer: SequenceState, shape: ReplyShape, handover: Handover) -> SteeredPart | None:
-        """None if no rule applies to calls or typed output."""
+        """Return the part for this handover. None if no rule applies to calls or typed output."""
         if not any(each.fields or each.native_constraint for each in _declarations(outer, shape)):
             return None
         parsed = (position for position, kept in enumerate(outer.transcript.kept) if kept.channel == "tool")
@@ -200,7 +200,7 @@ class SteeredPart:
             self._copy_back(inner)
 
     def _follows_grammar(self, inner: SequenceState) -> bool:
-        """False if the backend's grammar has allowed text that none of ours can go on from."""
+        """Move our grammar to the rewind. False if the backend's grammar allowed text that ours does not."""
         reply = self._shape.reply
         action = self.objection.action if self.objection else None
         position = action.position if isinstance(action, Rewind) else inner.position
@@ -234,7 +234,7 @@ class SteeredPart:
     # The inner sequence.
 
     def _begin(self, first: Kept | None, steers: bool = False) -> SequenceState:
-        """Only the first token shows whether typed output has turned out to be a call."""
+        """Start the inner sequence. Only the first token shows whether typed output is really a call."""
         outer = self._outer
         if first and not self._shape.is_raw:
             self.is_call = first.channel == "tool"

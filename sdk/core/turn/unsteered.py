@@ -62,7 +62,7 @@ class UnsteeredWriter:
     async def write_calls(
         self, handover: Handover, open_ask: Ask | None, part: SteeredPart | None
     ) -> FinishReason | None:
-        """As `write_typed_output`. `open_ask` is the ask of the draft in which the calls began."""
+        """Write calls until they end or a rule objects. `open_ask` is the ask under which they began."""
         sequence = self._sequence
         ask = self._ask_for(handover.form)
         if handover.form == "any" and not self._shape.is_raw:
@@ -118,7 +118,7 @@ class UnsteeredWriter:
             )
 
     async def _check_typed_output(self, start: int) -> None:
-        """No grammar expresses every keyword, and some servers take a schema and then ignore it."""
+        """Check the reply, because no grammar expresses every keyword, and some servers ignore a schema."""
         transcript = self._sequence.transcript
         reply = self._shape.reply
         if not transcript.kept[-1].token.is_end or any(kept.tool_calls for kept in transcript.kept):
@@ -214,7 +214,7 @@ class UnsteeredWriter:
         return sum(len(kept.token.bytes) for kept in written) < handover.retried_bytes
 
     def _new_parser(self) -> ToolCallParser | None:
-        """None where the server parses calls itself."""
+        """Return a parser for the model's calls. None if the server parses calls itself."""
         calls = self._sequence.transcript.format.calls
         return ToolCallParser(calls, self._shape.reply.parameters) if calls and self._shape.is_raw else None
 

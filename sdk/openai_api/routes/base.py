@@ -38,7 +38,7 @@ class ApiRoute(ABC):
     """
 
     defaults: Mapping[str, Any] = MappingProxyType({"max_tokens": 4096})
-    """For what neither the request nor the profile sets. A request without a length expects to finish."""
+    """Options that neither the request nor the profile sets. A request without a length expects to finish."""
 
     def __init__(self, document: Mapping[str, Any], limits: Limits, store: Store) -> None:
         self.limits = limits
@@ -94,7 +94,7 @@ class ApiRoute(ABC):
         return {"token_ids": chunk.token_ids}
 
     def remaining_ids(self, index: int, sample: Sample, result: Result) -> dict[str, Any]:
-        """The same field for the end of a choice, with all that no chunk has had."""
+        """The `token_ids` field for the end of a choice, with the ids that no chunk has carried."""
         if not self.fields.return_token_ids:
             return {}
         _, ids = sampled_ids(result.prompt_ids, sample)
@@ -114,7 +114,7 @@ class ApiRoute(ABC):
         return extra
 
     def last_events(self, finishes: list[dict[str, Any]], result: Result) -> bytes:
-        """For the routes with choices: their finish reasons, then the usage if it is asked for."""
+        """End a stream of choices with their finish reasons, and then the usage if it was asked for."""
         if self.fields.stream_options and self.fields.stream_options.include_usage:
             usage = completion.usage(result.prompt_length, result.usage)
             finishes.append({**finishes[-1], "choices": [], "usage": usage})

@@ -12,7 +12,7 @@ from forkpoint.openai_api.routes.base import ApiRoute, event
 
 
 class ChatRoute(ApiRoute):
-    """In a stream, each choice opens with its role and ends with its finish reason."""
+    """Chat Completions. A streamed choice opens with its role and ends with a finish reason."""
 
     def translate(self, document: Mapping[str, Any]) -> Mapping[str, Any]:
         return document

@@ -179,7 +179,7 @@ def _heading(model: str) -> dict[str, Any]:
 
 
 def _top(token: SampleToken, ranks: int) -> dict[str, float] | None:
-    """Keyed by text, so the likelier of two that look alike stands. It always has the token itself."""
+    """The top logprobs by text, with the token itself. If two tokens look alike, the likelier is kept."""
     if token.logprob is None:
         return None
     top: dict[str, float] = {}

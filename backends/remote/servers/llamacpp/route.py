@@ -166,7 +166,7 @@ class LlamaCppRoute(TemplatedRoute, OpenAIRoute):
         raise BackendError(f"llama.cpp does not list the token {id}, which it has drawn. Check its log.")
 
     async def _list_every_token(self) -> Chunk:
-        """One window can hold the whole vocabulary."""
+        """Fetch the whole vocabulary, as one very wide window."""
         return await self._window("a", _EVERY_TOKEN)
 
     async def _window(self, prompt: str | Sequence[int], ranks: int) -> Chunk:

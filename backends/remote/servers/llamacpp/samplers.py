@@ -42,7 +42,7 @@ def runs(chain: Sequence[Sampler]) -> bool:
 
 
 def fields(chain: Sequence[Sampler], context_length: int) -> dict[str, Any]:
-    """For a request. A stage that `samplers` does not list is off."""
+    """The request's fields for a chain of samplers. A stage that `samplers` does not list is off."""
     body: dict[str, Any] = {"samplers": [_STAGES[sampler.name] for sampler in chain], "min_keep": 0}
     for sampler in chain:
         body |= _fields_of(sampler, context_length)
@@ -50,7 +50,7 @@ def fields(chain: Sequence[Sampler], context_length: int) -> dict[str, Any]:
 
 
 def tosses_coin(chain: Sequence[Sampler]) -> bool:
-    """Its xtc and its draw each have a generator, and one seed starts both. Without a seed they differ."""
+    """Whether the chain has a random xtc. A seed gives llama.cpp's xtc and its draw the same numbers."""
     return any(name == "xtc" and 0 < settings["probability"] < 1 for name, settings in chain)
 
 

@@ -37,9 +37,9 @@ class Lease:
     """The right to one slot."""
 
     slot: int | None = None
-    """None while the choice is left to the server."""
+    """The slot's number. It is None while the choice is left to the server."""
     search: asyncio.Task[None] | None = None
-    """For the slot that the server chose."""
+    """The task that finds out which slot the server chose."""
 
 
 class Slots:
@@ -47,7 +47,7 @@ class Slots:
 
     @classmethod
     async def find(cls, endpoint: Endpoint) -> Slots | None:
-        """None if the server does not list each slot's seed, by which a draft's slot is found."""
+        """The server's slots. None if it does not list each slot's seed, by which a draft's slot is found."""
         listed = await _list_slots(endpoint)
         return cls(endpoint, len(listed)) if any(slot.params.seed is not None for slot in listed) else None
 

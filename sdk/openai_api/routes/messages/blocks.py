@@ -94,7 +94,7 @@ def to_messages(system: str | list[Text], turns: Sequence[Turn]) -> list[dict[st
 
 
 def _user_messages(turn: _User) -> list[dict[str, Any]]:
-    """Each result of a tool is a message of its own, and they all come before the user's words."""
+    """Convert a user's turn. Each tool result becomes a message, and those come before the user's words."""
     blocks = [Text(turn.content)] if isinstance(turn.content, str) else turn.content
     messages = [_tool_message(block) for block in blocks if isinstance(block, _ToolResult)]
     if others := [block for block in blocks if not isinstance(block, _ToolResult)]:

@@ -12,7 +12,7 @@ from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.openai_api.routes.responses.tools import Toolbox, custom_input
 
 Event = dict[str, Any]
-"""It shares parts with the items, so it must be encoded before the next is drawn."""
+"""A streamed event. It shares objects with the items, so encode it before drawing the next event."""
 
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 
@@ -27,9 +27,9 @@ class Output:
         self._open_text: int | None = None
         self._pieces: list[str] = []
         self._calls: dict[int, int] = {}
-        """For each call's index, that of its item."""
+        """For each call's index, the index of its output item."""
         self._arguments: dict[int, str] = {}
-        """By the index of a call's item, its arguments so far."""
+        """For the index of each call's item, the call's arguments so far."""
 
     def add(self, chunk: Chunk) -> Iterator[Event]:
         if chunk.reasoning:

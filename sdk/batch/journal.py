@@ -6,6 +6,7 @@ in one step, so a crash or a full disk loses nothing that was written.
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import shutil
@@ -54,6 +55,12 @@ def _remove_if_possible(path: Path) -> None:
         path.unlink()
 
 
+@functools.cache
+def _interned(reasons: frozenset[str]) -> frozenset[str]:
+    """The one copy of this set, which millions of rows may share."""
+    return reasons
+
+
 class Journal:
     def __init__(self, path: Path, rows: int) -> None:
         self.path = path
@@ -64,7 +71,8 @@ class Journal:
         self._synced = time.monotonic()
         self.has_new_rows = False
         self.has_failures = False
-        self._cut: dict[int, set[str]] = {}
+        self._cut = [frozenset[str]()] * rows
+        """For each row, the finish reasons that left its replies unfinished."""
         self._to_redo: set[int] = set()
         """Rows whose line stands only until a better one has been written."""
         self._has_replaced = False
@@ -78,7 +86,7 @@ class Journal:
     @property
     def cut(self) -> Counter[str]:
         """For each finish reason that leaves a reply unfinished, how many rows have it."""
-        return Counter(reason for reasons in self._cut.values() for reason in reasons)
+        return Counter(reason for reasons in self._cut for reason in reasons)
 
     def finished(self) -> Iterator[lines.Stamp]:
         """The lines that hold a result."""
@@ -95,7 +103,7 @@ class Journal:
             if stamp is None or stamp.error or stamp.row >= len(self._offsets):
                 continue
             is_first = self._offsets[stamp.row] == _ABSENT
-            if is_first or stamp.row in self._cut:  # a later line is then one that was done again
+            if is_first or self._cut[stamp.row]:  # a later line is then one that was done again
                 is_mixed |= not is_first or offset != kept_until or not line.endswith(b"\n")
                 kept_until = offset + len(line)
                 self._keep(stamp, offset)
@@ -107,9 +115,7 @@ class Journal:
     def _keep(self, stamp: lines.Stamp, offset: int) -> None:
         self._offsets[stamp.row] = offset
         self._to_redo.discard(stamp.row)
-        self._cut.pop(stamp.row, None)
-        if stamp.cut_by:
-            self._cut[stamp.row] = stamp.cut_by
+        self._cut[stamp.row] = _interned(frozenset(stamp.cut_by))
 
     def restore(self, earlier: Iterable[bytes]) -> None:
         """Take the lines of an earlier output, in one step, since half of them would pass for all."""

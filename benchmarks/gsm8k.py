@@ -4,7 +4,7 @@
 
 The file has JSON lines with a `question` and an `answer`, as GSM8K's test set does. Each question is sampled
 8 times. The votes then run on those same samples, in their order, and are billed for those that they take.
-It takes about half a minute a question on one core, so OUTPUT keeps each question's marks, and a run resumes.
+It takes most of a minute a question on two cores, so OUTPUT keeps each question's marks, and a run resumes.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from forkpoint.report.problems import Problem
 from forkpoint.report.scores import paired_interval
 
 MODEL = "local:HuggingFaceTB/SmolLM2-1.7B-Instruct"
-SETTINGS = {"dtype": "bfloat16", "max_batch": 128, "cache_tokens": 24_000, "max_tokens": 160}
+SETTINGS = {"dtype": "float32", "max_batch": 128, "cache_tokens": 24_000, "max_tokens": 160}
 AT_ONCE = 14
 WIDTH = 8
 VOTES = {

@@ -3,6 +3,7 @@
     python -m benchmarks.labels FORTUNES_FOLDER
 
 The texts are those of Debian's `fortunes` package, and a text's label is the file that it is kept in.
+It takes about a quarter of an hour on two cores.
 """
 
 import asyncio

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend
-from forkpoint.core.formats.patterns import regex_gbnf
+from forkpoint.core.formats.patterns import regex_gbnf, without_anchors
 from forkpoint.core.grammars.matcher import Matcher
 from forkpoint.strategies import Ban, Constrain
 from forkpoint.testing import END, ToyBackend, ToyModel, text_distribution
@@ -121,6 +121,7 @@ async def test_on_real_backends(real):
     [
         *("a|", "(|a)b", "(?:ab|a)*?b", "(?P<x>a){2,}", "^a{0,2}$", "()a", r"a\$", "a.", r"\\|\x61\u00e9"),
         *(r"[^a\-]+", "[a-]", "[-a]", "[$-a]", r"[\d\n]\D", r"[\]\\]", "[^^]", r"\w\s?", '"é?', r"\(\|\)|="),
+        *("^a$|^b$", "^(a|b)$|^1", "a[$|]", "[]a]", "[^]]", "[]|^]"),
     ],
 )
 def test_a_servers_grammar_allows_what_the_regex_does(pattern):
@@ -134,7 +135,8 @@ def test_a_servers_grammar_allows_what_the_regex_does(pattern):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["(?i)a", r"[\D\s]", "[[:alpha:]]", "[a-c&&b]", "[]a]", r"\p{L}", r"\x{61}", "a+*", "a$|b"]
+    "pattern",
+    ["(?i)a", r"[\D\s]", "[[:alpha:]]", "[a-c&&b]", r"\p{L}", r"\x{61}", "a+*", "(a$|b)1", r"a\|^b"],
 )
 def test_a_pattern_that_is_not_translated_is_kept_from_the_server(pattern):
     assert regex_gbnf(pattern) is None
@@ -216,3 +218,7 @@ async def test_a_keyword_that_no_grammar_has_is_checked_afterwards(schema, valid
     with pytest.raises(fp.CapabilityError, match=fault) as caught:
         await writing(invalid).generate("x", strategy=Constrain(schema=schema))
     assert caught.value.partial.text == invalid
+
+
+def test_an_anchor_inside_a_nested_set_is_a_character():
+    assert without_anchors("^[[:alpha:]$|^]$") == "[[:alpha:]$|^]"

@@ -6,18 +6,20 @@ GBNF has the same groups, alternatives and quantifiers, so the pattern is transl
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 _CHARACTER = r"(?:\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\[nrtfv]|\\[^\w<>]|[^\\])"
 _PIECE = re.compile(
     r"(?P<group>\((?:\?:|\?P<\w+>|(?!\?)))"
     r"|(?P<same>[)|])"
     r"|(?P<quantifier>[*+?]|\{\d+(?:,\d*)?\})\??(?![*+?{])"
-    r"|(?P<set>\[(?!\^?\])(?:\\.|[^][\\])+\]|\\[dwsDWS]|\.)"
+    r"|(?P<set>\[\^?+\]?+(?:\\.|[^][\\])*\]|\\[dwsDWS]|\.)"
     rf"|(?![{{(*+?^$\[])(?P<character>{_CHARACTER})"
     r"|(?P<other>.)",
     re.DOTALL,
 )
 _MEMBER = re.compile(rf"\\(?P<category>[dws])|(?P<low>{_CHARACTER})(?:-(?P<high>{_CHARACTER}))?")
+_OUTER_ANCHOR = re.compile(r"^\^|(?<!\\)((?:\\\\)*)\$$")
 _SET_OPERATOR = re.compile(r"&&|--|~~")
 _EMPTY_ALTERNATIVE = re.compile(r"(?<=[=(|]) (?=[)|\n])")
 _CATEGORIES = {"d": "0-9", "w": "0-9A-Za-z_", "s": r" \t\n\r\x0c\x0b"}
@@ -25,8 +27,23 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v"}
 
 
 def without_anchors(pattern: str) -> str:
-    """Drop a leading ^ and a trailing $, which say nothing where the whole text must match."""
-    return re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$$", r"\1", pattern)
+    """Drop ^ and $ from the ends of each alternative. They say nothing where the whole text must match."""
+    return "|".join(_OUTER_ANCHOR.sub(r"\1", alternative) for alternative in _alternatives(pattern))
+
+
+def _alternatives(pattern: str) -> Iterator[str]:
+    """Split a pattern at each | that is outside all groups and sets."""
+    depth = start = 0
+    for piece in _PIECE.finditer(pattern):
+        # A lone [ opens a set with another set inside. Its end is not tracked, so nothing after it is split.
+        if piece[0].startswith("(") or piece[0] == "[":
+            depth += 1
+        elif piece[0] == ")":
+            depth -= 1
+        elif piece[0] == "|" and depth == 0:
+            yield pattern[start : piece.start()]
+            start = piece.end()
+    yield pattern[start:]
 
 
 def regex_gbnf(pattern: str) -> str | None:

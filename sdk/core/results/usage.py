@@ -44,4 +44,4 @@ class Usage:
 
 def counted(count: int, noun: str) -> str:
     """The count with its noun, as in "1 request" or "2 requests"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

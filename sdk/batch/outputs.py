@@ -10,11 +10,9 @@ from forkpoint.batch import lines, parquet
 from forkpoint.batch.journal import Journal, open_journal
 from forkpoint.core.errors import ConfigError
 
-_PARQUET_SUFFIXES = (".parquet", ".pq")
-
 
 def journal_path(output: Path) -> Path:
-    is_table = output.suffix.lower() in _PARQUET_SUFFIXES
+    is_table = output.suffix.lower() in parquet.SUFFIXES
     return output.with_name(f"{output.name}.jsonl") if is_table else output
 
 

@@ -17,6 +17,7 @@ import msgspec
 
 from forkpoint.core.errors import ConfigError, ForkpointError, missing_extra
 
+SUFFIXES = (".parquet", ".pq")
 _MAGIC = b"PAR1"
 _METADATA = b"forkpoint"
 _BATCH_ROWS = 256

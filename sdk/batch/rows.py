@@ -69,6 +69,10 @@ class Source:
 
     def __iter__(self) -> Iterator[Row]:
         try:
+            if self.path.is_dir():
+                raise ConfigError(
+                    f"{self.path} is a folder. Name one file in it, or join its files into one."
+                )
             if self.path.exists() and not self.path.is_file():
                 raise ConfigError(
                     f"{self.path} is not a regular file, and a run must be able to read it again."
@@ -96,14 +100,19 @@ class Source:
 
     def _parquet(self) -> Iterator[_Read]:
         names = parquet.column_names(self.path)
-        if not set(map(_key, names)) & {*self._wanted, "body"}:
+        prompt_columns = [name for name in names if _key(name) in {*self._wanted, "body"}]
+        if not prompt_columns:
             raise ConfigError(f"{self.path} has no column {self._names}. {advice_for(names)}")
         for number, row in enumerate(parquet.read_rows(self.path), 1):
-            # Dates and bytes become text, as they will be in the output.
+            row |= {name: _with_bytes_as_text(row[name]) for name in prompt_columns}
+            # Dates become text and other bytes become base64, as they will be in the output.
             yield number, self._keyed(msgspec.to_builtins(row, enc_hook=str))
 
-    def _keyed(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {_key(key) if _key(key) in self.columns else key: value for key, value in fields.items()}
+    def _keyed(self, fields: dict[str, Any]) -> dict[str, Any] | str:
+        keyed = {_key(key) if _key(key) in self.columns else key: value for key, value in fields.items()}
+        if len(keyed) < len(fields):
+            return f"It has {self._names} twice, in different spellings. Rename one."
+        return keyed
 
     def _read(self, text: Iterable[str]) -> Iterator[_Read]:
         lines = (line.removeprefix("\ufeff").rstrip("\x1a") for line in text)  # left by joining files
@@ -118,6 +127,11 @@ class Source:
         format = self.format or _BY_SUFFIX.get(self.path.suffix.lower())
         if format is None and re.match(r'(\[\s*)?\{\s*"', "".join(head).lstrip()):
             format = "jsonl"
+        elif format is None and self.path.suffix.lower() in parquet.SUFFIXES:
+            raise ConfigError(
+                f"{self.path} is text and not Parquet, as a Git LFS pointer is. Download the file itself, "
+                "or give --format."
+            )
         elif format is None:
             format = "csv" if self._find_header([first], set(self._asked_for)) else "lines"
         if format == "lines":
@@ -227,6 +241,18 @@ class Source:
     @property
     def _names(self) -> str:
         return " or ".join(map(repr, self._asked_for))
+
+
+def _with_bytes_as_text(cell: Any) -> Any:
+    """Hive and Impala save text as bytes. Bytes that are not UTF-8 spoil only their own row."""
+    match cell:
+        case bytes():
+            return cell.decode(errors="surrogateescape")
+        case list():
+            return [_with_bytes_as_text(item) for item in cell]
+        case dict():
+            return {name: _with_bytes_as_text(value) for name, value in cell.items()}
+    return cell
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

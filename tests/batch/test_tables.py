@@ -100,6 +100,34 @@ async def test_parquet_in_and_out_give_what_json_lines_do():
     assert not JOURNAL.exists()
 
 
+def test_a_prompt_that_is_saved_as_bytes_is_text():
+    table = {"prompt": ["Café?".encode(), "Café?".encode("latin-1")], "id": [b"a", b"b"]}
+    pq.write_table(pa.table(table), "in.parquet")
+    good, bad = Source(Path("in.parquet"))
+    assert (good.prompt, good.fields["id"]) == ("Café?", "YQ==")
+    assert "not valid Unicode" in bad.problem
+
+    pq.write_table(pa.table({"messages": [[{"role": b"user", "content": b"Hi"}]]}), "in.parquet")
+    assert [row.prompt for row in Source(Path("in.parquet"))] == [[{"role": "user", "content": "Hi"}]]
+
+
+def test_two_spellings_of_the_prompt_column_are_refused():
+    pq.write_table(pa.table({"prompt": ["a"], "Prompt": ["b"]}), "in.parquet")
+    (row,) = Source(Path("in.parquet"))
+    assert "twice" in row.problem
+
+
+def test_what_only_has_a_parquet_name_is_refused_with_its_cause():
+    Path("pointer.parquet").write_text("version 1\noid sha256:abc\nsize 123\n")
+    with pytest.raises(fp.ConfigError, match="Git LFS"):
+        list(Source(Path("pointer.parquet")))
+    assert len(list(Source(Path("pointer.parquet"), format="lines"))) == 3
+
+    pq.write_to_dataset(pa.table({"prompt": ["a"]}), "parts.parquet")
+    with pytest.raises(fp.ConfigError, match="is a folder"):
+        list(Source(Path("parts.parquet")))
+
+
 @pytest.mark.parametrize(
     ("usual", "odd"), [({}, {}), (1, "text"), (1, 2**70), (2**53 + 1, 0.5), (1, [0.5, True])]
 )

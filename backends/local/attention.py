@@ -218,9 +218,9 @@ def find_layout(network: Any) -> Layout:
     """Switch the network to `attend`, and see in a pass of one token what keys each layer brings."""
     keys: list[Tensor] = []
     device = next(network.parameters()).device
-    network.config._attn_implementation = _OBSERVER
+    network.set_attn_implementation(_OBSERVER)
     network(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device), use_cache=False, seen_keys=keys)
-    network.config._attn_implementation = NAME
+    network.set_attn_implementation(NAME)
 
     distinct = {id(key): key for key in keys}
     shapes = tuple((key.shape[1], key.shape[3]) for key in distinct.values())

@@ -136,21 +136,19 @@ def _scores_from_cache(model: Model, sequences: Sequence[list[int]]) -> Tensor:
     return torch.tensor([[job.scores[position] for position in range(len(job.ids))] for job in jobs])
 
 
-def _structure(network: Any) -> list[tuple[object, ...]]:
+def _structure(network: Any) -> list[object]:
     """A fingerprint that changes if a module, a weight, a hook or the active adapter is replaced."""
-    return [
-        (
-            type(module).forward,
-            [id(value) for name, value in vars(module).items() if name != "training"],
-            [id(tensor) for tensor in (*module._parameters.values(), *module._buffers.values())],
-            [(tensor.dtype, tensor.device) for tensor in module._parameters.values() if tensor is not None],
-            [*module._forward_hooks, *module._forward_pre_hooks],
-        )
-        for module in network.modules()
-    ]
+    fingerprint: list[object] = []
+    for module in network.modules():
+        attributes = [value for name, value in vars(module).items() if name != "training"]
+        # A module keeps its weights, buffers and hooks in dicts.
+        entries = [entry for table in attributes if isinstance(table, dict) for entry in table.values()]
+        fingerprint += [type(module).forward, *map(id, attributes), *map(id, entries)]
+    return fingerprint + [(weight.dtype, weight.device) for weight in network.parameters()]
 
 
 def _write_counts(parameters: Sequence[Tensor]) -> list[int]:
+    """How often each weight has been written in place. torch has no public name for this counter."""
     return [parameter._version for parameter in parameters if not parameter.is_inference()]
 
 

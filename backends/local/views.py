@@ -12,22 +12,23 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-# Trainers and torch.compile set these on an instance, to functions that go on to call that very instance.
-_WRAPPERS = ("forward", "_compiled_call_impl")
-
 
 def twin_of(network: Any) -> Any:
     """New modules over the same weights and hooks, in eval mode, with their own configs and no wrappers."""
     twins = {id(module): object.__new__(type(module)) for module in network.modules()}
     configs: dict[int, Any] = {}
     for module in network.modules():
-        state = {name: value for name, value in vars(module).items() if name not in _WRAPPERS}
-        if isinstance(state.get("config"), PreTrainedConfig):
-            state["config"] = copy.deepcopy(state["config"], configs)
+        state = nn.Module.__getstate__(module)  # which leaves out the wrapper of torch.compile
+        state.pop("forward", None)  # a trainer's wrapper would go on to call the owner's module
         state["training"] = False
-        state["_parameters"] = module._parameters.copy()
-        state["_buffers"] = module._buffers.copy()
-        state["_modules"] = {name: twins.get(id(child)) for name, child in module._modules.items()}
+        for name, value in state.items():
+            if isinstance(value, PreTrainedConfig):
+                state[name] = copy.deepcopy(value, configs)
+            elif isinstance(value, dict):  # a table of weights, buffers, hooks or children
+                state[name] = copy.copy(value)
+                state[name].update(
+                    {key: twins[id(child)] for key, child in value.items() if id(child) in twins}
+                )
         vars(twins[id(module)]).update(state)
     return twins[id(network)]
 

@@ -1,6 +1,6 @@
 """The local backend beside transformers' fastest ways to generate, on a random Llama. It needs no network.
 
-    python -m benchmarks.gpu [--device cuda] [--layers 16] [--hidden 2048] [--tokens 64] [--repeats 5]
+    python -m benchmarks.gpu [--device cuda] [--layers 16] [--hidden 2048] [--prompt 40] [--batches 1 64 256]
 
 The peers are `generate` with a static cache, which compiles itself on a GPU, and `generate_batch`. Each
 sequence has a prompt of its own. The last column is the most that memory bandwidth allows: a step has to
@@ -21,9 +21,6 @@ from benchmarks.common import hardware, report
 from benchmarks.random_models import random_model, tokenizer_of
 from forkpoint.backends.local import LocalBackend
 
-BATCHES = (1, 64, 256)
-PROMPT_TOKENS = 40
-
 
 def bandwidth(device):
     """Bytes a second, in summing a tensor that no cache of the device can hold."""
@@ -34,11 +31,11 @@ def bandwidth(device):
     return 10 * block.nbytes / (time.perf_counter() - started)
 
 
-def bytes_of_step(model, batch, tokens):
+def bytes_of_step(model, batch, length):
     config = model.config
     weights = sum(weight.nbytes for weight in model.parameters()) - model.get_input_embeddings().weight.nbytes
     each_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return weights + batch * (PROMPT_TOKENS + tokens / 2) * each_token * model.dtype.itemsize
+    return weights + batch * length * each_token * model.dtype.itemsize
 
 
 def contenders(model, llm, tokens):
@@ -56,12 +53,13 @@ def contenders(model, llm, tokens):
         inputs = torch.tensor(prompts, device=model.device)
         mask = torch.ones_like(inputs)
         outputs = model.generate(inputs, attention_mask=mask, cache_implementation="static", **settings)
-        return outputs.cpu()[:, PROMPT_TOKENS:].numel()
+        return outputs.cpu()[:, len(prompts[0]) :].numel()
 
     def generate_batch(prompts):
         config = transformers.GenerationConfig(eos_token_id=-1, **settings)
         # Left to itself it would allocate most of the free memory at each call.
-        cache = transformers.ContinuousBatchingConfig(num_blocks=2 * len(prompts) + 8, max_batch_tokens=2048)
+        blocks = len(prompts) * (2 + (len(prompts[0]) + tokens) // 256) + 8
+        cache = transformers.ContinuousBatchingConfig(num_blocks=blocks, max_batch_tokens=2048)
         outputs = model.generate_batch(prompts, config, cache)
         return sum(len(output.generated_tokens) for output in outputs.values())
 
@@ -69,10 +67,12 @@ def contenders(model, llm, tokens):
     return {"sample": ours("sample"), "entropy": ours("entropy"), **peers}
 
 
-def main(folder, device, layers, hidden, vocabulary, tokens, repeats):
+def main(folder, device, layers, hidden, vocabulary, prompt, tokens, batches, repeats):
     dtype = "bfloat16" if device.startswith("cuda") else "float32"
     with torch.device(device):
-        model = random_model("llama", layers, hidden, vocabulary, getattr(torch, dtype))
+        model = random_model(
+            "llama", layers, hidden, vocabulary, getattr(torch, dtype), max_position_embeddings=65_536
+        )
     model.save_pretrained(folder)  # a borrowed model would get no CUDA graphs
     backend = LocalBackend(folder, tokenizer_of(vocabulary), device=device, dtype=dtype, max_batch=256)
     bytes_a_second = bandwidth(device)
@@ -80,16 +80,16 @@ def main(folder, device, layers, hidden, vocabulary, tokens, repeats):
     with fp.connect_blocking(backend) as llm:
         runs = contenders(model, llm, tokens)
         rows = [["batch", *runs, "sample against the faster peer", "bandwidth allows"]]
-        for batch in BATCHES:
+        for batch in batches:
             speeds = {name: [] for name in runs}
             for repeat in range(repeats + 1):  # the first is a warm-up
                 for name, run in runs.items():
                     rng = random.Random(f"{batch} {repeat} {name}")  # so that nothing finds a prompt cached
-                    prompts = [rng.choices(range(256), k=PROMPT_TOKENS) for _ in range(batch)]
+                    prompts = [rng.choices(range(256), k=prompt) for _ in range(batch)]
                     started = time.perf_counter()
                     speeds[name].append(run(prompts) / (time.perf_counter() - started))
             medians = [statistics.median(measured[1:]) for measured in speeds.values()]
-            most = batch * bytes_a_second / bytes_of_step(model, batch, tokens)
+            most = batch * bytes_a_second / bytes_of_step(model, batch, prompt + tokens / 2)
             ratio = medians[0] / max(medians[2:])
             rows.append([batch, *(f"{speed:.0f}" for speed in medians), f"{ratio:.2f}", f"{most:.0f}"])
     name = torch.cuda.get_device_name(device) if device.startswith("cuda") else hardware()
@@ -99,7 +99,8 @@ def main(folder, device, layers, hidden, vocabulary, tokens, repeats):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    sizes = {"layers": 16, "hidden": 2048, "vocabulary": 128_256, "tokens": 64, "repeats": 5}
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 64, 256])
+    sizes = {"layers": 16, "hidden": 2048, "vocabulary": 128_256, "prompt": 40, "tokens": 64, "repeats": 5}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     with tempfile.TemporaryDirectory() as scratch:

@@ -44,7 +44,8 @@ gpu-kit:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir gpu-kit .
 	$(PYTHON) -m pip download --quiet --dest gpu-kit --constraint constraints.txt --only-binary :all: \
 		--python-version $(GPU_PYTHON) $(foreach tag,2014 _2_28 _2_31,--platform manylinux$(tag)_$(GPU_ARCH)) \
-		"$$(echo gpu-kit/forkpoint-*.whl)[templates]" hypothesis pytest pytest-asyncio
+		"$$(echo gpu-kit/forkpoint-*.whl)[templates]" hypothesis psutil pytest pytest-asyncio pytest-xdist
+	$(PYTHON) -m pip download --quiet --dest gpu-kit --constraint constraints.txt --no-deps accelerate peft
 	rm gpu-kit/forkpoint-*.whl
 
 install: $(VENV)/.installed

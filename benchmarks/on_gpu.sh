@@ -13,6 +13,7 @@ ln -s "$PWD"/sdk/[!_]* "$PWD"/sdk/__*.py "$PWD/backends" "$PWD/strategies" $site
 export PYTHONPATH=$PWD/$site HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
 status=0
-"$python" -m pytest -p pytest_asyncio.plugin -q -m cuda tests/local/test_{cache,gpu_path}.py || status=$?
+"$python" -m pytest -p pytest_asyncio.plugin -p xdist.plugin -q --numprocesses auto --maxprocesses 12 \
+    -m cuda tests/local || status=$?
 "$python" -m benchmarks.gpu "$@"
 exit $status

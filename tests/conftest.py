@@ -25,6 +25,12 @@ settings.load_profile("seeded")
 SHARED_SERVERS = ("llama_url", "ollama_url")
 
 
+def pytest_configure(config):
+    """Only `-m cuda` sees a GPU. Other tests would default to it, where bfloat16 fails their checks."""
+    if config.getoption("markexpr") != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Send every test of a shared server to one worker, so that each server starts once in a run.

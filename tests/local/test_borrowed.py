@@ -27,7 +27,7 @@ def sharpened(output):
 
 def autocast(model):
     """As accelerate prepares a model for bf16."""
-    model.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))
+    model.forward = convert_outputs_to_fp32(torch.autocast(model.device.type, torch.bfloat16)(model.forward))
 
 
 def lora(**fields):
@@ -47,7 +47,7 @@ def checkpoint(model):
 
 def replace_a_layer(model):
     mlp = model.model.layers[0].mlp
-    mlp.down_proj = torch.nn.Sequential(mlp.down_proj, torch.nn.Linear(32, 32))
+    mlp.down_proj = torch.nn.Sequential(mlp.down_proj, torch.nn.Linear(32, 32, device=model.device))
 
 
 def drop_a_layer(model):
@@ -65,13 +65,14 @@ STAYS_BATCHED = {
     "a merged adapter": lambda model: peft.get_peft_model(model, lora()).merge_adapter(),
     "an unloaded adapter": lambda model: peft.get_peft_model(model, lora()).merge_and_unload(),
     "assigned weights": lambda model: model.load_state_dict(
-        tiny_model(initializer_range=0.2).state_dict(), assign=True
+        tiny_model(initializer_range=0.2).to(model.device).state_dict(), assign=True
     ),
     "a write that torch does not count": lambda model: model.lm_head.weight.data.mul_(2),
     "a replaced layer": replace_a_layer,
     "a dropped layer": drop_a_layer,
     "more embeddings": lambda model: model.resize_token_embeddings(300, mean_resizing=False),
     "another dtype": lambda model: model.double(),
+    "a move to the CPU": lambda model: model.cpu(),
 }
 GOES_PLAIN = {
     "a wrapper that changes the logits": lambda model: wrap(model, sharpened),
@@ -83,9 +84,9 @@ GOES_PLAIN = {
 
 
 @pytest.fixture
-async def borrowed():
+async def borrowed(device):
     """A model in training mode, with dropout, and a client that has already used it."""
-    model = tiny_model(attention_dropout=0.5).train()
+    model = tiny_model(attention_dropout=0.5).to(device).train()
     backend = LocalBackend(model, byte_tokenizer())
     llm = fp.connect(backend, max_tokens=8)
     await llm.generate("x")
@@ -110,8 +111,8 @@ async def test_logprobs_are_the_models_own_after(borrowed, state, caplog):
     assert_teacher_forced(model.eval(), result)
 
 
-async def test_a_peft_model_with_its_adapter_on_and_off():
-    model = peft.get_peft_model(tiny_model(), lora()).eval()
+async def test_a_peft_model_with_its_adapter_on_and_off(device):
+    model = peft.get_peft_model(tiny_model().to(device), lora()).eval()
     async with fp.connect(LocalBackend(model, byte_tokenizer()), max_tokens=8) as llm:
         assert_teacher_forced(model, await llm.generate("x", n=2))
         with model.disable_adapter():
@@ -121,14 +122,14 @@ async def test_a_peft_model_with_its_adapter_on_and_off():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
-async def test_under_autocast_it_samples_in_the_precision_of_the_weights(architecture):
-    model = tiny_model(architecture)
+async def test_under_autocast_it_samples_in_the_precision_of_the_weights(architecture, device):
+    model = tiny_model(architecture).to(device)
     unwrapped = copy.deepcopy(model)
     autocast(model)
     async with fp.connect(LocalBackend(model, byte_tokenizer()), max_tokens=8) as llm:
         assert_teacher_forced(unwrapped, await llm.generate("x", n=2))
         assert "recomputes" not in (await llm.backend.describe())["cache"]
-    model(torch.tensor([[1, 2]])).logits.sum().backward()
+    model(torch.tensor([[1, 2]], device=model.device)).logits.sum().backward()
     assert not model.get_input_embeddings()._forward_pre_hooks
 
 
@@ -186,7 +187,7 @@ async def test_records_name_the_version_of_the_weights(borrowed, fused):
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
 
     def train():
-        model(torch.tensor([[1, 2]])).logits.sum().backward()
+        model(torch.tensor([[1, 2]], device=model.device)).logits.sum().backward()
         optimizer.step()
 
     async def name():

@@ -24,9 +24,6 @@ from tests.support.tiny_models import (
     tiny_model,
 )
 
-needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
-
 
 async def wander(backend, model, seed, attention=True):
     """Several prompts that join at random moments, and then fork, rewind and get cancelled."""
@@ -71,7 +68,6 @@ def test_every_packable_architecture_is_tested():
     assert set(ARCHITECTURES) == PACKABLE
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 async def test_each_architecture(architecture, device, tmp_path):
     model = tiny_model(architecture)
@@ -83,7 +79,6 @@ async def test_each_architecture(architecture, device, tmp_path):
     await backend.aclose()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("cache_tokens", [90, 400, None])
 @pytest.mark.parametrize("seed", range(3))
 async def test_a_borrowed_model_under_any_memory_bound(seed, cache_tokens, device):
@@ -93,7 +88,6 @@ async def test_a_borrowed_model_under_any_memory_bound(seed, cache_tokens, devic
     await backend.aclose()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", UNPACKED)
 async def test_an_architecture_with_its_own_cache(architecture, device, monkeypatch):
     monkeypatch.setattr(own_cache, "_CHECKPOINT_TOKENS", 4)
@@ -107,10 +101,10 @@ async def test_an_architecture_with_its_own_cache(architecture, device, monkeypa
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "lfm2"])
-async def test_samples_of_a_recurrent_model_share_their_passes(architecture, tmp_path):
+async def test_samples_of_a_recurrent_model_share_their_passes(architecture, device, tmp_path):
     model = tiny_model(architecture)
     model.save_pretrained(tmp_path)
-    async with fp.connect(LocalBackend(tmp_path, byte_tokenizer())) as llm:
+    async with fp.connect(LocalBackend(tmp_path, byte_tokenizer(), device=device, dtype="float32")) as llm:
         rows = []
         embeddings = (await llm.backend._scheduler()).engine.model.network.get_input_embeddings()
         embeddings.register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))

@@ -17,14 +17,15 @@ from tests.support.tiny_models import assert_teacher_forced, byte_tokenizer, fre
 
 
 @pytest.fixture
-async def local(tmp_path):
+async def local(device, tmp_path):
     """A client on a tiny model, its engine, and the ids of each forward pass."""
     clients = []
 
     async def start(**settings):
         tiny_model().save_pretrained(tmp_path)
         byte_tokenizer().save_pretrained(tmp_path)
-        clients.append(llm := fp.connect(f"local:{tmp_path}", device="cpu", **settings))
+        settings["cuda_graphs"] = False  # a graph is replayed without calling the hook
+        clients.append(llm := fp.connect(f"local:{tmp_path}", device=device, dtype="float32", **settings))
         engine, passes = (await llm.backend._scheduler()).engine, []
         hook = engine.model.network.register_forward_pre_hook
         hook(lambda _, args, kwargs: passes.append(kwargs["input_ids"][0].tolist()), with_kwargs=True)
@@ -196,13 +197,15 @@ async def test_a_seeded_sample_is_the_same_alone_and_in_a_batch(local, strategy)
         fp.Sampling(2.0),
     ],
 )
-def test_drafts_on_the_device_follow_the_settings(sampling):
+def test_drafts_on_the_device_follow_the_settings(sampling, device):
     logits, tokens = (
         torch.tensor([0.5, 2.0, -1.0, 1.0, 1.5, 0.0, -9.0]),
         [fp.Token(b"x", id) for id in range(7)],
     )
     jobs = [Job(Seat(-1), [1, 2], ranks=1, sampling=sampling, seed=seed) for seed in range(6000)]
-    steps = StepReader(tokens, logits.device).read(logits.expand(6000, -1), torch.zeros(6000, 4), jobs)
+    steps = StepReader(tokens, torch.device(device)).read(
+        logits.to(device).expand(6000, -1), torch.zeros(6000, 4, device=device), jobs
+    )
     drafts = [step.draft for step in steps]
 
     penalised = (
@@ -275,13 +278,13 @@ async def test_a_deadline_holds_while_the_model_is_busy(local):
     assert (await llm.generate(raw="a", strategy=NO_END, deadline=0.5)).samples[0].finish_reason == "deadline"
 
 
-async def test_a_borrowed_model_stays_fit_for_its_owner():
-    model = tiny_model().train()
+async def test_a_borrowed_model_stays_fit_for_its_owner(device):
+    model = tiny_model().to(device).train()
     backend = LocalBackend(model, byte_tokenizer())
     await fp.connect(backend).generate(raw="prompt", strategy="entropy", max_tokens=3)
     assert (model.training, model.config._attn_implementation) == (True, "eager")
 
-    ids = torch.tensor([[1, 2, 3]])
+    ids = torch.tensor([[1, 2, 3]], device=device)
     model(ids, labels=ids).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.5).step()
     assert_teacher_forced(model.eval(), await fp.connect(backend).generate(raw="prompt", max_tokens=3))

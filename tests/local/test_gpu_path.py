@@ -8,8 +8,11 @@ import torch
 import forkpoint as fp
 from forkpoint.backends.local import LocalBackend, engine, gathering, graphs
 from forkpoint.backends.local.attention import Span
-from tests.local.test_cache import needs_gpu, wander
+from tests.local.test_cache import wander
 from tests.support.tiny_models import ARCHITECTURES, assert_teacher_forced, byte_tokenizer, tiny_model
+
+MIXTURES = ("gpt_oss", "mixtral", "qwen3_moe")
+"""Mixtures of experts get no graphs."""
 
 
 def rerun(run, device, sibling):
@@ -42,7 +45,7 @@ def as_on_gpu(monkeypatch, tmp_path):
 async def test_each_architecture(as_on_gpu, architecture, caplog):
     model, backend = as_on_gpu(rerun, architecture, cache_tokens=400, batch_tokens=7, max_batch=6)
     await wander(backend, model, seed=architecture)
-    assert ("graphs are off" in caplog.text) == (architecture in ("gpt_oss", "mixtral", "qwen3_moe"))
+    assert ("graphs are off" in caplog.text) == (architecture in MIXTURES)
     await backend.aclose()
 
 
@@ -125,13 +128,16 @@ def test_padding_at_most_doubles_the_work_and_keeps_masks_aligned(lengths, calls
     assert all(keys % 16 == 0 for _, keys in shapes)
 
 
-@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=needs_gpu) for dtype in ("float32", "bfloat16")])
-async def test_real_graphs_stay_on_and_give_the_eager_logprobs(dtype, tmp_path):
-    tiny_model().save_pretrained(tmp_path)
-    settings = {"device": "cuda", "dtype": dtype, "cache_tokens": 4096}
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+async def test_real_graphs_stay_on_and_give_the_eager_logprobs(architecture, dtype, gpu, tmp_path):
+    tiny_model(architecture).save_pretrained(tmp_path)
+    settings = {"device": gpu, "dtype": dtype, "cache_tokens": 4096}
     backend = LocalBackend(tmp_path, byte_tokenizer(), **settings)
-    result = await fp.connect(backend).generate(token_ids=[1, 2, 3], strategy="entropy", n=5, max_tokens=80)
-    assert (await backend.describe())["CUDA graphs"] == "on"
+    result = await fp.connect(backend).generate(
+        token_ids=[1, 2, 3], strategy="entropy", n=5, max_tokens=80, seed=0
+    )
+    assert ((await backend.describe())["CUDA graphs"] == "off") == (architecture in MIXTURES)
     eager = LocalBackend(tmp_path, byte_tokenizer(), cuda_graphs=False, **settings)
     tokens = result.samples[0].tokens
     scores = (await eager.score([1, 2, 3, *(token.id for token in tokens)]))[2:]

@@ -49,8 +49,8 @@ def tokenizer():
 
 
 @pytest.fixture
-async def llm():
-    model = tiny_model(vocab_size=SIZE, eos_token_id=SIZE - 1)
+async def llm(device):
+    model = tiny_model(vocab_size=SIZE, eos_token_id=SIZE - 1).to(device)
     async with fp.connect(LocalBackend(model, tokenizer())) as client:
         yield client
 
@@ -134,8 +134,8 @@ GRAMMARS = [
     "others", [["typical"], [TAKE_A_FEW, "p_less"], [TAKE_A_FEW, Ban(phrases=["zzz"]), "dry"]]
 )
 @pytest.mark.parametrize("grammar", GRAMMARS, ids=["regex", "schema"])
-async def test_a_grammar_is_a_mask_beside_other_rules(widths, grammar, others, format):
-    model = tiny_model(vocab_size=SIZE, eos_token_id=SIZE - 1)
+async def test_a_grammar_is_a_mask_beside_other_rules(widths, grammar, others, format, device):
+    model = tiny_model(vocab_size=SIZE, eos_token_id=SIZE - 1).to(device)
     async with fp.connect(LocalBackend(model, tokenizer(), format=format)) as llm:
         options = {"n": 3, "max_tokens": 20, "seed": 1, "sampling_mask": True}
         result = await llm.generate(token_ids=[5, 9], strategy=[grammar, *others], **options)

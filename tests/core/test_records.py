@@ -1,11 +1,12 @@
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
 from openai.types.chat import ChatCompletion
 
 import forkpoint as fp
-from forkpoint.testing import ToyBackend, ToyModel, outcomes
+from forkpoint.testing import END, ToyBackend, ToyModel, outcomes
 from tests.support.helpers import Insert, RewindOnce, constant, toy
 
 ABC = constant({"a": 0.5, "b": 0.3, "c": 0.2})
@@ -64,6 +65,27 @@ async def test_a_rewound_sample_says_so():
     (record,) = (await toy(ABC).generate("x", strategy=RewindOnce(2, to=1), max_tokens=3)).to_experiences()
     assert record.behavior_mask.all()
     assert not record.factorizes
+
+
+async def test_a_sample_that_a_rule_could_have_rewound_does_not_factorize():
+    """The ban makes " dig" certain, although a sample that drew it at once records a probability of 0.1."""
+    model = ToyModel(lambda text: {END: 1} if text else {" delve": 0.9, " dig": 0.1})
+    result = await toy(model).generate("x", strategy={"name": "ban", "phrases": ["delve"]}, n=40, seed=0)
+    assert any(sample.rewinds == 0 for sample in result.samples)
+    assert not any(record.factorizes for record in result.to_experiences())
+
+
+@pytest.mark.parametrize("window", [{}, {"window": 20}], ids=["all logits", "a window"])
+@pytest.mark.parametrize("cut", [{"name": "greedy"}, {"name": "sample", "top_k": 2}, {"name": "entropy"}])
+async def test_a_cut_in_the_thinking_leaves_the_answer_the_whole_distribution(cut, window):
+    size = window.get("window", 200)
+    odds = {f"<{index}>": 2 * (size - index) / (size * (size + 1)) for index in range(size)}
+    model = ToyModel(lambda text: odds if not text else {END: 1})
+    strategy = {**cut, "where": "thinking"}
+    totals = Counter()
+    async for p, result in outcomes(ToyBackend(model, **window), strategy, max_tokens=1):
+        totals[result.text] += p
+    assert totals == pytest.approx(odds)
 
 
 async def test_a_branch_names_its_parent():

@@ -136,15 +136,19 @@ class Drawer:
     def _masks_all_unlisted(self, step: Step) -> bool:
         """Whether a mask refuses every unlisted token, so that a rule which reads a few ranks lacks none."""
         evidence = self._sequence.rules.evidence
-        if not step.unlisted_mass or evidence.allowed is None or self._plan.target_ranks == ALL:
+        if not step.unlisted_mass or evidence.allowed is None or self._target_ranks(step) == ALL:
             return False
         allowed = evidence.allowed()
         return bool(np.count_nonzero(allowed[ids_of(step.tokens)]) == np.count_nonzero(allowed))
 
+    def _target_ranks(self, step: Step) -> int:
+        """Where no rule reshapes, the target is the model's whole distribution."""
+        return self._plan.target_ranks if self._sequence.rules.reshapes(step) else ALL
+
     def _ranks_read(self, step: Step) -> int:
         if self._masks_all_unlisted(step):
             return 0
-        return min(self._plan.target_ranks + len(self._sequence.excluded(step)), ALL)
+        return min(self._target_ranks(step) + len(self._sequence.excluded(step)), ALL)
 
     def _draw_from_window(self, step: Step, redrafts: int) -> Outcome:
         return self._sample(self._target(step, self._sequence.excluded(step)), step, redrafts)
@@ -159,7 +163,7 @@ class Drawer:
             refused: Taken out afterwards, which is the same as drawing again whenever one of them comes.
         """
         rules = self._sequence.rules
-        ranks = min(self._plan.target_ranks + len(excluded), ALL)
+        ranks = min(self._target_ranks(step) + len(excluded), ALL)
         distribution = step.distribution(ESTIMATED_RANKS if ranks == ALL else ranks)
         if self._masks_all_unlisted(step):
             ranks = 0
@@ -226,7 +230,7 @@ class Drawer:
         if draft.is_exact and correction is None:
             return _drafted(draft, step)
         draw_logprob = None if draft.is_exact else verify.draft_logprob(step, draft)
-        is_wide_enough = not step.lacks(self._plan.target_ranks)
+        is_wide_enough = not step.lacks(self._target_ranks(step))
         if draft.rank is not None and is_wide_enough and sequence.shared.ledger.logprobs:
             target = sequence.rules.evidence.target = self._target(step, sequence.excluded(step))
             probability = 0.0 if target is None else target[draft.rank]

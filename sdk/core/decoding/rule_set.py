@@ -211,6 +211,10 @@ class RuleSet:
             self.evidence.short_windows["force"] = step
             return None
 
+    def reshapes(self, step: Step) -> bool:
+        """Whether the step lies within the `where` of a rule that reshapes."""
+        return bool(self._active("reshape", step))
+
     def reshape(self, distribution: Distribution, step: Step, count: int | None = None) -> Distribution:
         """Apply the `reshape` hooks of all the rules, or of the first `count` of them."""
         for rule, run, _ in self._active("reshape", step)[:count]:

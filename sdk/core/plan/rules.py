@@ -10,6 +10,7 @@ from typing import Literal
 
 from forkpoint.core.contracts.backend import Capabilities, Fallback, Needs
 from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.where import PROSE
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.fidelity import NOTES, Note
 from forkpoint.core.plan.declarations import Declaration, declaration_of
@@ -32,6 +33,7 @@ IDEAL_BACKEND = Capabilities(attention=True, enforces="all")
 
 _DEFAULT_HINT = Sampling(top_k=20)
 _SAMPLER_RANKS = 20  # beside a server's own samplers, for the few steps that are drawn in the client
+_UNSHAPED_RANKS = 20  # for the steps outside the `where` of a rule that reshapes
 
 
 class UnsupportedStrategyError(CapabilityError):
@@ -59,7 +61,7 @@ class RulePlan:
     ranks: int
     """The window to ask for at every step, if the backend has logprobs."""
     target_ranks: int
-    """The window that a draw in the client reads, before exclusions."""
+    """The window that a draw in the client reads, before exclusions, at a step that the rules reshape."""
     rewind_methods: frozenset[RewindMethod]
     redraws_earlier_tokens: bool
     """Whether a redraw may take back a few more tokens than a rule asked for, which delays streaming."""
@@ -199,12 +201,13 @@ def _with_verification(plan: RulePlan) -> RulePlan:
     """Return the plan in which the client verifies each of the backend's drafts."""
     hints = [hint for rule in plan.rules if (hint := rule.draft_hint)]
     needs = _required_by(plan.declarations) | Needs(ranks=1, prefill=True)
+    is_narrowed = any("reshape" in each.hooks and each.prose != PROSE for each in plan.declarations)
     return replace(
         plan,
         sampling=hints[-1] if hints else _DEFAULT_HINT,
         trusts_drafts=False,
         needs=needs,
-        ranks=max(plan.ranks, needs.ranks),
+        ranks=max(plan.ranks, needs.ranks, _UNSHAPED_RANKS if is_narrowed else 0),
     )
 
 

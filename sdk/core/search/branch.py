@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forkpoint.core.contracts.backend import Capabilities
-from forkpoint.core.contracts.rule import AnyRule
+from forkpoint.core.contracts.rule import TEXT_HOOKS, AnyRule
 from forkpoint.core.decoding.audit import short_window_note
 from forkpoint.core.errors import ConfigError, ForkpointError
 from forkpoint.core.fidelity import Code
@@ -143,7 +143,10 @@ class Branch:
             for token in sample.tokens[sequence.reminded_at :]
         ]
         tokens = (*sample.tokens[: sequence.reminded_at], *reminded)
-        sample = replace(sample, tokens=tokens, attachments=sequence.cursor.attachments)
+        declarations = (*sequence.plan.declarations, *self._turn.shape.declarations)
+        was_judged = any(each.hooks & TEXT_HOOKS for each in declarations)
+        attachments = sequence.cursor.attachments
+        sample = replace(sample, tokens=tokens, attachments=attachments, was_judged=was_judged)
         return with_rejections(sample, sequence.taken_back, sequence.transcript.kept)
 
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:

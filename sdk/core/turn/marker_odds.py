@@ -54,7 +54,7 @@ class MarkerDrawer(Drawer):
         markers, set_aside = self._split(step)
         if not (step.tokens and (markers or self._looks_for_calls)):
             return super()._ranks_read(step)
-        return max(min(self._plan.target_ranks + len(set_aside), ALL), self._ranks_for_odds(markers))
+        return max(min(self._target_ranks(step) + len(set_aside), ALL), self._ranks_for_odds(markers))
 
     def _draw_from_window(self, step: Step, redrafts: int) -> Outcome:
         sequence = self._sequence

@@ -7,10 +7,13 @@ of the text, and nothing is streamed before it has been judged.
 from __future__ import annotations
 
 import asyncio
+import bisect
+import functools
 import inspect
+import itertools
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal
@@ -165,16 +168,28 @@ class Check(Rule[CheckState]):
         text = run.text
         for section in run.sections:
             stop = min(section.stop, run.end)
-            start = searched_to = max(section.start, ends[-1])
-            while self.each in _ENDS and (found := _ENDS[self.each].search(text, searched_to, stop)):
-                searched_to = found.end()
-                if not _LIST_NUMBER.fullmatch(text, start, searched_to):
-                    ends.append(searched_to)
-                    yield range(start, searched_to)
-                    start = searched_to
+            start = max(section.start, ends[-1])
+            while end := self._end_of_piece(text, start, stop):
+                ends.append(end)
+                yield range(start, end)
+                start = end
             if start < stop and (has_ended or section.stop < run.sections[-1].start):
                 ends.append(stop)
                 yield range(start, stop)
+
+    def _end_of_piece(self, text: bytes, start: int, stop: int) -> int | None:
+        """The offset after the line or the sentence that begins at `start`, if it ends before `stop`."""
+        breaks = _ENDS[self.each].finditer(text, start, stop) if self.each in _ENDS else ()
+        ends = (found.end() for found in breaks)
+        return next((end for end in ends if not _LIST_NUMBER.fullmatch(text, start, end)), None)
+
+    def _piece_length(self, start: int, thinking_closer: str, tokens: Sequence[Kept]) -> int:
+        """Count the tokens up to the end of the piece that begins at the offset `start` of their text."""
+        texts = [kept.token.bytes for kept in tokens if kept.channel != "tool"]
+        text = b"".join(texts).partition(thinking_closer.encode())[0]
+        first_word = len(text) - len(text[start:].lstrip())
+        end = self._end_of_piece(text, first_word, len(text)) or len(text)
+        return bisect.bisect_left([0, *itertools.accumulate(map(len, texts))], end)
 
     def _begin_trial(self, span: range, run: Run[CheckState]) -> None:
         text = run.text_between(span.start, span.stop)[1].strip()
@@ -211,7 +226,10 @@ class Check(Rule[CheckState]):
         failures[trial.span.start] += 1
         position = _position_of(trial.span.start, run)
         until = max(position, run.position_of(trial.span.stop - 1)) + 1
-        return Rewind(position, gives_up=failures[trial.span.start] >= self.tries, reason=reason, until=until)
+        gives_up = failures[trial.span.start] >= self.tries
+        start = max(0, trial.span.start - run.offset_of(position))
+        length = functools.partial(self._piece_length, start, run.format.thinking.closer)
+        return Rewind(position, gives_up=gives_up, reason=reason, until=until, piece_length=length)
 
     async def _ask(self, piece: Piece) -> str | None:
         """A plain function runs on the event loop, so a slow judge should be async."""

@@ -1,5 +1,6 @@
 """Preference data from what the rules took back."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,83 @@ async def test_a_rejected_line_is_paired_with_a_whole_line():
     assert pairs(result) == [("xSum:\n", "2+2=2*2\n", "2+2=5\n")]
     (row,) = result.to_preferences()
     assert (row["context_with_chat_template"], row["rejected_decoded"]) == ("xSum:\n2+2=", "5\n")
+
+
+def either(likely, other):
+    """A model that writes one of two lists of tokens."""
+
+    def next_tokens(text):
+        row = Counter()
+        for tokens, weight in ((likely, 0.9), (other, 0.1)):
+            for index, token in enumerate([*tokens, END]):
+                if "".join(tokens[:index]).encode() == text:
+                    row[token] += weight
+        return row or {END: 1}
+
+    return ToyModel(next_tokens)
+
+
+def rejecting(word, each, **settings):
+    return Check(judge=lambda piece: "No." if word in piece.text else None, each=each, **settings)
+
+
+@pytest.mark.parametrize(
+    ("each", "other", "chosen"),
+    [
+        ("sentence", ["Pi", " is", " 3", ".", "14", ".", " Bye", "."], "Pi is 3.14."),
+        ("sentence", ["天", "气", "好", "。", "再", "见", "。"], "天气好。"),
+        ("sentence", ["1", ".", " Go", ".", " Stop", "."], "1. Go."),
+        ("line", ["Use", " json", ".loads", "(x)"], "Use json.loads(x)"),
+        ("line", ["\n", "One", ".", " Two", "\n", "Three"], "\nOne. Two\n"),
+        ("reply", ["One", ":\n", "Two", ".", " Three"], "One:\nTwo. Three"),
+    ],
+)
+async def test_the_chosen_piece_ends_where_the_judge_saw_it_end(each, other, chosen):
+    result = await toy(either(["bad"], other)).generate("x", strategy=[rejecting("bad", each), "greedy"])
+    assert pairs(result) == [("x", chosen, "bad")]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "chosen"),
+    [(["a", ".", "b", "\\n", "c"], "a.b\\n"), (["a", ".", "b"], "a.b")],
+    ids=["at an escaped line break", "with the string"],
+)
+async def test_a_chosen_line_in_a_call_ends(pieces, chosen):
+    rows = {"".join(pieces[:index]): {piece: 1} for index, piece in enumerate(pieces)}
+    rows[""] = {"bad": 0.9, pieces[0]: 0.1}
+    model = writing("required", lambda text: rows.get(text, {END: 1}))
+    strategy = [rejecting("bad", "line", where="calls"), "greedy"]
+    result = await toy(model).generate("x", strategy=strategy, **FORMS["required"])
+    assert [row["chosen"] for row in result.to_preferences()] == [chosen]
+
+
+async def test_a_rejected_call_is_paired_with_one_whole_call():
+    def call(*path):
+        head = '\n{"name": "write_file", "arguments": {"path": "'
+        return ["<tool_call>", head, *path, '", "content": ""}}', "\n</tool_call>"]
+
+    second = ["\n", *call("c")]
+    model = either([*call("bad"), *second], [*call("b", ".", "md"), *second])
+    result = await toy(model).generate("x", strategy=[rejecting("bad", "call"), "greedy"], **FORMS["chosen"])
+    assert pairs(result) == [("x", "".join(call("b", ".", "md")[:-1]), "".join(call("bad")[:-1]))]
+
+
+async def test_a_reply_that_was_too_short_is_paired_with_the_one_that_went_on():
+    check = Check(judge=lambda piece: None if "because" in piece.text else "Why?", each="reply", tries=99)
+    result = await toy(either(["Yes"], ["Yes", ", because"])).generate("x", strategy=check, n=4, seed=0)
+    assert set(pairs(result)) == {("x", "Yes, because", "Yes")}
+
+
+async def test_there_is_no_pair_where_the_reply_ended_in_place_of_the_phrase():
+    result = await toy(either(["A", " tapestry"], ["A"])).generate("x", strategy=[BAN, "greedy"])
+    assert (len(result.samples[0].rejections), result.to_preferences()) == (1, [])
+
+
+async def test_no_token_is_chosen_that_the_judge_has_not_seen():
+    model = table({"": {"2+2=5": 0.4, "2+2=4": 0.3, "2+2=6": 0.2, "2+2=7": 0.1}})
+    check = Check(judge=lambda piece: None if piece.text == "2+2=4" else "Wrong.", tries=50)
+    result = await toy(model).generate("x", strategy=[check, "dynamic_temperature"], n=8, seed=0)
+    assert {tuple(row["multi_chosen_decoded"]) for row in result.to_preferences()} == {("2+2=4",)}
 
 
 async def test_a_pair_in_a_call_has_the_markup_in_its_prompt():

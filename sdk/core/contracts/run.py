@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from forkpoint.core.contracts.ledger import Ledger
 from forkpoint.core.fidelity import Code
 from forkpoint.core.formats.model_format import ModelFormat
-from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.kept import Kept, PieceLength
 from forkpoint.core.sampling.rng import Rng
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
@@ -42,6 +42,8 @@ class Rewind:
     """Why the text is taken back, for `sample.rejections` and for any reminder to the model."""
     until: int | None = None
     """The position after the text at fault, if later tokens are taken back only because they follow it."""
+    piece_length: PieceLength | None = field(default=None, repr=False, compare=False)
+    """Finds the end of the piece that takes this text's place, for `result.to_preferences()`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -149,7 +149,7 @@ class SequenceState:
         rejection = Rejection(rule.title(), rewind.reason, rewind.position, text)
         is_preference = rewind.reason and not rewind.then and rule.judges != "format"
         path = self.cursor.tokens[: rewind.until] if is_preference else ()
-        self.taken_back.append(TakenBack(rejection, path, is_piece=rewind.until is not None))
+        self.taken_back.append(TakenBack(rejection, path, rewind.piece_length, rewind.exclude))
         if self.trace:
             self.trace.explain(rejection)
 
@@ -283,7 +283,7 @@ class SequenceState:
     def _alternatives(self, step: Step) -> tuple[Token, ...]:
         """The likely tokens that the rules allow where the latest rejection was. See `preferences`."""
         latest = self.taken_back[-1]
-        if not latest.path or latest.rejection.position != self.position:
+        if not (latest.path and latest.blames_first_token) or latest.rejection.position != self.position:
             return ()
         target = np.asarray(self.rules.evidence.target)[:_ALTERNATIVES]
         likely = [step.tokens[rank] for rank in np.flatnonzero(target > _LEAST_SHARE * target.max()).tolist()]

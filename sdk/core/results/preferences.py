@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forkpoint.core.errors import CapabilityError
 from forkpoint.core.results.sample import Pair, Rejection, Sample
-from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.kept import Kept, PieceLength
 from forkpoint.core.sampling.tokens import Token, ends_inside_character, is_whole
 
 
@@ -19,8 +19,10 @@ class TakenBack(NamedTuple):
     rejection: Rejection
     path: Sequence[Token] = ()
     """The tokens up to the end of the rejected text. It is empty if the rule prefers no other text."""
-    is_piece: bool = False
-    """Whether a whole line, sentence, call or reply was rejected, and not a phrase."""
+    piece_length: PieceLength | None = None
+    """It is given if a whole line, sentence, call or reply was rejected, and not a phrase."""
+    blames_first_token: bool = False
+    """Whether the rule objects to the text's first token, so that other likely tokens would pass there."""
 
 
 def with_rejections(sample: Sample, taken_back: Sequence[TakenBack], kept: Sequence[Kept]) -> Sample:
@@ -79,20 +81,20 @@ def _pair(
     each rejected path leaves the sample.
     """
     path = taken.path
-    if parting == len(path) or parting == len(tokens):
+    if not path or parting == len(tokens):
         return None
     start = min(taken.rejection.position, parting)
     while ends_inside_character(b"".join(token.bytes for token in tokens[max(0, start - 3) : start])):
         start -= 1
     rejected = _spelled(path[start:])
-    chosen = _spelled(_replacement(taken, tokens, start, parting))
-    if chosen == rejected:
+    chosen = _spelled(tokens[start : _end_of_replacement(taken, kept, start)])
+    if chosen in ("", rejected):
         return None
 
     # A token is at fault only if it lies in the rejected text.
     culprit = max(parting, taken.rejection.position)
     choices: list[Token] = []
-    if culprit == parting and is_whole(path[culprit].bytes):
+    if culprit == parting < len(path) and is_whole(path[culprit].bytes):
         candidates = (tokens[culprit], *kept[culprit].alternatives)
         choices = [token for token in candidates if (culprit, token) not in tried]
     spellings = (_spelled([token]) for token in choices if is_whole(token.bytes))
@@ -106,19 +108,14 @@ def _pair(
     )
 
 
-def _replacement(taken: TakenBack, tokens: Sequence[Token], start: int, parting: int) -> Sequence[Token]:
-    """The chosen text: a whole piece, or as many tokens as a rejected phrase, so no length is learned."""
-    if not taken.is_piece:
-        end = len(taken.path)
-        while end < len(tokens) and ends_inside_character(b"".join(it.bytes for it in tokens[start:end])):
-            end += 1
-        return tokens[start:end]
-    last = taken.path[-1]
-    if last.is_end:
-        return tokens[start:]
-    closers = b"\n" if b"\n" in last.bytes else b"\n.!?"
-    ends = (at + 1 for at in range(parting, len(tokens)) if any(byte in closers for byte in tokens[at].bytes))
-    return tokens[start : next(ends, len(tokens))]
+def _end_of_replacement(taken: TakenBack, kept: Sequence[Kept], start: int) -> int:
+    """The chosen text is a whole piece, or as many tokens as a rejected phrase, so no length is learned."""
+    if taken.piece_length:
+        return taken.rejection.position + taken.piece_length(kept[taken.rejection.position :])
+    end = len(taken.path)
+    while end < len(kept) and ends_inside_character(b"".join(each.token.bytes for each in kept[start:end])):
+        end += 1
+    return end
 
 
 def _shared_length(first: Sequence[Token], second: Sequence[Token]) -> int:

@@ -1,6 +1,6 @@
 """A token as a generation keeps it, with the facts of its draw."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -61,3 +61,7 @@ class KeptWithoutLogprob(Kept, frozen=True, gc=True):
     @property
     def recorded_logprob(self) -> None:
         return None
+
+
+PieceLength = Callable[[Sequence[Kept]], int]
+"""Counts how many of the given tokens make up their first line, sentence, call or reply."""

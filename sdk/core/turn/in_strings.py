@@ -26,7 +26,7 @@ from forkpoint.core.formats.model_format import ModelFormat
 from forkpoint.core.json_schema import Schema
 from forkpoint.core.plan.declarations import Declaration
 from forkpoint.core.sampling.distribution import Distribution, Sampling
-from forkpoint.core.sampling.kept import Kept
+from forkpoint.core.sampling.kept import Kept, PieceLength
 from forkpoint.core.sampling.step import Step
 from forkpoint.core.sampling.tokens import Token
 from forkpoint.core.text.transcript import Transcript
@@ -259,7 +259,26 @@ class StringRule(Rule[None]):
             _, lead = run.text_between(run.offset_of(position), judged.written[action.position].start)
             then = lead + _spelled(action.then, judged.string)
         until = None if action.until is None else judged.written[action.until - 1].position + 1
-        return replace(action, position=position, then=then, rest=b"", until=until)
+        before = run.text[: run.offset_of(position)]
+        length = action.piece_length and functools.partial(
+            self._length_in_string, action.piece_length, before, judged.string.start
+        )
+        return replace(action, position=position, then=then, rest=b"", until=until, piece_length=length)
+
+    def _length_in_string(
+        self, piece_length: PieceLength, before: bytes, string_start: int, tokens: Sequence[Kept]
+    ) -> int:
+        """Apply a rule's `piece_length` to what the tokens add to one string, with escapes decoded."""
+        reader = self._new_reader()
+        reader.feed(before)
+        decoded = []
+        for kept in tokens:
+            pieces = [each for each in reader.feed(kept.token.bytes) if each.string.start >= string_start]
+            text = b"".join(each.text for each in pieces if each.string is pieces[0].string)
+            decoded.append(Kept(Token(text), kept.origin, None, None))
+            if any(each.is_last for each in pieces):
+                break
+        return piece_length(decoded)
 
 
 class SteeringStringRule(StringRule):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -155,7 +156,10 @@ class CallRule(Rule[None]):
                 if reason is not None:
                     self._tries[call.index] += 1
                     gives_up = self._tries[call.index] >= self.needs.tries
-                    return Rewind(span.start, gives_up=gives_up, reason=reason, until=span.stop)
+                    length = functools.partial(self._length_of_call, run.tokens[: span.start], call.index)
+                    return Rewind(
+                        span.start, gives_up=gives_up, reason=reason, until=span.stop, piece_length=length
+                    )
                 self._approved.add((call.name, call.arguments))
             return None
 
@@ -165,15 +169,25 @@ class CallRule(Rule[None]):
         """Return each call, with the positions from the end of the previous call to its own end."""
         if self._parsed_calls:
             return [(call, range(run.final, run.position)) for call in self._parsed_calls()]
-        parser = ToolCallParser(self._format, self._parameters)
-        parts = []
-        ends = {}
-        for position, kept in enumerate(run.tokens):
-            for part in parser.feed(kept.token.bytes):
-                parts.append(part)
-                ends[part.index] = position + 1
+        parts, ends = self._parse(run.tokens)
         calls = []
         for call in join_calls(parts):
             end = ends[call.index]
             calls.append((call, range(min(max(ends.get(call.index - 1, 0), run.final), end - 1), end)))
         return calls
+
+    def _length_of_call(self, before: Sequence[Kept], index: int, tokens: Sequence[Kept]) -> int:
+        """Count the tokens up to the end of call `index`. The last call includes the closing markup."""
+        _, ends = self._parse([*before, *tokens])
+        return ends[index] - len(before) if index + 1 in ends else len(tokens)
+
+    def _parse(self, tokens: Sequence[Kept]) -> tuple[list[ToolCall], dict[int, int]]:
+        """Return the parts of the calls, and for each call's index the position after its last part."""
+        parser = ToolCallParser(self._format, self._parameters)
+        parts = []
+        ends = {}
+        for position, kept in enumerate(tokens):
+            for part in parser.feed(kept.token.bytes):
+                parts.append(part)
+                ends[part.index] = position + 1
+        return parts, ends

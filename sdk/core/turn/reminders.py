@@ -74,9 +74,8 @@ async def ask_again(retry: Retry, sequence: SequenceState) -> None:
 
 
 def _take_back(retry: Retry, position: int, sequence: SequenceState) -> None:
-    sequence.record_rejection(
-        retry.by, Rewind(retry.start, reason=retry.reason, until=sequence.position), retry.text
-    )
+    rewind = Rewind(retry.start, reason=retry.reason, until=sequence.position, piece_length=len)
+    sequence.record_rejection(retry.by, rewind, retry.text)
     sequence.transcript.final = min(sequence.transcript.final, position)  # none of this has been streamed
     sequence.take_back(position)
 

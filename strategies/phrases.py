@@ -20,6 +20,9 @@ _STEM = re.compile(r"(?<=\w)\*(?=\s|$)")
 _MARK_BESIDE_GAP = re.compile(r"(^|\s)[*_]|[*_](\s|$)")
 _LOOKAHEAD = re.compile(r"\(\?[=!]")
 
+NEEDS_EXACT_MATCH = re.compile(r"\*|^\s|\s$")
+"""Finds what makes a literal phrase differ from an ordinary one."""
+
 
 class Pattern:
     def __init__(self, source: str, ignore_case: bool) -> None:
@@ -90,6 +93,7 @@ class Matcher:
         ignore_case: bool,
         whole_words: bool,
         skip_stop_words: bool,
+        literal: bool,
     ) -> None:
         import ahocorasick
 
@@ -106,8 +110,10 @@ class Matcher:
             plain = for_phrases(words, ignore_case).text.strip()
             is_typography = plain != phrase and not any(character.isalnum() for character in plain)
             if is_typography:  # a curly quote or an invisible character is itself what is banned
-                code_points = "".join(f"\\U{ord(character):08x}" for character in phrase)
-                self._patterns.append(Pattern(code_points, ignore_case))
+                self._patterns.append(Pattern(_by_code_points(phrase), ignore_case))
+            elif literal and NEEDS_EXACT_MATCH.search(phrase):
+                source = _bounded(_by_code_points(phrase), phrase, whole_words)
+                self._patterns.append(Pattern(source, ignore_case))
             elif _MARK_BESIDE_GAP.search(words):
                 self._patterns.append(Pattern(_as_pattern(phrase, has_stem, whole_words), ignore_case))
             else:
@@ -199,9 +205,19 @@ def _as_pattern(phrase: str, has_stems: bool, whole_words: bool) -> str:
     for word in phrase.split():
         is_stem = has_stems and _STEM.search(word)
         words.append(re.escape(word[:-1]) + r"\w*" if is_stem else re.escape(word))
+    gap = r"[*_]*\s[\s*_]*" if has_stems else r"\s+"
+    return _bounded(gap.join(words), phrase, whole_words)
+
+
+def _by_code_points(phrase: str) -> str:
+    """A pattern for exactly these characters, which runs on the unfolded text."""
+    return "".join(f"\\U{ord(character):08x}" for character in phrase)
+
+
+def _bounded(pattern: str, phrase: str, whole_words: bool) -> str:
     start = r"\b" if whole_words and _is_in_word(phrase[0]) else ""
     end = r"\b" if whole_words and _is_in_word(phrase[-1]) else ""
-    return start + (r"[*_]*\s[\s*_]*" if has_stems else r"\s+").join(words) + end
+    return start + pattern + end
 
 
 def _is_in_word(character: str) -> bool:

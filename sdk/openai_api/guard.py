@@ -14,6 +14,7 @@ from forkpoint.core.errors import ConfigError
 from forkpoint.core.request.prompt import is_media
 from forkpoint.core.settings import Count, Natural, Positive, Settings
 from forkpoint.strategies import Constrain
+from forkpoint.strategies.phrases import NEEDS_EXACT_MATCH
 
 _TEMPLATE_SWITCHES = ("enable_thinking", "reasoning_effort", "thinking")  # others can replace the template
 _LARGEST_SETTING = 1_000_000
@@ -42,7 +43,7 @@ class Limits(Settings):
     phrase_characters: Count = 1_000_000
     """The characters in all those texts together. Their index takes about 40 bytes for each character."""
     marked_phrases: Count = 1_000
-    """The phrases with `*` or `_` before their end. Each is matched as a regular expression of its own."""
+    """The phrases that are each matched as a regular expression, such as those with `*` or `_` inside."""
     rules: Count = 16
     ranks: Count = 128
     """Alternatives kept with each token, for the caller or for a search."""
@@ -108,6 +109,7 @@ def too_deep(limits: Limits) -> ConfigError:
 def check_strategy(spec: Any, limits: Limits) -> None:
     """Check a strategy before it is built. A setting may get text only if it is in `plain_text`."""
     parts, texts = specs.listed(spec), list[Any]()
+    literal = list[Any]()
     limits.require("rules", len(parts), "The number of rules")
     for part in parts:
         if not (isinstance(part, Mapping) and "name" in part):
@@ -128,9 +130,11 @@ def check_strategy(spec: Any, limits: Limits) -> None:
                 )
             given = value if isinstance(value, list) else [value]
             texts += [text for text in given if name != "where" or text not in EVERYWHERE]
+            literal += given if part.get("literal") else []
     limits.require("phrases", len(texts), "The number of phrases")
     marked = sum(_MARK.search(str(text)) is not None for text in texts)
-    limits.require("marked_phrases", marked, "The number of phrases with * or _")
+    marked += sum(not _MARK.search(it) for it in map(str, literal) if NEEDS_EXACT_MATCH.search(it))
+    limits.require("marked_phrases", marked, "The number of phrases with *, _ or whitespace at an end")
     limits.require("phrase_length", max((len(str(it)) for it in texts), default=0), "A phrase's length")
     limits.require("phrase_characters", sum(len(str(it)) for it in texts), "The length of all phrases")
 

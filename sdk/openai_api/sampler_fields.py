@@ -129,15 +129,11 @@ class SamplerFields(msgspec.Struct):
     def _text_rules(self) -> dict[str, dict[str, Any]]:
         rules: dict[str, dict[str, Any]] = {}
         # KoboldCpp finds a string anywhere and in any case. vLLM finds a word as it is spelled.
+        ban = {"name": "ban", "literal": True, "where": _PROSE}
         if strings := [text for text in self.banned_strings if text.strip(" ")]:
-            rules["banned_strings"] = {
-                "name": "ban",
-                "phrases": strings,
-                "whole_words": False,
-                "where": _PROSE,
-            }
-        if words := [text for text in self.bad_words if text.strip(" ")]:
-            rules["bad_words"] = {"name": "ban", "phrases": words, "ignore_case": False, "where": _PROSE}
+            rules["banned_strings"] = {**ban, "phrases": strings, "whole_words": False}
+        if words := [word for text in self.bad_words if (word := text.strip(" "))]:
+            rules["bad_words"] = {**ban, "phrases": words, "ignore_case": False}
         if self.regex:
             rules["regex"] = {"name": "constrain", "regex": self.regex}
         if self.choice:

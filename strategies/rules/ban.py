@@ -63,6 +63,8 @@ class Ban(Rule[BanState]):
     """How many draws at one place, or whole replies, to try on a backend without logprobs or prefill."""
     skip_stop_words: bool = False
     """Whether English stop words may stand between a phrase's words, as a list of n-grams needs."""
+    literal: bool = False
+    """Whether a `*` in a phrase, and whitespace at its ends, must be matched as they are written."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -220,18 +222,16 @@ class Ban(Rule[BanState]):
     @functools.cached_property
     def _phrases(self) -> tuple[str, ...]:
         given = [*self.phrases, *self._listed.phrases]
+        if not self.literal:
+            given = [phrase.strip() or phrase.strip(string.whitespace) for phrase in given]
         # Models write an accented letter as one character, and some editors save it as two.
-        composed = (
-            unicodedata.normalize("NFC", phrase.strip() or phrase.strip(string.whitespace))
-            for phrase in given
-        )
+        composed = (unicodedata.normalize("NFC", phrase) for phrase in given)
         return tuple(require_unicode(phrase, "A phrase") for phrase in composed if phrase)
 
     @functools.cached_property
     def _matcher(self) -> Matcher:
-        return matcher(
-            self._phrases, self._patterns, self.ignore_case, self.whole_words, self.skip_stop_words
-        )
+        switches = (self.ignore_case, self.whole_words, self.skip_stop_words, self.literal)
+        return matcher(self._phrases, self._patterns, *switches)
 
 
 def _reason(match: str) -> str:

@@ -258,6 +258,16 @@ async def test_stems_and_emphasis(phrase, written, is_banned):
     assert (result.text != written, "".join(chunks)) == (is_banned, result.text)
 
 
+@pytest.mark.parametrize(
+    ("phrase", "written", "is_banned"),
+    [("\n\n", "a\n\nb", True), ("\n\n", "a\nb\n", False), ("delv*", "delve", False), (" a", "b at", False)],
+)
+async def test_a_literal_phrase_keeps_its_whitespace_and_its_star(phrase, written, is_banned):
+    ban = Ban(phrases=[phrase], literal=True)
+    chunks, result = await read(toy(insistent(*written)).stream("x", strategy=[ban, "greedy"]))
+    assert (result.text != written, "".join(chunks)) == (is_banned, result.text)
+
+
 async def test_a_file_may_list_stems():
     Path("list.txt").write_text("realm\ndelv*\n")
     assert await text(insistent("We", " delved"), Ban(file="list.txt")) == "We!"

@@ -9,7 +9,7 @@ import ipaddress
 import re
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from forkpoint.core.contracts.backend import Needs
@@ -25,6 +25,8 @@ from forkpoint.openai_api.store import Store
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
+
+_LAST_WORDS_SECONDS = 2.0  # for the requests that a shutdown cuts off to send their 503
 
 
 def make_app(
@@ -68,12 +70,20 @@ class App:
     api: Api
     limits: Limits
     key: bytes | None
+    _requests: set[asyncio.Future[None]] = field(default_factory=set, init=False)
+    """A future for each request that is being answered."""
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._live(receive, send)
         elif scope["type"] == "http":
-            await self._serve(scope, receive, send)
+            answered = asyncio.get_running_loop().create_future()
+            self._requests.add(answered)
+            try:
+                await self._serve(scope, receive, send)
+            finally:
+                self._requests.remove(answered)
+                answered.set_result(None)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -87,6 +97,8 @@ class App:
             return
         await send({"type": "lifespan.startup.complete"})
         await receive()
+        if self._requests:  # the server has cancelled them, and its process may end as soon as this returns
+            await asyncio.wait(self._requests, timeout=_LAST_WORDS_SECONDS)
         await self.llm.aclose()
         await send({"type": "lifespan.shutdown.complete"})
 

@@ -110,6 +110,7 @@ DOUBLING = {f"d{depth}": {"allOf": [{"$ref": f"#/$defs/d{depth + 1}"}] * 2} for 
         ("schema_parts", {"json_schema": {"anyOf": [{"$ref": "#"}]}}),
         ("schema_characters", {"strategy": {"name": "constrain", "schema": {"const": "a" * 1_000_000}}}),
         ("marked_phrases", {"banned_strings": ["a* b"] * 1001}),
+        ("marked_phrases", {"banned_strings": [" a", "b*"] * 501}),
         ("pattern_repeats", {"regex": "(x|y)((a{1000}){1000}){1000}"}),
     ],
 )
@@ -297,14 +298,15 @@ async def test_it_refuses_to_start(arguments, message):
     assert process.returncode == 2
 
 
-@pytest.mark.parametrize("drain", ["60", "0"])
-async def test_sigterm_drains(drain):
+@pytest.mark.parametrize(("drain", "workers"), [("60", "1"), ("0", "1"), ("0", "2")])
+async def test_sigterm_drains(drain, workers):
     async with HttpServer(Simulated(constant({"a": 0.6, "b": 0.4}), token_seconds=0.02)) as upstream:
-        process = await forkpoint_serve("--backend", upstream.url, "--strategy", "greedy", "--drain", drain)
+        options = ["--strategy", "greedy", "--drain", drain, "--workers", workers]
+        process = await forkpoint_serve("--backend", upstream.url, *options)
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/v1", (await process.stderr.readline()).decode())[0]
             async with (
-                httpx.AsyncClient() as client,
+                httpx.AsyncClient(timeout=60) as client,
                 client.stream(
                     "POST", url + CHAT, json=body(stream=True, max_tokens=50 if int(drain) else 5000)
                 ) as reply,

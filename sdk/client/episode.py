@@ -72,9 +72,8 @@ class Episode:
         self._before_latest: Result | None = None
         self._latest: EarlierTurn | None = None
         self._is_generating = False
-        checked, prefill = parse_messages(messages)
-        self._messages = [*checked, {"role": "assistant", "content": prefill}] if prefill else checked
-        self._messages = copy.deepcopy(self._messages)
+        checked, begun = parse_messages(messages)
+        self._messages = copy.deepcopy([*checked, begun] if begun and begun["content"] else checked)
         self._answered = 0
         """How many messages there were once the latest turn had been added."""
 

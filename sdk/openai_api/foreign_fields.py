@@ -22,6 +22,8 @@ _SPELLINGS = {
 }
 _STOP_FIELDS = ("stop_sequence", "stopping_strings")
 _STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
+_TEXT = {"type": "text"}
+_OBJECT = {"type": "json_object"}
 _MEAN_UNSET = {"seed": (-1, 0xFFFFFFFF), "max_tokens": (-1, -2), "top_k": (-1,)}
 
 
@@ -57,15 +59,22 @@ def _read_constraints(body: dict[str, Any]) -> None:
     for foreign, usual in _STRUCTURED_OUTPUTS.items():
         if value := given.pop(foreign, None):
             body[usual] = value
-    if given.pop("json_object", None):
-        body.setdefault("response_format", {"type": "json_object"})
+    wants_object = given.pop("json_object", None)
     if any(given.values()):
         body["structured_outputs"] = given  # such as a grammar, which is then reported as not applied
 
+    format = body.get("response_format", _TEXT)
+    if wants_object and format == _TEXT:
+        body["response_format"] = _OBJECT
     schema = body.pop("json_schema", None)
-    if schema not in (None, ""):
-        schema = msgspec.json.decode(schema) if isinstance(schema, str) else schema
-        body.setdefault("response_format", {"type": "json_schema", "json_schema": {"schema": schema}})
+    if schema in (None, ""):
+        return
+    schema = msgspec.json.decode(schema) if isinstance(schema, str) else schema
+    match format:
+        case {"type": "text" | "json_object"}:  # a schema is the stricter of the two
+            body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        case {"json_schema": {"schema": usual_schema}} if usual_schema != schema:
+            body["json_schema"] = schema  # which is then reported as not applied
 
 
 def any_of(choices: list[str]) -> str:

@@ -77,8 +77,8 @@ class ChatRequest(msgspec.Struct, kw_only=True):
     response_format: dict[str, Any] | None = None
     modalities: list[Literal["text"]] = []
 
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     logit_bias: dict[str, float] = {}
     reasoning_effort: str = ""
     verbosity: str = ""
@@ -139,8 +139,8 @@ class ChatRequest(msgspec.Struct, kw_only=True):
             top_p=_LEAST_MASS if self.top_p == 0 else self.top_p,
             top_k=self.top_k,
             min_p=self.min_p,
-            presence_penalty=self.presence_penalty or None,
-            frequency_penalty=self.frequency_penalty or None,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
@@ -194,6 +194,8 @@ class ApiRequest:
             samplers, unknown = SamplerFields.split(others)
             rules = samplers.rules(fields.temperature)
         fields.check(limits)
+        if any(message.get("function_call") for message in fields.messages):  # the form before `tool_calls`
+            unknown.append("messages.function_call")
 
         parts = [*specs.listed(fields.strategy), *rules.values()]
         guard.check_strategy(fields.strategy, limits)

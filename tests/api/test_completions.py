@@ -136,3 +136,21 @@ async def test_a_chat_route_takes_no_raw_text(serve):
     _, llm = await serve(Simulated(ToyModel.script("Hi")), **UNPROBED)
     with pytest.raises(openai.BadRequestError, match="takes no raw text"):
         await llm.openai().completions.create(model="any", prompt="x")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "adds", "ignored"),
+    [("x", True, None), ("x", False, ["add_special_tokens"]), ([1], False, None)],
+)
+async def test_text_without_special_tokens_is_reported_as_not_applied(prompt, adds, ignored):
+    fields = {"prompt": prompt, "extra_body": {"add_special_tokens": adds}}
+    reply = await toy(AB).openai().completions.create(model="any", **fields)
+    assert reply.forkpoint.get("ignored_fields") == ignored
+
+
+async def test_an_empty_reply_streams_the_logprob_of_its_one_token():
+    stream = (
+        await toy(table({})).openai().completions.create(model="any", prompt="x", logprobs=1, stream=True)
+    )
+    listed = [chunk.choices[0].logprobs async for chunk in stream]
+    assert [logprobs.token_logprobs for logprobs in listed if logprobs] == [[0.0]]

@@ -225,3 +225,9 @@ async def test_a_failure_midway_is_raised_by_the_client(ask, serve):
     )
     with pytest.raises(anthropic.APIStatusError, match="Gone"):
         await ask(llm)
+
+
+async def test_the_stop_sequence_can_stay_in_the_text(ask):
+    llm = toy(ToyModel.script(*"abcd"))
+    message = await ask(llm, stop_sequences=["c"], extra_body={"include_stop_str_in_output": True})
+    assert [block.text for block in message.content] == ["abc"]

@@ -256,6 +256,46 @@ async def test_a_finished_item_starts_a_new_turn(fields, is_prefill):
     assert response.output_text == (" more" if is_prefill else "New")
 
 
+async def test_a_prefill_and_its_reply_are_stored_as_one_turn(serve):
+    server, llm = await serve(Simulated(table({"": {"Yes.": 1}, "The Ni": {"le.": 1}})), **UNPROBED)
+    create = functools.partial(llm.openai().responses.create, model="any")
+    first = await create(input=[{"role": "user", "content": "x"}, {"role": "assistant", "content": "The Ni"}])
+    await create(input="Sure?", previous_response_id=first.id)
+    assert [message["content"] for message in server.bodies[-1]["messages"]] == ["x", "The Nile.", "Sure?"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"max_tokens": 2}, "ab"),
+        ({"stop": "c", "include_stop_str_in_output": True}, "abc"),
+    ],
+)
+async def test_a_field_of_chat_completions_is_applied(fields, text):
+    response = await both_ways(toy(ToyModel.script(*"abcd")).openai(), input="x", extra_body=fields)
+    assert response.output_text == text
+
+
+async def test_text_that_might_begin_a_stop_string_is_streamed_before_the_call():
+    call = '\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n'
+    llm = toy(ToyModel.script("Let me check", ".", "<tool_call>", call, "</tool_call>"))
+    events = await events_of(llm.openai(), input="x", tools=[WEATHER], extra_body={"stop": ".\n"})
+    message, called = events[-1].response.output
+    assert (message.content[0].text, called.name) == ("Let me check.", "get_weather")
+
+
+async def test_a_namespaces_description_reaches_the_model(serve):
+    tools = [{"type": "namespace", "name": "sky", "description": "In Celsius.", "tools": [WEATHER]}]
+    _, body = await sent_for(serve, input="x", tools=tools)
+    assert body["tools"][0]["function"]["description"] == "About the sky tools: In Celsius."
+
+
+async def test_an_unknown_allowed_tool_is_refused(serve):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "get_wether"}]}
+    with pytest.raises(openai.BadRequestError, match="Did you mean 'get_weather'"):
+        await sent_for(serve, input="x", tools=[WEATHER], tool_choice=choice)
+
+
 async def test_an_assistants_items_do_not_run_together(serve):
     items = [{"role": role, "content": "Hi."} for role in ("user", "assistant", "assistant", "user")]
     _, body = await sent_for(serve, input=items)

@@ -10,7 +10,7 @@ from forkpoint.client import specs
 from forkpoint.openai_api import calls
 from forkpoint.testing import ToyBackend
 from tests.support.agents import CLOCK, QUESTION, WEATHER, ToolServer
-from tests.support.helpers import constant, toy
+from tests.support.helpers import constant, table, toy
 from tests.support.simulated import UNPROBED, Simulated
 from tests.support.writing import FORMS, following, writing
 
@@ -161,7 +161,60 @@ async def test_another_servers_field_is_applied_as_what_it_means(fields, texts):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"json_schema": {"const": 7}}, {"json_schema": '{"const": 7}'}, {"guided_json": {"const": 7}}]
+    ("fields", "written", "is_banned"),
+    [
+        ({"banned_strings": ["\n\n", "zebra"]}, "a\n\nb", True),
+        ({"bad_words": ["\n\n"]}, "a\n\nb", True),
+        ({"banned_strings": ["\n\n"]}, "a\nb c", False),
+        ({"banned_strings": [" ass"]}, "an Assay", True),
+        ({"banned_strings": [" ass"]}, "a class", False),
+        ({"banned_strings": ["\n-"]}, "well-known", False),
+        ({"banned_strings": ["smiles*"]}, "he smiles", False),
+        ({"banned_strings": ["smiles*"]}, "*smiles* Hi", True),
+        ({"bad_words": ["art*"]}, "start* arts", False),
+    ],
+)
+async def test_a_banned_string_is_matched_as_it_is_written(fields, written, is_banned):
+    llm = toy(table({"": {written: 0.9, "!": 0.1}}))
+    assert (await ask(llm, temperature=0, **fields))[0] == ("!" if is_banned else written)
+
+
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty"])
+async def test_a_penalty_of_zero_lifts_the_strategys_own(penalty):
+    llm = fp.connect(ToyBackend(MODEL), strategy={"name": "sample", "temperature": 0, penalty: 2})
+    assert (await ask(llm))[0] == "abca"
+    assert (await ask(llm, **{penalty: 0}))[0] == "aaaa"
+
+
+@pytest.mark.parametrize(("other", "ignored"), [(7, None), (8, ["json_schema"])])
+async def test_a_second_schema_is_reported_as_not_applied_if_it_differs(other, ignored):
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 7}}}
+    llm = toy(constant({"8": 0.9, "7": 0.05, "": 0.05}))
+    text, extra = await ask(llm, response_format=format, guided_json={"const": other})
+    assert (text, extra.get("ignored_fields")) == ("7", ignored)
+
+
+async def test_a_call_in_the_old_form_is_reported_as_not_applied():
+    called = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": "{}"}}
+    _, extra = await ask(toy(MODEL), messages=[*QUESTION, called, *QUESTION])
+    assert extra["ignored_fields"] == ["messages.function_call"]
+
+
+async def test_the_reasoning_of_a_prefill_is_noted_as_left_out():
+    begun = {"role": "assistant", "content": "So", "reasoning_content": "Hm."}
+    _, extra = await ask(toy(MODEL), messages=[*QUESTION, begun])
+    assert [note["code"] for note in extra["fidelity"]["notes"]] == ["ignored_setting"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": {"const": 7}},
+        {"json_schema": '{"const": 7}'},
+        {"guided_json": {"const": 7}},
+        {"guided_json": {"const": 7}, "response_format": {"type": "text"}},
+        {"guided_json": {"const": 7}, "response_format": {"type": "json_object"}},
+    ],
 )
 async def test_another_servers_schema_is_the_response_format(fields):
     assert (await ask(toy(constant({"a": 0.9, "7": 0.05, "": 0.05})), **fields))[0] == "7"
@@ -199,3 +252,5 @@ async def test_allowed_tools_narrow_a_chat(serve):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [WEATHER]}}
     await ask(llm, tools=[CLOCK, WEATHER], tool_choice=allowed)
     assert server.bodies[0]["tools"] == [WEATHER]
+    with pytest.raises(openai.BadRequestError, match="allowed_tools: 'get_weather'"):
+        await ask(llm, tools=[CLOCK], tool_choice=allowed)

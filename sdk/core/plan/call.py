@@ -114,6 +114,8 @@ def plan_call(call: Call, capabilities: Capabilities) -> CallPlan:
     rules = _with_draft_constraint(rules, call.prompt, capabilities)
     unsteered = _plain_sampling(_rules_beside_search(call) if reply.is_constrained else call.rules, call)
     notes = [*_notes_on_constrained_reply(call), *_notes_on_misspelt_paths(call), *rules.notes]
+    if call.prompt.drops_reasoning:
+        notes.append(Note("ignored_setting", "A prefill is only text, so its reasoning was left out."))
     if not reply.is_prose:
         notes += ignored_setting_notes(unsupported_settings(unsteered, capabilities))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from forkpoint.core.errors import ConfigError
-from forkpoint.core.request.prompt import Message, Prompt, parse_messages, require_unicode
+from forkpoint.core.request.prompt import Message, Prompt, parse_messages, reasoning_of, require_unicode
 from forkpoint.core.request.tools import ReplyFormat
 from forkpoint.core.settings import (
     Count,
@@ -85,7 +85,8 @@ class Options(Settings):
     def prompt(self, given: str | Iterable[Message] | None) -> Prompt:
         if sum(form is not None for form in (given, self.raw, self.token_ids)) != 1:
             raise ConfigError("Give exactly one of: a prompt (text or messages), raw=, or token_ids=.")
-        messages, prefill = (None, "") if given is None else parse_messages(given)
+        messages, begun = (None, None) if given is None else parse_messages(given)
+        prefill = begun["content"] if begun else ""
         if prefill and self.prefill:
             raise ConfigError(
                 "A final assistant message is a prefill already. Give it or prefill=, not both."
@@ -108,6 +109,7 @@ class Options(Settings):
             raw=self.raw and require_unicode(self.raw, "raw"),
             token_ids=self.token_ids,
             prefill=prefill or require_unicode(self.prefill, "prefill"),
+            drops_reasoning=bool(begun and reasoning_of(begun)),
             format=format,
             chat_template_kwargs=self.chat_template_kwargs,
             extra_body=self.extra_body,

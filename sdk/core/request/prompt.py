@@ -49,6 +49,8 @@ class Prompt:
     """The names of the sampler options that a call sets, if the call leaves its strategy to a gateway."""
     rendered_ids: Sequence[int] | None = None
     """In an episode, the ids to use for the messages and the prefill. Earlier turns are as sampled."""
+    drops_reasoning: bool = False
+    """Whether the prefill was a message with reasoning, which a prefill has no place for."""
 
     @property
     def shown_tools(self) -> Sequence[Json]:
@@ -68,21 +70,21 @@ class Prompt:
         return has_used_tools or self.format.choice != "none"
 
 
-def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], str]:
-    """Checked copies of the messages, and the prefill that a final assistant message stands for."""
+def parse_messages(prompt: str | Iterable[Message]) -> tuple[list[Message], Message | None]:
+    """Checked copies of the messages, and apart from them a final assistant message that is a prefill."""
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
         raise ConfigError(f"The prompt must be a string or a list of messages, not {type(prompt).__name__}.")
     messages = [checked_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
 
-    prefill = ""
+    prefill = None
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         if PARTS in messages[-1]:
             raise ConfigError(
                 "A final assistant message is a prefill, and so only text. End with a user message."
             )
-        prefill = messages.pop()["content"]
+        prefill = messages.pop()
     if not any(message["content"].strip() or PARTS in message for message in messages):
         raise ConfigError("The prompt is empty. Give some text, or a user message that has content.")
     return messages, prefill

@@ -41,6 +41,8 @@ class ReplyFormat:
         match choice:
             case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}}:
                 allowed_names = [_chosen_name(tool) for tool in allowed]
+                if unknown := [name for name in allowed_names if name not in names]:
+                    raise unknown_name_error("tool in allowed_tools:", unknown[0], names)
                 tools = [tool for tool, name in zip(tools, names, strict=True) if name in allowed_names]
                 choice = mode
         named = None

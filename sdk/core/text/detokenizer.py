@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from forkpoint.core.results.sample import Chunk, Sample, SampleToken, answer_tokens
 from forkpoint.core.results.usage import FinishReason
+from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.tokens import Channel, ids_of
 from forkpoint.core.text.channels import Span
 from forkpoint.core.text.transcript import Transcript
@@ -28,6 +29,7 @@ class Detokenizer:
         self.has_sent = False
         self._offset = 0
         self._ids_sent = 0
+        self._calls: list[tuple[ToolCall, ...]] = []
 
     def read(self, transcript: Transcript, finished: bool) -> list[Chunk]:
         """What has become final since the last reading."""
@@ -55,9 +57,11 @@ class Detokenizer:
         if answer or tokens:
             chunks.append(Chunk(self._index, answer, tokens=tokens))
 
-        for kept in newly_final:
-            if kept.tool_calls:
-                chunks.append(Chunk(self._index, tool_calls=kept.tool_calls))
+        # Prose that may begin a stop string is held back, and the calls must not overtake it.
+        self._calls += [kept.tool_calls for kept in newly_final if kept.tool_calls]
+        if self._calls and (finished or transcript.start_of_stop(final) == final):
+            chunks += [Chunk(self._index, tool_calls=calls) for calls in self._calls]
+            self._calls = []
         if chunks and transcript.prompt_ids is not None:
             chunks[0] = self._with_ids(chunks[0], transcript)
         if chunks:

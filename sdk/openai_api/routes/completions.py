@@ -31,6 +31,7 @@ class _Body(msgspec.Struct):
     echo: bool = False
     logprobs: Natural | None = None
     max_tokens: int | None = None
+    add_special_tokens: bool = True
 
 
 class CompletionsRoute(ApiRoute):
@@ -44,15 +45,20 @@ class CompletionsRoute(ApiRoute):
             raise ConfigError("max_tokens is 0, so there is nothing to return. Raise it, or set echo.")
         if body.echo and body.suffix:
             raise ConfigError("echo cannot go with suffix. Leave one out.")
+        if not body.add_special_tokens and any(isinstance(it, str) for it in self._listed_prompts()):
+            self.left_out.append("add_special_tokens")
         self._offsets: dict[int, int] = {}
         length = {} if body.max_tokens is None else {"max_tokens": body.max_tokens or 1}
         logprobs = {"logprobs": body.logprobs is not None, "top_logprobs": body.logprobs or 0}
         return {**shared, "messages": [], **length, **logprobs}
 
-    async def prompts(self, backend: Backend) -> list[dict[str, Any]]:
+    def _listed_prompts(self) -> Sequence[Any]:
         given = self._body.prompt
         is_one = isinstance(given, str) or isinstance(given[0], int)
-        prompts: Sequence[Any] = [given] if is_one else given
+        return [given] if is_one else given
+
+    async def prompts(self, backend: Backend) -> list[dict[str, Any]]:
+        prompts = self._listed_prompts()
         suffix = self._body.suffix
         if suffix and not (len(prompts) == 1 and isinstance(prompts[0], str)):
             raise ConfigError("suffix needs one prompt, as text.")
@@ -100,7 +106,7 @@ class CompletionsRoute(ApiRoute):
         for result in results:
             for sample in result.samples:
                 index = len(finishes)
-                tokens = sample.tokens if self.fields.return_token_ids else ()
+                tokens = sample.tokens if self.fields.return_token_ids else _instead_of_answer(sample)
                 choice = self._choice(
                     index, self.stop_text(sample), "", tokens, completion.finish_reason(sample)
                 )
@@ -127,8 +133,7 @@ class CompletionsRoute(ApiRoute):
         prompt = (result.prompt_text or "") if self._body.echo else ""
         if self._body.max_tokens == 0:
             return self._choice(index, prompt, "", echoed, "length")
-        # A scorer takes the last entry for the one token that it asked for, even if that has no text.
-        written = answer_tokens(sample.tokens) or sample.tokens[:1]
+        written = answer_tokens(sample.tokens) or _instead_of_answer(sample)
         tokens = [*echoed, *(sample.tokens if self.fields.return_token_ids else written)]
         finish_reason = completion.finish_reason(sample)
         return self._choice(
@@ -171,6 +176,11 @@ class InfillRoute(ChatRoute):
 class _Gap(msgspec.Struct):
     prompt: str
     suffix: str = ""
+
+
+def _instead_of_answer(sample: Sample) -> Sequence[SampleToken]:
+    """A scorer takes the last entry for the one token that it asked for, even if that has no text."""
+    return () if answer_tokens(sample.tokens) else sample.tokens[:1]
 
 
 def _heading(model: str) -> dict[str, Any]:

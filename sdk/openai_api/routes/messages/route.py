@@ -115,8 +115,8 @@ class MessagesRoute(ApiRoute):
         content: list[dict[str, Any]] = []
         if sample.reasoning:
             content.append({"type": "thinking", "thinking": sample.reasoning, "signature": _SIGNATURE})
-        if sample.text:
-            content.append({"type": "text", "text": sample.text})
+        if text := sample.text + self.stop_text(sample):
+            content.append({"type": "text", "text": text})
         return {
             **_message(result.model, result.prompt_length),
             "content": [*content, *_last_blocks(sample)],
@@ -138,7 +138,8 @@ class MessagesRoute(ApiRoute):
     def closing(self, results: Sequence[Result]) -> bytes:
         (result,) = results
         (sample,) = result.samples
-        events = [*self._close_block()]
+        stop_text = self.stop_text(sample)
+        events = [*(self._add_text("text", stop_text) if stop_text else ()), *self._close_block()]
         for block in _last_blocks(sample):
             if block["type"] == "tool_use":
                 events += self._start_block({**block, "input": {}})

@@ -11,9 +11,10 @@ from typing import Any, Literal
 import msgspec
 
 from forkpoint.core.errors import CapabilityError
+from forkpoint.core.request.prompt import checked_message
 from forkpoint.core.results import completion
 from forkpoint.core.results.result import Result
-from forkpoint.core.results.sample import Chunk, answer_tokens
+from forkpoint.core.results.sample import Chunk, Sample, answer_tokens
 from forkpoint.core.settings import Count, Natural
 from forkpoint.openai_api.errors import Refusal
 from forkpoint.openai_api.request import take
@@ -76,22 +77,29 @@ class ResponsesRoute(ApiRoute):
         self._conversation = earlier + to_messages(items)
         messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
         messages += self._conversation
-        if messages and messages[-1]["role"] == "assistant" and (not items or _is_finished(items[-1])):
+        is_open = bool(messages) and messages[-1]["role"] == "assistant"
+        self._has_prefill = is_open and not messages[-1].get("tool_calls")
+        if is_open and (not items or _is_finished(items[-1])):
             messages.append({"role": "assistant", "content": ""})  # an empty prefill opens a new turn
+            self._has_prefill = False
 
-        has_logprobs = body.top_logprobs > 0 or "message.output_text.logprobs" in body.include
+        is_asked = bool(shared.get("logprobs")) or "message.output_text.logprobs" in body.include
+        has_logprobs = is_asked or body.top_logprobs > 0
         toolbox = Toolbox(body.tools)
         self.left_out += toolbox.left_out
         self._output = Output(body.top_logprobs if has_logprobs else None, toolbox)
         self._numbers = itertools.count()
+        renamed = {
+            "max_tokens": body.max_output_tokens,
+            "response_format": _chat_format(body.text.format),
+            "reasoning_effort": body.reasoning.effort,
+            "verbosity": body.text.verbosity,
+        }
         return {
             **shared,
+            **{name: value for name, value in renamed.items() if value},
             "messages": messages,
-            "max_tokens": body.max_output_tokens,
             **toolbox.chat_fields(body.tool_choice),
-            "response_format": _chat_format(body.text.format),
-            "reasoning_effort": body.reasoning.effort or "",
-            "verbosity": body.text.verbosity or "",
             "logprobs": has_logprobs,
             "top_logprobs": body.top_logprobs,
         }
@@ -166,11 +174,10 @@ class ResponsesRoute(ApiRoute):
         (sample,) = result.samples
         reason = _INCOMPLETE.get(completion.finish_reason(sample))
         status = "incomplete" if reason else "completed"
+        yield from self._output.add(Chunk(0, self.stop_text(sample)))
         yield from self._output.close(status, pack_attachments(sample))
         if self._body.store:
-            self.store.keep(
-                self._response["id"], [*self._conversation, sample.to_message()], self._output.items
-            )
+            self.store.keep(self._response["id"], self._with_reply(sample), self._output.items)
         self._response.update(
             status=status,
             model=result.model,
@@ -179,6 +186,14 @@ class ResponsesRoute(ApiRoute):
             **self.extra_field(result),
         )
         yield {"type": f"response.{status}", "response": self._response}
+
+    def _with_reply(self, sample: Sample) -> list[Any]:
+        """The conversation to store. A prefill and the text that continues it are one turn."""
+        reply = sample.to_message()
+        if self._has_prefill:
+            prefill = checked_message(self._conversation[-1], "The prefill")
+            return [*self._conversation[:-1], {**reply, "content": prefill["content"] + sample.text}]
+        return [*self._conversation, reply]
 
     def _encode(self, events: Iterable[Event]) -> bytes:
         return b"".join(named_event({**data, "sequence_number": next(self._numbers)}) for data in events)

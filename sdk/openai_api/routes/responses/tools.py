@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from forkpoint.core.errors import CapabilityError
+from forkpoint.core.errors import CapabilityError, unknown_name_error
 
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -65,6 +65,10 @@ class Toolbox:
         self._functions: list[dict[str, Any]] = []
         self._origins: dict[str, Origin] = {}
         for tool in msgspec.convert(tools, list[_Tool]):
+            if tool.description and tool.tools:  # a model is shown only functions, so the first one has it
+                first = tool.tools[0]
+                about = f"About the {tool.name} tools: {tool.description}"
+                first.description = f"{first.description or ''}\n\n{about}".strip()
             for member in tool.tools if tool.type == "namespace" else [tool]:
                 self._add(member, tool.name if member is not tool else None)
 
@@ -80,6 +84,9 @@ class Toolbox:
                 choice = {"type": "function", "function": {"name": named}}
             case {"type": "allowed_tools", "mode": str(mode), "tools": list(allowed)}:
                 names = {tool.name for tool in msgspec.convert(allowed, list[_Tool])}
+                known = {name for origin in self._origins.values() for name in origin[:2] if name}
+                if unknown := names - known - {""}:  # a hosted tool has no name
+                    raise unknown_name_error("tool in allowed_tools:", min(unknown), sorted(known))
                 functions = [it for it in functions if names.intersection(self.origin(it["name"])[:2])]
                 choice = mode
             case Mapping():

@@ -201,7 +201,7 @@ def _with_base_values(search: Search, rules: list[AnyRule], values: Mapping[str,
     last = [
         rule
         for rule in search.rules_for(rules)
-        if isinstance(rule, Greedy) or (isinstance(rule, Sample) and not reshaped)
+        if _is_greedy_throughout(rule) or (isinstance(rule, Sample) and not reshaped)
     ]
     if left and not any(isinstance(rule, Greedy) for rule in last):  # no sampler moves the likeliest token
         rules.append(Sample.parse({**(last[-1].changed() if last else {}), **left}))
@@ -212,13 +212,17 @@ def _with_penalties(strategy: Strategy, penalties: Mapping[str, Any]) -> Strateg
     """Add penalties to a strategy. They go before all other reshaping, and apply under `greedy` too."""
     rules = list(strategy.search.rules_for(strategy.rules))
     for index, rule in enumerate(rules):
-        if isinstance(rule, Greedy | Sample):
+        if _is_greedy_throughout(rule) or isinstance(rule, Sample):
             sample = rule if isinstance(rule, Sample) else Sample(temperature=0)
             rules[index] = dataclasses.replace(sample, **penalties)
             return Strategy(strategy.search, rules) if any(penalties.values()) or rule is sample else strategy
         if rule.uses("reshape"):
             break
     return Strategy(strategy.search, [Sample(**penalties), *rules]) if any(penalties.values()) else strategy
+
+
+def _is_greedy_throughout(rule: AnyRule) -> bool:
+    return isinstance(rule, Greedy) and rule.where is None
 
 
 def _replace(part: Any, name: str, value: float) -> Any:

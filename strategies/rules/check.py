@@ -23,6 +23,7 @@ from forkpoint.core.contracts.rule import Judges, Rule
 from forkpoint.core.contracts.run import Rewind, Run, Wait
 from forkpoint.core.contracts.where import PROSE
 from forkpoint.core.errors import ConfigError, ForkpointError
+from forkpoint.core.formats.thinking import ThinkingFormat
 from forkpoint.core.sampling.calls import ToolCall
 from forkpoint.core.sampling.kept import Kept
 from forkpoint.core.settings import Count
@@ -166,7 +167,8 @@ class Check(Rule[CheckState]):
     def _new_pieces(self, run: Run[CheckState], has_ended: bool) -> Iterator[range]:
         ends = run.state.ends
         text = run.text
-        for section in run.sections:
+        judges_answer = bool(run.path) or "answer" in (self.where or self.default_where)
+        for section in run.sections if judges_answer else run.sections[:-1]:
             stop = min(section.stop, run.end)
             start = max(section.start, ends[-1])
             while end := self._end_of_piece(text, start, stop):
@@ -183,10 +185,17 @@ class Check(Rule[CheckState]):
         ends = (found.end() for found in breaks)
         return next((end for end in ends if not _LIST_NUMBER.fullmatch(text, start, end)), None)
 
-    def _piece_length(self, start: int, thinking_closer: str, tokens: Sequence[Kept]) -> int:
+    def _piece_length(
+        self, start: int, thinking: ThinkingFormat, is_in_thinking: bool, tokens: Sequence[Kept]
+    ) -> int:
         """Count the tokens up to the end of the piece that begins at the offset `start` of their text."""
         texts = [kept.token.bytes for kept in tokens if kept.channel != "tool"]
-        text = b"".join(texts).partition(thinking_closer.encode())[0]
+        text = b"".join(texts)
+        thought, closer, _ = text.partition(thinking.closer.encode())
+        if is_in_thinking:
+            text = thought
+        elif text.lstrip().startswith(thinking.opener.encode()):  # this time the model has thought first
+            start = len(thought + closer)
         first_word = len(text) - len(text[start:].lstrip())
         end = self._end_of_piece(text, first_word, len(text)) or len(text)
         return bisect.bisect_left([0, *itertools.accumulate(map(len, texts))], end)
@@ -228,7 +237,8 @@ class Check(Rule[CheckState]):
         until = max(position, run.position_of(trial.span.stop - 1)) + 1
         gives_up = failures[trial.span.start] >= self.tries
         start = max(0, trial.span.start - run.offset_of(position))
-        length = functools.partial(self._piece_length, start, run.format.thinking.closer)
+        is_in_thinking = trial.span.start < run.sections[-1].start
+        length = functools.partial(self._piece_length, start, run.format.thinking, is_in_thinking)
         return Rewind(position, gives_up=gives_up, reason=reason, until=until, piece_length=length)
 
     async def _ask(self, piece: Piece) -> str | None:

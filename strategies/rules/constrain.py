@@ -71,6 +71,8 @@ class Constrain(Rule[ConstrainState]):
             raise ConfigError("constrain needs either a regex or a schema. Give one of the two.")
         if not isinstance(self.schema, Mapping | None):
             raise ConfigError("constrain's schema must be a JSON schema as a mapping, or a pydantic model.")
+        if self.where and "answer" not in self.where:
+            raise ConfigError("constrain holds only the answer as a whole. Leave where out.")
         self.start()  # a mistake shows now
 
     @property

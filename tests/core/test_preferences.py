@@ -84,6 +84,8 @@ def rejecting(word, each, **settings):
         ("sentence", ["1", ".", " Go", ".", " Stop", "."], "1. Go."),
         ("line", ["Use", " json", ".loads", "(x)"], "Use json.loads(x)"),
         ("line", ["\n", "One", ".", " Two", "\n", "Three"], "\nOne. Two\n"),
+        ("line", ["<think>", "Hm\n", "</think>", "Good", "\n", "More"], "<think>Hm\n</think>Good\n"),
+        ("line", ["Use ", "</think>", " to close"], "Use </think> to close"),
         ("reply", ["One", ":\n", "Two", ".", " Three"], "One:\nTwo. Three"),
     ],
 )
@@ -115,6 +117,13 @@ async def test_a_rejected_call_is_paired_with_one_whole_call():
     model = either([*call("bad"), *second], [*call("b", ".", "md"), *second])
     result = await toy(model).generate("x", strategy=[rejecting("bad", "call"), "greedy"], **FORMS["chosen"])
     assert pairs(result) == [("x", "".join(call("b", ".", "md")[:-1]), "".join(call("bad")[:-1]))]
+
+
+async def test_a_line_in_a_reply_that_was_asked_for_again_is_paired_with_the_rest_of_the_new_one():
+    model = either(["A\n", "bad\n"], ["B", " b", " b\n", "Good\n"])
+    llm = toy(model, window=0, prefill=False)
+    result = await llm.generate("x", strategy=rejecting("bad", "line", tries=99), n=4, seed=0)
+    assert set(pairs(result)) == {("x", "B b b\nGood\n", "A\nbad\n")}
 
 
 async def test_a_reply_that_was_too_short_is_paired_with_the_one_that_went_on():

@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -73,6 +74,37 @@ async def test_a_sample_that_a_rule_could_have_rewound_does_not_factorize():
     result = await toy(model).generate("x", strategy={"name": "ban", "phrases": ["delve"]}, n=40, seed=0)
     assert any(sample.rewinds == 0 for sample in result.samples)
     assert not any(record.factorizes for record in result.to_experiences())
+
+
+async def test_a_sample_that_could_have_backed_out_of_a_dead_end_does_not_factorize():
+    @dataclass(frozen=True)
+    class NothingAfterA(fp.Rule[None]):
+        def exclude(self, step, run):
+            return step.tokens if run.text == b"a" else ()
+
+        def reach(self, position, run):
+            return 0
+
+    result = await toy(ABC).generate("x", strategy=NothingAfterA(), max_tokens=2, n=8, seed=0)
+    assert {sample.rewinds for sample in result.samples} == {0, 1}
+    assert not any(record.factorizes for record in result.to_experiences())
+
+
+@pytest.mark.parametrize("where", ["thinking", "calls"])
+@pytest.mark.parametrize(
+    ("options", "odds"),
+    [
+        ({"temperature": 0}, {"a": 1}),
+        ({"top_k": 2}, {"a": 0.625, "b": 0.375}),
+        ({"presence_penalty": 0.1}, {"a": 0.5, "b": 0.3, "c": 0.2}),
+    ],
+)
+async def test_a_calls_options_apply_to_an_answer_that_greedy_leaves_alone(where, options, odds):
+    totals = Counter()
+    strategy = {"name": "greedy", "where": where}
+    async for p, result in outcomes(ToyBackend(ABC), strategy, max_tokens=1, **options):
+        totals[result.text] += p
+    assert totals == pytest.approx(odds)
 
 
 @pytest.mark.parametrize("window", [{}, {"window": 20}], ids=["all logits", "a window"])

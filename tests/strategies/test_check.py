@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,37 @@ def test_a_profile_names_its_judge():
 async def test_a_request_cannot_name_a_judge():
     with pytest.raises(fp.ConfigError, match="must be a function"):
         await toy(lines(1)).generate("x", strategy={"name": "check", "judge": "os:system"})
+
+
+def thinker(*end_of_thinking):
+    """The thinking is likelier to be bad than good, and the answer is always "bad"."""
+    rows = {"": {"<think>": 1}, "<think>": {"bad": 0.8, "good": 0.2}}
+    for thought in ("bad", "good"):
+        text = f"<think>{thought}"
+        for token in end_of_thinking:
+            rows[text] = {token: 1}
+            text += token
+    return ToyModel(lambda text: rows.get(text.decode(), {END: 1}))
+
+
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("each", ["line", "sentence", "reply"])
+@pytest.mark.parametrize("end", [("</think>", "bad"), ("\n", "</think>", "bad"), ("</think>bad",)])
+async def test_the_last_piece_of_the_thinking_is_judged_and_the_answer_is_not(end, each, seed):
+    check = Check(judge=judge_after(0.001), each=each, where="thinking", tries=500)
+    result = await toy(thinker(*end)).generate("x", strategy=check, n=8, seed=seed)
+    assert {(sample.reasoning.strip(), sample.text) for sample in result.samples} == {("good", "bad")}
+
+
+async def test_any_rule_for_the_thinking_is_asked_to_end_when_that_closes():
+    @dataclass(frozen=True)
+    class NoBadEnd(fp.Rule[None]):
+        def ending(self, run):
+            return fp.Rewind(1, exclude=True) if b"<think>bad" in run.text else None
+
+        def reach(self, position, run):
+            return min(position, 1)
+
+    llm = toy(thinker("</think>", "Yes"))
+    (sample,) = (await llm.generate("x", strategy=[NoBadEnd(where="thinking"), "greedy"])).samples
+    assert (sample.reasoning, sample.text) == ("good", "Yes")

@@ -222,3 +222,8 @@ async def test_a_keyword_that_no_grammar_has_is_checked_afterwards(schema, valid
 
 def test_an_anchor_inside_a_nested_set_is_a_character():
     assert without_anchors("^[[:alpha:]$|^]$") == "[[:alpha:]$|^]"
+
+
+def test_a_where_without_the_answer_is_refused():
+    with pytest.raises(fp.ConfigError, match="Leave where out"):
+        fp.strategies.Constrain(regex="a", where="thinking")

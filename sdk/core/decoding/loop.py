@@ -8,6 +8,7 @@ from typing import Literal
 
 from forkpoint.core.contracts.backend import Ask
 from forkpoint.core.contracts.ledger import Halt
+from forkpoint.core.contracts.rule import TEXT_HOOKS
 from forkpoint.core.contracts.run import Rewind, Stop
 from forkpoint.core.decoding.decision import STEERED_CHANNELS, Decision
 from forkpoint.core.decoding.draw import Drawer
@@ -159,7 +160,7 @@ class TokenLoop:
 
     def review(self) -> Verdict:
         """Show the newest token to the rules, and carry out the first objection."""
-        if "review" not in self._hooks:
+        if self._hooks.isdisjoint(TEXT_HOOKS):
             return "kept"
         sequence = self._sequence
         objection = sequence.rules.review(sequence.transcript.kept[-1])

@@ -88,6 +88,8 @@ class RuleSet:
         self._is_narrowed = any(each.prose != PROSE for each in declarations)
         self.waits: list[tuple[Declaration, Wait]] = []
         """The verdicts that the latest `review` or `ending` has left open."""
+        self._leaving: list[_Member] = []
+        """The rules whose `where` ends with the newest token, until their `ending` has run."""
 
     def _active(self, hook: str, step: Step | None = None) -> list[_Member]:
         """The rules with this hook whose `where` covers the next step, or without one the newest token."""
@@ -100,13 +102,15 @@ class RuleSet:
             parts = {"answer"}
         else:  # the token that closes the thinking also ends its last word
             parts = {"answer"} if transcript.answer_start < len(transcript.text) else set()
-            has_just_closed = transcript.offsets[-2:][0] < transcript.thinking_end
-            parts |= {"thinking"} if has_just_closed else set()
+            parts |= {"thinking"} if self._has_just_closed_thinking() else set()
         return [
             each
             for each in self._using[hook]
             if each.declaration.prose & parts or each.declaration.prose == PROSE
         ]
+
+    def _has_just_closed_thinking(self) -> bool:
+        return self._transcript.offsets[-2:][0] < self._transcript.thinking_end
 
     def _evidence_for(self, declarations: Sequence[Declaration]) -> Evidence:
         """A fork in the midst of a step must not ask the same rule again, which would toss its coin twice."""
@@ -269,12 +273,24 @@ class RuleSet:
             if action and (not objection or _splices_sooner(action, objection.action)):
                 objection = Objection(declaration, action)
         self._check_kept_step()
-        return objection
+        if self._is_narrowed and self._has_just_closed_thinking():
+            self._leaving = [each for each in self._using["ending"] if each.declaration.prose == {"thinking"}]
+        return objection or self._end_thinking()
 
     def ending(self) -> Objection | None:
         """The first objection to the prose ending here."""
         self.waits = []
-        for rule, run, declaration in self._active("ending"):
+        return self._ask_to_end(self._active("ending"))
+
+    def _end_thinking(self) -> Objection | None:
+        """For a rule that applies only to thinking, the prose ends here. Its `review` is settled first."""
+        if self.waits or not self._leaving:
+            return None
+        leaving, self._leaving = self._leaving, []
+        return self._ask_to_end(leaving)
+
+    def _ask_to_end(self, members: Sequence[_Member]) -> Objection | None:
+        for rule, run, declaration in members:
             action = rule.ending(run)
             self._check_kept_step()
             if isinstance(action, Wait):
@@ -291,6 +307,8 @@ class RuleSet:
             declaration, wait = self.waits.pop(0)
             if rewind := await wait.verdict():
                 return Objection(declaration, rewind)
+            if objection := self._end_thinking():
+                return objection
         return None
 
     def unsettled(self) -> Objection | None:
@@ -299,6 +317,7 @@ class RuleSet:
 
     def rewound(self, position: int, by: AnyRule | None) -> None:
         self.waits = []
+        self._leaving = []
         self._forbidden = {start: each for start, each in self._forbidden.items() if start <= position}
         self._taken_back = {(start, token) for start, token in self._taken_back if start <= position}
         for rule, run, _ in self._using["rewound"]:

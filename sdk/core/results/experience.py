@@ -201,7 +201,8 @@ def _record(sample: Sample, source: Source) -> Experience:
         behavior_mask=behavior_mask,
         action_mask=np.isin(origins, ("sampled", "chosen")) & (logprob_mask | (not source.has_logprobs)),
         chosen_mask=origins == "chosen",
-        factorizes=bool(behavior_mask.all()) and not (sample.rewinds or sample.was_judged or sample.selected),
+        factorizes=bool(behavior_mask.all())
+        and not (sample.rewinds or sample.could_rewind or sample.selected),
         prompt_text=source.prompt_text,
         response_text=b"".join(token.bytes for token in sample.tokens).decode(errors="ignore"),
         finish_reason=sample.finish_reason,

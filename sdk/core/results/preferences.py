@@ -87,7 +87,7 @@ def _pair(
     while ends_inside_character(b"".join(token.bytes for token in tokens[max(0, start - 3) : start])):
         start -= 1
     rejected = _spelled(path[start:])
-    chosen = _spelled(tokens[start : _end_of_replacement(taken, kept, start)])
+    chosen = _spelled(tokens[start : _end_of_replacement(taken, kept, start, parting)])
     if chosen in ("", rejected):
         return None
 
@@ -108,8 +108,10 @@ def _pair(
     )
 
 
-def _end_of_replacement(taken: TakenBack, kept: Sequence[Kept], start: int) -> int:
+def _end_of_replacement(taken: TakenBack, kept: Sequence[Kept], start: int, parting: int) -> int:
     """The chosen text is a whole piece, or as many tokens as a rejected phrase, so no length is learned."""
+    if taken.piece_length and parting < taken.rejection.position:
+        return len(kept)  # the earlier text differs too, so no one piece has taken the rejected one's place
     if taken.piece_length:
         return taken.rejection.position + taken.piece_length(kept[taken.rejection.position :])
     end = len(taken.path)

@@ -106,7 +106,7 @@ class Sample:
     """The stop string that ended the sample, if one did."""
     sampled_text: str = field(default="", repr=False)
     """The whole sampled text, with thinking and markup. It is kept only for the pairs of `rejections`."""
-    was_judged: bool = field(default=False, repr=False, compare=False)
+    could_rewind: bool = field(default=False, repr=False, compare=False)
     """Whether a rule could have taken text back. If so, the text is likelier than its tokens' odds say."""
 
     def to_message(self) -> dict[str, Any]:

@@ -144,9 +144,10 @@ class Branch:
         ]
         tokens = (*sample.tokens[: sequence.reminded_at], *reminded)
         declarations = (*sequence.plan.declarations, *self._turn.shape.declarations)
-        was_judged = any(each.hooks & TEXT_HOOKS for each in declarations)
+        # With `reach` alone, a rule leaves tokens open to be taken back at a dead end.
+        could_rewind = any(each.hooks & {*TEXT_HOOKS, "reach"} for each in declarations)
         attachments = sequence.cursor.attachments
-        sample = replace(sample, tokens=tokens, attachments=attachments, was_judged=was_judged)
+        sample = replace(sample, tokens=tokens, attachments=attachments, could_rewind=could_rewind)
         return with_rejections(sample, sequence.taken_back, sequence.transcript.kept)
 
     def fork(self, rules: Sequence[AnyRule] | None = None, at: int | None = None) -> Branch:

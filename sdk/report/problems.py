@@ -13,16 +13,18 @@ from typing import Any
 
 from forkpoint.batch.rows import Row, Source
 from forkpoint.core.errors import ConfigError
-from forkpoint.strategies.answers.forms import canonical, plain, value_of
+from forkpoint.strategies.answers.forms import canonical, plain, value_of, without_unit
 from forkpoint.strategies.answers.grade import chosen, expected_forms, grade, grade_calls
 from forkpoint.strategies.answers.numbers import DecimalMark, decimal_marks, with_decimal_mark
 
 _ANSWER_COLUMNS = ("answer", "answerkey", "answers")
 _CHOICE_COLUMNS = ("choices", "options")
 _LETTERS = string.ascii_uppercase
-_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!)")
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
-_IN_BRACKETS = re.compile(r"[$€£]? ?\( ?[$€£]? ?(\d+|[\d,]+\.\d+|[\d.]+\.\d{3},\d+)( ?[$€£])? ?\)")
+_SPREADSHEET_ERROR = re.compile(r"#(?:[¡¿]?[A-ZÁÚА-Я]{3,8}(?:/0)?[!?]|N/?[ABDV]|Н/Д)")  # noqa: RUF001
+_TOTAL = re.compile(
+    r"(?:(?:grand |sub)?total[se]?|sum|summe|gesamt(?:summe)?|somme|s[ou]ma|итого|合[計计]):?", re.IGNORECASE
+)
+_IN_BRACKETS = re.compile(r"[$€£]? ?\( ?([^()-]*\d[^()-]*?) ?\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,29 +107,43 @@ def _answer_cells(row: Row) -> dict[str, Any]:
 
 
 def _written_numbers(row: Row) -> dict[str, str]:
-    """The row's answers that are numbers saved as text, by their column."""
-    return {
-        name: plain(cell).strip()
-        for name, cell in _answer_cells(row).items()
-        if isinstance(cell, str) and value_of(canonical(cell)) is not None
-    }
+    """The row's answers that are numbers saved as text, without their units, by their column."""
+    cells = {name: cell for name, cell in _answer_cells(row).items() if isinstance(cell, str)}
+    numbers = {name: without_unit(plain(cell).strip()) for name, cell in cells.items()}
+    return {name: number for name, number in numbers.items() if value_of(canonical(number)) is not None}
 
 
 def _with_plain_number(row: Row, marks: set[DecimalMark]) -> Row:
     """Raises `ConfigError` if the answer can be read as either of two numbers."""
-    for cell in _answer_cells(row).values():
-        if re.fullmatch(r"\d([\d.,]*\d)?-", str(cell)):
+    for cell in map(str, _answer_cells(row).values()):
+        if re.fullmatch(r"\d([\d.,]*\d)?-", cell):
             raise ConfigError(f"Its answer, {cell!r}, may be negative. Write -{cell[:-1]}, or else ({cell}).")
+        if amount := _amount_in_brackets(plain(cell).strip(), marks):
+            raise _ambiguous(cell, [amount, f"-{amount}"])
     for name, number in _written_numbers(row).items():
         readings = sorted({canonical(with_decimal_mark(number, mark)) for mark in marks})
-        if _IN_BRACKETS.fullmatch(number):  # as accountants write a loss
-            readings = [readings[0], f"-{readings[0]}"]
         if len(readings) > 1:
-            shown = [reading + "0" if re.search(r"\.\d{3}$", reading) else reading for reading in readings]
-            raise ConfigError(f"Its answer, {number!r}, may mean {' or '.join(shown)}. Write one of those.")
+            raise _ambiguous(number, readings)
         if readings[0] != canonical(number):
             row = dataclasses.replace(row, fields={**row.fields, name: readings[0]}, saved_fields=row.fields)
     return row
+
+
+def _amount_in_brackets(cell: str, marks: set[DecimalMark]) -> str | None:
+    """The amount, if the cell is written as accountants write a loss. (3,4) is a pair, and no amount."""
+    found = _IN_BRACKETS.fullmatch(cell)
+    if found is None or "/" in found[1]:
+        return None
+    has_cents = marks == {","} and re.fullmatch(r"\d+,\d\d", found[1])
+    if cell.startswith("(") and re.fullmatch(r"\d+(,\d+)+", found[1]) and not has_cents:
+        return None
+    amount = canonical(with_decimal_mark(found[1], max(marks)))
+    return None if value_of(amount) is None else amount
+
+
+def _ambiguous(cell: str, readings: list[str]) -> ConfigError:
+    shown = [reading + "0" if re.search(r"\.\d{3}$", reading) else reading for reading in readings]
+    return ConfigError(f"Its answer, {cell!r}, may mean {' or '.join(shown)}. Write one of those.")
 
 
 def _with_choices(prompt: Any, choices: list[str]) -> Any:

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from forkpoint.strategies.answers.forms import canonical, is_json, is_math, plain
-from forkpoint.strategies.answers.numbers import NUMBER, with_decimal_mark
+from forkpoint.strategies.answers.numbers import (
+    NUMBER,
+    decimal_marks,
+    has_words,
+    is_english,
+    with_decimal_mark,
+)
 
 Extractor = str | Callable[[str], str | None]
 """The name of one in `FINDERS`, or a function from a text to its answer."""
@@ -16,7 +22,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _FENCED = re.compile(r"```(?:json)?\s*([\[{].*?)(?<!\s)\s*+```", re.DOTALL)
 _ANNOUNCEMENT = re.compile(
     r"(?:(?<!this )(?<!that )\b(?:answer|(?:correct|best|right) (?:option|choice)"
-    r"|(?P<in_comma_language>respuesta|réponse|antwort|resposta|risposta|ответ|jawaban))"
+    r"|(?P<in_comma_language>respuesta|réponse|antwort|antwoord|resposta|risposta|ответ|jawaban))"
     r"(?: (?:correcta|correcte|correta|finale?|to (?:the|this|your) \w+))?"
     r"(?: (?:is|would be|should be|es|est|ist|lautet|é|è|adalah)\b[*_]*\s*:?|[*_]*\s*[:=\u2014])"
     r"|(?:答案|答え|정답|उत्तर|الجواب|الإجابة)\s*(?:是|为|為|は|은|هو|هي|है|(?=:))\s*:?"
@@ -76,8 +82,15 @@ def _value_in(text: str, span: range) -> str:
     """A reply in German or French means seventy thousand by 70.000."""
     written = text[span.start : span.stop]
     grouped = with_decimal_mark(written, ",") if "," not in written and not is_math(written) else written
-    announcement = _last(_ANNOUNCEMENT, plain(text)) if grouped != written else None
-    return canonical(grouped if announcement and announcement["in_comma_language"] else written)
+    return canonical(grouped if grouped != written and _groups_by_points(plain(text), written) else written)
+
+
+def _groups_by_points(text: str, number: str) -> bool:
+    announcement = _last(_ANNOUNCEMENT, text)
+    if announcement and announcement["in_comma_language"]:
+        return True
+    is_foreign = has_words(text) and not is_english(text) and "." not in decimal_marks(text)
+    return is_foreign and re.search(r"\.\d00", number) is not None  # few decimals end in two zeros
 
 
 def _auto(text: str) -> range | None:

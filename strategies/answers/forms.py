@@ -9,12 +9,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from fractions import Fraction
 
-from forkpoint.strategies.answers.numbers import LONGEST_NUMBER, NUMBER, in_plain_digits, with_ascii_digits
+from forkpoint.strategies.answers.numbers import CURRENCY, LONGEST_NUMBER, NUMBER, in_plain_digits
 
 # Each character becomes one other, so that offsets still hold.
 _PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
-    "\u2212\u2013\u066b\u066c\u2018\u2019\u201c\u201d\u00a0", "--.,''\"\"\u202f"
+    "\u2212\u2013\u2011\u2044\u066b\u066c\u060c\u066a\uffe5\u2018\u2019\u201c\u201d\u00a0\u200e\u200f\u061c",
+    "---/.,,%¥''\"\"\u202f   ",  # the last three are the invisible marks of a text's direction
 )
+_OTHER_DIGIT = re.compile(r"[^\D0-9]")
 
 _FRACTION = re.compile(r"(-?)(\d*)\\frac\{(-?\d+)\}\{(\d+)\}")
 _NUMBER_WORDS = (  # noqa: SIM905
@@ -28,12 +30,21 @@ _WRAPPERS = (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ('"', '"'
 _MORE_WRAPPERS = ("()", "[]", "<>", "«»", "「」", "【】")
 _MOST_WRAPPERS = 16
 _EDGES = " *_`"
-_CURRENCY = r"(?:USD|EUR|GBP|CHF|INR|JPY|CNY|RUB|BRL|Rs\.?|kr|zł|руб|元|円|원)"  # noqa: RUF001
+_CURRENCY_AFTER = rf"(?:{CURRENCY}|kr|zł|Kč|Ft|руб|元|円|원)"  # noqa: RUF001
 _UNITS = re.compile(
-    r"\\[$%]|R\$|[$%€£¥₹₽₩₺°]|\^\{?\\circ\}?"
-    rf"|^{_CURRENCY}(?= ?-?\d)|(?<=\d) ?{_CURRENCY}$|(?<=\d)[.,]-$"
+    rf"(?:^|(?<=^-)){CURRENCY} ?(?=-?\d)|\\[$%]|[$%€£¥₹₽₩₺°]|\^\{{?\\circ\}}?"
+    rf"|(?:(?<=[\d.])|(?<=\w )) ?(?:\\ )?{_CURRENCY_AFTER}$|(?<=\d)[.,/]-$"
     r"|(?<=[\d}])\s*(?:\\[ ,])?\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?$"
 )
+_SYMBOL = (
+    r"(?:[kcdmµn]?m|[km]?g|[mµn]?s|h|min|m?[lL]|mol|ft|in|mi|yd|lbs?|oz|[kM]?(?:[NJWV]|Pa|Hz|Wh)|K|°[CF]?)"
+    r"(?:\^\{?-?\d\}?|⁻?[¹²³])?"
+)
+_MONEY = r"(?i:dollars?|euros?|cents?|pounds?|francs?|rupees?|reais|pesos?|yen)"
+_UNIT = rf"(?:{_SYMBOL}(?:[/· ]{_SYMBOL}){{0,3}}|{_MONEY}|%|{_CURRENCY_AFTER})"
+_WORD = r"(?:[^\W\d_]{3,}+|[^\W\d_A-Za-zπ]++)"  # one or two Latin letters may be variables
+_QUANTITY = re.compile(rf"(?P<number>(?:{CURRENCY} ?)?(?:{NUMBER.pattern}))(?: |(?=[°%])){_UNIT}")
+_COUNT = re.compile(rf"(?:{CURRENCY} ?)?(?:{NUMBER.pattern})(?:(?: |(?=[°%]))(?:{_UNIT}|{_WORD})){{1,6}}")
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle|q?quad)(?![a-z])|(?<!\\)\\[,;:! ]|~")
 _BARE_FRACTION = re.compile(r"\\frac\s*(\{[^{}]*\}|\\[a-z]+|\w)\s*(\\pi|\w|(?=\{))")
@@ -41,8 +52,8 @@ _MATH = re.compile(r"[\\^=√π]|\d_|^-?\d+[a-z]$|\d\s*[-+*/,]|[-+*/,]\s*\d|\b[a
 
 
 def plain(text: str) -> str:
-    """Replace full-width characters and other scripts' signs with ASCII, which keeps the length."""
-    return text.translate(_PLAIN)
+    """Replace full-width characters and other scripts' digits and signs with ASCII. The length stays."""
+    return _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text.translate(_PLAIN))
 
 
 def canonical(answer: str) -> str:
@@ -56,7 +67,7 @@ def canonical(answer: str) -> str:
         return json.dumps(json.loads(answer, parse_float=_json_number), sort_keys=True, ensure_ascii=False)
     answer = _unwrapped(" ".join(plain(unicodedata.normalize("NFC", answer)).split()))
     bare = _UNITS.sub("", answer).strip()
-    number = _number(bare) or _spelled_number(bare.casefold())
+    number = _number(bare.rstrip(".")) or _spelled_number(bare.casefold())
     if number:
         return number
     words = _TEXT.fullmatch(answer)
@@ -87,8 +98,20 @@ def value_of(answer: str) -> Fraction | None:
     return None
 
 
+def without_unit(answer: str) -> str:
+    """The number of a quantity such as "12,5 kg". Any other answer stays as it is."""
+    quantity = _QUANTITY.fullmatch(_with_plain_spaces(answer))
+    return quantity["number"] if quantity else answer
+
+
+def _with_plain_spaces(answer: str) -> str:
+    return " ".join(plain(answer[:LONGEST_NUMBER]).split())
+
+
 def is_math(answer: str) -> bool:
     """Whether the answer is an expression, in which spaces do not count and case does."""
+    if _COUNT.fullmatch(_with_plain_spaces(answer).strip(_EDGES)):  # such as "-3 m/s" or "2,5 ans"
+        return False
     has_words = re.search(r"(?<![\\\w{])[^\W\d_]{4,}", _TEXT.sub("", answer)) is not None
     is_range_or_date = re.fullmatch(r"\d+(-\d+)+|\d+/\d+/\d+", answer) is not None
     return _MATH.search(answer) is not None and not (has_words or is_range_or_date or is_json(answer))
@@ -123,16 +146,13 @@ def _unwrapped(answer: str) -> str:
 
 
 def _number(text: str) -> str | None:
-    if "/" in text and len(text) <= LONGEST_NUMBER and NUMBER.fullmatch(text):
-        return _tidy_latex(with_ascii_digits(text))
-    return in_plain_digits(text)
+    number = in_plain_digits(text)
+    return _tidy_latex(number) if number and "/" in number else number
 
 
 def _spelled_number(text: str) -> str | None:
     if text in _NUMBER_WORDS:
         return str(_NUMBER_WORDS.index(text))
-    if len(text) == 1 and unicodedata.name(text, "").startswith("VULGAR FRACTION"):
-        return unicodedata.normalize("NFKC", text).replace("\u2044", "/")
     if not re.fullmatch(f"(?:[{_HAN_DIGITS[1:]}]?[十百千]零?)*[{_HAN_DIGITS}]?", text) or not text:
         return None
     terms = re.findall(f"([{_HAN_DIGITS[1:]}]?)([十百千]?)", text)

@@ -10,13 +10,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forkpoint.strategies.answers.find import after_announcement, find_answer
-from forkpoint.strategies.answers.forms import canonical, canonical_calls, is_json, is_math, plain, value_of
-from forkpoint.strategies.answers.numbers import decimal_marks, with_decimal_mark
+from forkpoint.strategies.answers.forms import (
+    canonical,
+    canonical_calls,
+    is_json,
+    is_math,
+    plain,
+    value_of,
+    without_unit,
+)
+from forkpoint.strategies.answers.numbers import decimal_marks, has_words, is_english, with_decimal_mark
 from forkpoint.strategies.answers.symbolic import are_equal
 
 _POLAR = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
-_ENGLISH = re.compile(r"\b(?:the|it|is|of|and|answer)\b", re.IGNORECASE)
-_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{3}")
 _NUMBER_OR_LIST = re.compile(r"\d\d?(?:,\d\d)+,\d{3}|\d{4,},\d{3}")  # as 30,60,120 is
 _SPACED = r"[^\W\u0e00-\u0eff\u2e80-\ud7ff]"  # a letter of a script that parts its words by spaces
 _LONE_CAPITAL = re.compile(
@@ -37,7 +43,7 @@ def expected_forms(given: Any) -> list[str]:
     written = final[found.span.start : found.span.stop]
     if _NUMBER_OR_LIST.fullmatch(written):
         return [found.value, canonical(written.replace(",", ", "))]
-    return [found.value]
+    return list(dict.fromkeys([found.value, canonical(without_unit(written))]))
 
 
 def grade(reply: str, expected: str) -> bool | None:
@@ -121,10 +127,13 @@ def _readings(reply: str) -> list[str]:
     readings = [reply, with_decimal_mark(text, ".")]
     if marks == {"."}:
         return list(dict.fromkeys(readings))
-    if _ENGLISH.search(text):
-        only = "" if marks else r"\.\d\d0"  # English seldom ends its decimals in a zero
-    else:
-        only = "" if marks or _WORD.search(text) else r"\."
+    working = text.strip().rpartition("\n")[0]
+    if marks:
+        only = ""
+    elif is_english(working if has_words(working) else text):
+        only = r"\.\d\d0"  # English seldom ends its decimals in a zero
+    else:  # a prompt may have asked for a last line in English
+        only = "" if has_words(text) and not is_english(text) else r"\."
     return list(dict.fromkeys([*readings, with_decimal_mark(text, ",", only)]))
 
 

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,17 @@ def label(spec: specs.StrategySpec) -> str:
     """A strategy as it was written, on one line."""
     specs.parse(spec)
     return " + ".join(map(_part_label, specs.listed(spec)))
+
+
+def labelled(strategies: Iterable[specs.StrategySpec]) -> dict[str, specs.StrategySpec]:
+    """Each strategy by its label. Strategies that are written alike, such as two lambdas, are numbered."""
+    contenders = {}
+    counts = Counter[str]()
+    for spec in strategies:
+        name = label(spec)
+        counts[name] += 1
+        contenders[name if counts[name] == 1 else f"{name} #{counts[name]}"] = spec
+    return contenders
 
 
 async def require_runnable(llm: Client, contenders: Mapping[str, specs.StrategySpec]) -> None:

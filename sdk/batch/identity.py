@@ -7,6 +7,7 @@ import inspect
 import itertools
 import logging
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -92,13 +93,18 @@ async def settings_of(
 
 
 def _own_code(strategy: Strategy) -> str:
-    """The source of the classes that no package has installed, which their author edits between runs."""
+    """The source of the classes that no package has installed, which their author edits between runs.
+
+    A class counts with its whole module, where its helpers are. A class in the running script counts alone,
+    so that the script can be mended after a crash, and still resume.
+    """
     installed = specs.names()
     sources = []
     for part in (strategy.search, *strategy.rules):
         if part.title() not in installed and not isinstance(part, Independent):
-            with suppress(OSError, TypeError):  # a class that was typed into a shell has no source
-                sources.append(inspect.getsource(type(part)))
+            with suppress(OSError, TypeError, KeyError):  # a class that was typed into a shell has no source
+                module = sys.modules[type(part).__module__]
+                sources.append(inspect.getsource(type(part) if module.__name__ == "__main__" else module))
     return "".join(sources)
 
 

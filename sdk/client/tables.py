@@ -24,6 +24,20 @@ def prompts_of(given: Iterable[Any], column: str | None) -> Iterator[Any]:
     return map(plain_cell, table[_prompt_column(list(names), column)])
 
 
+def rows_of(table: Any) -> list[Any]:
+    """Iterating over a DataFrame or a mapping of columns would give its columns."""
+    for convert in ("to_pylist", "to_dicts"):  # Arrow and Polars
+        if hasattr(table, convert):
+            return list(getattr(table, convert)())
+    if hasattr(table, "columns"):
+        return list(table.to_dict("records"))
+    if not isinstance(table, Mapping):
+        return list(table)
+    if _names_in(table) is None:
+        raise ConfigError("The data is one row. Give a list of rows, or a table.")
+    return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
+
+
 def _names_in(columns: Mapping[Any, Any]) -> list[Any] | None:
     """The column names of a table. None if the mapping is not a table, but has prompts as its keys."""
     if any(hasattr(split, "column_names") for split in columns.values()):

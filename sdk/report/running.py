@@ -21,7 +21,7 @@ from forkpoint.client.client import Client
 from forkpoint.client.fanout import DEFAULT_CONCURRENCY
 from forkpoint.client.keywords import DefaultSeed, Keywords
 from forkpoint.client.specs import StrategySpec
-from forkpoint.client.tables import PROMPT_COLUMNS
+from forkpoint.client.tables import PROMPT_COLUMNS, plain_cell, rows_of
 from forkpoint.core.errors import ConfigError
 from forkpoint.core.escapes import printable
 from forkpoint.report.problems import Problem, Problems
@@ -68,7 +68,7 @@ async def compare(
         raise ConfigError("compare needs the client that fp.connect returns. Run it with asyncio.run.")
     if not isinstance(strategies, Mapping):
         listed = [strategies] if isinstance(strategies, str) else strategies
-        strategies = {contenders.label(spec): spec for spec in listed}
+        strategies = contenders.labelled(listed)
     if not strategies:
         raise ConfigError("compare needs at least one strategy.")
     grade = _grader(score, asyncio.get_running_loop()) if score else grade_by_answer
@@ -105,10 +105,15 @@ def _source_of(data: Any, scratch: Path) -> Source:
         return data
     if isinstance(data, str | os.PathLike):
         return Problems(Path(data), QUESTION_COLUMNS)
-    rows = data.to_dict("records") if hasattr(data, "columns") else data  # a DataFrame yields its columns
     path = scratch / "rows.jsonl"
-    path.write_bytes(b"".join(msgspec.json.encode(row, enc_hook=str) + b"\n" for row in rows))
+    path.write_bytes(b"".join(msgspec.json.encode(row, enc_hook=_as_json) + b"\n" for row in rows_of(data)))
     return Problems(path, QUESTION_COLUMNS, format="jsonl")
+
+
+def _as_json(value: Any) -> Any:
+    """numpy's arrays and numbers become lists and numbers. Any other value that JSON lacks becomes text."""
+    plain = plain_cell(value)
+    return str(value) if plain is value else plain
 
 
 def _has_answers(source: Source) -> bool:

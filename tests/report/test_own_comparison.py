@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
+import pyarrow
 import pytest
 
 import forkpoint as fp
@@ -45,6 +48,8 @@ def read(tmp_path, delimiter, *answers):
         (";", ["1.5", "1.200", "1,200"], ["1.5", "1.2", "1200"]),
         (",", ["3,5", "2.5", "1,200"], ["3.5", "2.5", "1200"]),
         (",", ["3.142", "1,200", "(1, 2)"], ["3.142", "1200", "(1, 2)"]),
+        (",", ["2.5", "(12,50)"], ["2.5", "(12, 50)"]),
+        (";", ["0,5", "70.000 Euro"], ["0.5", "70000"]),
     ],
 )
 def test_a_files_other_answers_show_its_decimal_mark(tmp_path, delimiter, answers, values):
@@ -59,6 +64,10 @@ def test_a_files_other_answers_show_its_decimal_mark(tmp_path, delimiter, answer
         (",", ["0,5", "2.5", "1,200"], ["1.2", "1200"]),
         (",", ["3,5", "1,200"], ["1.2", "1200"]),
         (",", ["7", "(2)"], ["2", "-2"]),
+        (",", ["7", "($1,234)"], ["1234", "-1234"]),
+        (",", ["7", "(1,234.00)"], ["1234", "-1234"]),
+        (";", ["0,5", "(12,50)"], ["12.5", "-12.5"]),
+        (",", ["7", "70.000 kg"], ["70", "70000"]),
     ],
 )
 def test_an_ambiguous_answer_is_refused_with_fixes_that_work(tmp_path, delimiter, answers, readings):
@@ -68,13 +77,13 @@ def test_an_ambiguous_answer_is_refused_with_fixes_that_work(tmp_path, delimiter
 
 
 def test_a_spreadsheets_error_or_trailing_minus_is_refused(tmp_path):
-    error, minus, as_text = read(tmp_path, ",", "#DIV/0!", "2-", "(2-)")
-    assert "spreadsheet error" in error
+    *errors, minus, as_text = read(tmp_path, ",", "#DIV/0!", "#WERT!", "#NV", "#¡VALOR!", "2-", "(2-)")
+    assert all("spreadsheet error" in error for error in errors)
     assert "Write -2, or else (2-)." in minus
     assert as_text == "2-"
 
 
-@pytest.mark.parametrize("label", ["Total", "TOTAL:", "Grand total", "Sum"])
+@pytest.mark.parametrize("label", ["Total", "TOTAL:", "Grand total", "Sum", "Summe"])
 def test_a_row_of_totals_is_not_asked_as_a_question(tmp_path, label):
     path = tmp_path / "problems.csv"
     path.write_text(f"question,answer\nTotal of 2 and 3?,5\n{label},5\n")
@@ -95,6 +104,21 @@ async def test_a_scorer_of_ones_own(llm, is_async):
     strategies = ["greedy", fp.strategies.Ban(phrases="b", whole_words=False)]
     plain, banned = await compare(llm, rows, strategies, score=later if is_async else share, max_tokens=4)
     assert (plain.accuracy, banned.accuracy, banned.gain) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("table", [dict, pd.DataFrame, pyarrow.table])
+async def test_a_tables_arrays_stay_lists(llm, table):
+    messages = np.array([{"role": "user", "content": "x"}])
+    seen = []
+    data = table({"messages": [messages], "right": [np.array([1, 2])]})
+    await compare(llm, data, ["greedy"], score=lambda sample, row: seen.append(row), max_tokens=1)
+    assert seen == [{"messages": [{"role": "user", "content": "x"}], "right": [1, 2]}]
+
+
+async def test_strategies_that_are_written_alike_each_get_a_row(llm):
+    checks = [fp.strategies.Check(judge=judge, tries=99) for judge in (lambda _: None, lambda _: "No.")]
+    lenient, strict = await compare(llm, ["x"], checks, score=lambda it, row: len(it["text"]), max_tokens=1)
+    assert (lenient.accuracy, strict.accuracy, strict.strategy) == (1, 0, f"{lenient.strategy} #2")
 
 
 async def test_a_score_out_of_range_is_an_error(llm):
@@ -120,7 +144,10 @@ def test_nothing_else_can_name_code():
             specs.build(spec)
 
 
-def test_samples_of_a_class_that_has_been_edited_are_not_resumed(tmp_path):
+@pytest.mark.parametrize(
+    "edited", [NO_B.replace("==", "!="), NO_B + "Without.note = 1\n"], ids=["in", "beside"]
+)
+def test_samples_of_a_class_that_has_been_edited_are_not_resumed(tmp_path, edited):
     program = """
 import asyncio, forkpoint as fp, mine
 from forkpoint.report import compare
@@ -129,7 +156,7 @@ llm = fp.connect(ToyBackend(ToyModel.random("ab")))
 asyncio.run(compare(llm, ["x"], [mine.Without()], output="kept", max_tokens=2))
 """
     errors = []
-    for source in (NO_B, NO_B, NO_B.replace("==", "!=")):
+    for source in (NO_B, NO_B, edited):
         (tmp_path / "mine.py").write_text(source)
         done = subprocess.run([sys.executable, "-B", "-c", program], cwd=tmp_path, capture_output=True)
         errors.append(b"other settings: code was" in done.stderr)

@@ -43,8 +43,12 @@ _SYMBOL = (
 _MONEY = r"(?i:dollars?|euros?|cents?|pounds?|francs?|rupees?|reais|pesos?|yen)"
 _UNIT = rf"(?:{_SYMBOL}(?:[/· ]{_SYMBOL}){{0,3}}|{_MONEY}|%|{_CURRENCY_AFTER})"
 _WORD = r"(?:[^\W\d_]{3,}+|[^\W\d_A-Za-zπ]++)"  # one or two Latin letters may be variables
-_QUANTITY = re.compile(rf"(?P<number>(?:{CURRENCY} ?)?(?:{NUMBER.pattern}))(?: |(?=[°%])){_UNIT}")
-_COUNT = re.compile(rf"(?:{CURRENCY} ?)?(?:{NUMBER.pattern})(?:(?: |(?=[°%]))(?:{_UNIT}|{_WORD})){{1,6}}")
+# These are compiled at their first use, since each copy of `NUMBER` would add 7 ms to every program's start.
+_AMOUNT = rf"(?P<number>(?:{CURRENCY} ?)?(?:{NUMBER.pattern}))"
+_BEFORE_UNIT = r"(?: |(?=[°%]))"
+_QUANTITY = _AMOUNT + _BEFORE_UNIT + _UNIT
+_COUNT = rf"{_AMOUNT}(?:{_BEFORE_UNIT}(?:{_UNIT}|{_WORD})){{1,6}}"
+
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle|q?quad)(?![a-z])|(?<!\\)\\[,;:! ]|~")
 _BARE_FRACTION = re.compile(r"\\frac\s*(\{[^{}]*\}|\\[a-z]+|\w)\s*(\\pi|\w|(?=\{))")
@@ -100,7 +104,7 @@ def value_of(answer: str) -> Fraction | None:
 
 def without_unit(answer: str) -> str:
     """The number of a quantity such as "12,5 kg". Any other answer stays as it is."""
-    quantity = _QUANTITY.fullmatch(_with_plain_spaces(answer))
+    quantity = re.fullmatch(_QUANTITY, _with_plain_spaces(answer))
     return quantity["number"] if quantity else answer
 
 
@@ -110,11 +114,12 @@ def _with_plain_spaces(answer: str) -> str:
 
 def is_math(answer: str) -> bool:
     """Whether the answer is an expression, in which spaces do not count and case does."""
-    if _COUNT.fullmatch(_with_plain_spaces(answer).strip(_EDGES)):  # such as "-3 m/s" or "2,5 ans"
+    if not _MATH.search(answer):
         return False
+    is_count = re.fullmatch(_COUNT, _with_plain_spaces(answer).strip(_EDGES))  # as "-3 m/s" or "2,5 ans" is
     has_words = re.search(r"(?<![\\\w{])[^\W\d_]{4,}", _TEXT.sub("", answer)) is not None
     is_range_or_date = re.fullmatch(r"\d+(-\d+)+|\d+/\d+/\d+", answer) is not None
-    return _MATH.search(answer) is not None and not (has_words or is_range_or_date or is_json(answer))
+    return not (is_count or has_words or is_range_or_date or is_json(answer))
 
 
 def is_json(text: str) -> bool:

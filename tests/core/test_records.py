@@ -1,5 +1,4 @@
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,8 +6,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 import forkpoint as fp
-from forkpoint.testing import END, ToyBackend, ToyModel, outcomes
-from tests.support.helpers import Insert, RewindOnce, constant, toy
+from forkpoint.testing import ToyBackend, ToyModel, outcomes, text_distribution
+from tests.support.helpers import Insert, RewindOnce, constant, table, toy
 
 ABC = constant({"a": 0.5, "b": 0.3, "c": 0.2})
 
@@ -70,7 +69,7 @@ async def test_a_rewound_sample_says_so():
 
 async def test_a_sample_that_a_rule_could_have_rewound_does_not_factorize():
     """The ban makes " dig" certain, although a sample that drew it at once records a probability of 0.1."""
-    model = ToyModel(lambda text: {END: 1} if text else {" delve": 0.9, " dig": 0.1})
+    model = table({"": {" delve": 0.9, " dig": 0.1}})
     result = await toy(model).generate("x", strategy={"name": "ban", "phrases": ["delve"]}, n=40, seed=0)
     assert any(sample.rewinds == 0 for sample in result.samples)
     assert not any(record.factorizes for record in result.to_experiences())
@@ -90,6 +89,11 @@ async def test_a_sample_that_could_have_backed_out_of_a_dead_end_does_not_factor
     assert not any(record.factorizes for record in result.to_experiences())
 
 
+async def first_token_odds(backend, strategy, **options):
+    odds = await text_distribution(backend, strategy, max_tokens=1, **options)
+    return {text: probability for (text,), probability in odds.items()}
+
+
 @pytest.mark.parametrize("where", ["thinking", "calls"])
 @pytest.mark.parametrize(
     ("options", "odds"),
@@ -100,10 +104,7 @@ async def test_a_sample_that_could_have_backed_out_of_a_dead_end_does_not_factor
     ],
 )
 async def test_a_calls_options_apply_to_an_answer_that_greedy_leaves_alone(where, options, odds):
-    totals = Counter()
-    strategy = {"name": "greedy", "where": where}
-    async for p, result in outcomes(ToyBackend(ABC), strategy, max_tokens=1, **options):
-        totals[result.text] += p
+    totals = await first_token_odds(ToyBackend(ABC), {"name": "greedy", "where": where}, **options)
     assert totals == pytest.approx(odds)
 
 
@@ -112,11 +113,7 @@ async def test_a_calls_options_apply_to_an_answer_that_greedy_leaves_alone(where
 async def test_a_cut_in_the_thinking_leaves_the_answer_the_whole_distribution(cut, window):
     size = window.get("window", 200)
     odds = {f"<{index}>": 2 * (size - index) / (size * (size + 1)) for index in range(size)}
-    model = ToyModel(lambda text: odds if not text else {END: 1})
-    strategy = {**cut, "where": "thinking"}
-    totals = Counter()
-    async for p, result in outcomes(ToyBackend(model, **window), strategy, max_tokens=1):
-        totals[result.text] += p
+    totals = await first_token_odds(ToyBackend(table({"": odds}), **window), {**cut, "where": "thinking"})
     assert totals == pytest.approx(odds)
 
 

@@ -8,7 +8,7 @@ import forkpoint as fp
 from forkpoint.report.trace import trace_page
 from forkpoint.strategies import Check
 from forkpoint.testing import END, ToyModel
-from tests.support.helpers import read, toy
+from tests.support.helpers import read, table, toy
 from tests.support.writing import FORMS, document, writing
 
 
@@ -171,7 +171,7 @@ def thinker(*end_of_thinking):
         for token in end_of_thinking:
             rows[text] = {token: 1}
             text += token
-    return ToyModel(lambda text: rows.get(text.decode(), {END: 1}))
+    return table(rows)
 
 
 @pytest.mark.parametrize("seed", [0, None])

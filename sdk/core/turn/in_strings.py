@@ -259,10 +259,12 @@ class StringRule(Rule[None]):
             _, lead = run.text_between(run.offset_of(position), judged.written[action.position].start)
             then = lead + _spelled(action.then, judged.string)
         until = None if action.until is None else judged.written[action.until - 1].position + 1
-        before = run.text[: run.offset_of(position)]
-        length = action.piece_length and functools.partial(
-            self._length_in_string, action.piece_length, before, judged.string.start
-        )
+        length = None
+        if action.piece_length:
+            before = run.text[: run.offset_of(position)]
+            length = functools.partial(
+                self._length_in_string, action.piece_length, before, judged.string.start
+            )
         return replace(action, position=position, then=then, rest=b"", until=until, piece_length=length)
 
     def _length_in_string(

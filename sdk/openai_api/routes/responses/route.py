@@ -77,11 +77,11 @@ class ResponsesRoute(ApiRoute):
         self._conversation = earlier + to_messages(items)
         messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
         messages += self._conversation
-        is_open = bool(messages) and messages[-1]["role"] == "assistant"
-        self._has_prefill = is_open and not messages[-1].get("tool_calls")
-        if is_open and (not items or _is_finished(items[-1])):
+        ends_with_assistant = bool(messages) and messages[-1]["role"] == "assistant"
+        opens_turn = ends_with_assistant and (not items or _is_finished(items[-1]))
+        self._has_prefill = ends_with_assistant and not (opens_turn or messages[-1].get("tool_calls"))
+        if opens_turn:
             messages.append({"role": "assistant", "content": ""})  # an empty prefill opens a new turn
-            self._has_prefill = False
 
         is_asked = bool(shared.get("logprobs")) or "message.output_text.logprobs" in body.include
         has_logprobs = is_asked or body.top_logprobs > 0
